@@ -1,0 +1,1 @@
+"""Equal, resumable splits and fast sequence packing for Ray Data."""
