@@ -1,0 +1,69 @@
+"""What packing did to the data, as numbers that add up across windows."""
+
+import logging
+import operator
+from typing import NamedTuple
+
+from .options import PackOptions
+
+logger = logging.getLogger("ray_equal_split")
+
+# Windows may cost this share of all packs before they are worth a warning.
+TOLERATED_WASTE = 0.01
+
+
+class Counts(NamedTuple):
+    """Totals over one or more windows."""
+
+    windows: int = 0
+    rows: int = 0  # Read from the input.
+    sequences: int = 0  # In the packs. Each piece of a split sequence counts.
+    tokens: int = 0  # In the packs.
+    packs: int = 0
+    empty: int = 0  # Empty or null sequences, which are left out.
+    overlong: int = 0  # Sequences that were dropped, truncated or split.
+    lost_tokens: int = 0  # Dropped or cut off.
+    unlabelled: int = 0  # Sequences that truncation left with nothing to score.
+    slack: int = 0  # Free positions in each window's emptiest pack.
+    extra_packs: int = 0  # Added to make whole runs for `balance`.
+    short_runs: int = 0  # Windows with too few sequences to end on a whole run.
+
+    def plus(self, other: "Counts") -> "Counts":
+        return Counts(*map(operator.add, self, other))
+
+    def warnings(self, options: PackOptions) -> list[str]:
+        """A sentence for each thing that the user should know."""
+        found = []
+        if self.empty:
+            found.append(f"left out {self.empty:,} of {self.rows:,} sequences as empty")
+        if self.overlong:
+            which = f"{self.overlong:,} of {self.rows:,} sequences over {options.capacity:,} tokens"
+            found.append(
+                {
+                    "drop": f"dropped {which}, {self.lost_tokens:,} tokens in all",
+                    "truncate": f"truncated {which}, which cut {self.lost_tokens:,} tokens",
+                    "split": f"split {which}, and kept every token",
+                }[options.overlong]
+            )
+        if self.unlabelled:
+            found.append(f"truncation cut all the labels of {self.unlabelled:,} of them")
+        if self.windows > 1 and self.packs:
+            # Even a single window would end on one part-filled pack.
+            slack_packs = self.slack / options.capacity * (1 - 1 / self.windows)
+            waste = (slack_packs + self.extra_packs) / self.packs
+            if waste > TOLERATED_WASTE:
+                found.append(
+                    f"window={options.window} gives only {self.packs / self.windows:,.1f} packs a "
+                    f"window, and the part-filled ones waste {waste:.1%}; raise window"
+                )
+        if self.short_runs > 1:  # The stream's last window may end as it likes.
+            found.append(
+                f"{self.short_runs:,} windows had too few sequences to end on a whole run of "
+                f"balance={options.balance}, so later runs straddle steps; make window a multiple "
+                "of balance"
+            )
+        return found
+
+    def log(self, options: PackOptions) -> None:
+        if found := self.warnings(options):
+            logger.warning("Packing %r: %s.", options.column, "; ".join(found))

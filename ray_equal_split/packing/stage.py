@@ -1,0 +1,98 @@
+"""Packing as a stage of a Ray Dataset."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+from ray.data import Dataset
+
+from . import _ray
+from .packer import Packer
+from .tally import Tally
+
+
+def pack(
+    ds: Dataset,
+    max_length: int,
+    *,
+    column: str = "input_ids",
+    algorithm: str = "ffd",
+    overlong: str = "error",
+    window: int = 10_000,
+    align: int = 1,
+    max_sequences: int | None = None,
+    shuffle: bool = True,
+    seed: int = 0,
+    balance: int | None = None,
+    per_sequence: Sequence[str] = (),
+    **map_batches_options: Any,
+) -> Dataset:
+    """A lazy Dataset with one row per pack of at most `max_length` tokens.
+
+    List columns are concatenated, any other column becomes a list with an entry per sequence, and
+    `seq_lengths` holds the lengths. What is left out or cut is logged once, when a run ends.
+
+    >>> ds = ray.data.from_items([{"input_ids": [7] * n} for n in (12, 9, 9, 2)])
+    >>> [row["seq_lengths"] for row in pack(ds, 20, shuffle=False).take_all()]
+    [[12, 2], [9, 9]]
+
+    Args:
+        ds: One sequence per row.
+        max_length: The most positions that a pack may take.
+        column: The column of token ids.
+        algorithm: `"ffd"` (first-fit decreasing) or `"tight"`, which is slower and never worse.
+        overlong: For a sequence that fits no pack: `"error"`, `"drop"`, `"truncate"` or `"split"`.
+        window: Each run of this many consecutive sequences is packed together, in one task.
+        align: Each sequence takes up a multiple of this many positions.
+        max_sequences: The most sequences that a pack may hold.
+        shuffle: Whether a window's packs leave in random order. Otherwise the longest lead.
+        seed: The seed of that order.
+        balance: Packs leave in runs of this many with nearly the same attention cost.
+        per_sequence: List columns that describe a whole sequence, and not each of its tokens.
+        **map_batches_options: For the packing tasks, such as `num_cpus` or `memory`.
+    """
+    packer = Packer(
+        max_length,
+        column=column,
+        algorithm=algorithm,
+        overlong=overlong,
+        window=window,
+        align=align,
+        max_sequences=max_sequences,
+        shuffle=shuffle,
+        seed=seed,
+        balance=balance,
+        per_sequence=per_sequence,
+    )
+    for name in ("batch_size", "batch_format", "udf_modifying_row_count"):
+        if name in map_batches_options:
+            raise TypeError(f"pack sets {name} itself; window= says how many rows a task packs")
+    check_dataset(ds, packer)
+    tally = Tally(packer.options)
+    ds = _ray.with_own_context(ds)
+    tally.attach(ds.context)
+
+    def pack_window(table: pa.Table) -> pa.Table:
+        packs, counts = packer.pack(table)
+        tally.add(counts)
+        return packs
+
+    # `prepare` gives all blocks one form, so that they can be joined. It also keeps Ray from fusing
+    # the repartition into a `map_batches` before it, which cuts inexact windows if that drops rows.
+    blocks: dict[str, Any] = {"batch_size": None, "batch_format": "pyarrow"}
+    return (
+        ds.map_batches(packer.prepare, **blocks)
+        .repartition(target_num_rows_per_block=window, strict=True)
+        .map_batches(pack_window, udf_modifying_row_count=True, **blocks, **map_batches_options)
+    )
+
+
+def check_dataset(ds: Dataset, packer: Packer) -> None:
+    """Raise what can be known to go wrong without running the pipeline."""
+    if not isinstance(ds, Dataset):
+        raise TypeError(f"expected a ray.data.Dataset, got {type(ds).__name__}")
+    schema = ds.schema(fetch_if_missing=False)
+    if schema is not None and schema.names:
+        packer.check_names(schema.names)
+        if isinstance(schema.base_schema, pa.Schema):
+            packer.prepare(schema.base_schema.empty_table())

@@ -1,0 +1,46 @@
+"""Adds up the counts of all packing tasks, and reports them once, when the execution ends.
+
+Each task leaves its counts in the name of a key in Ray's key-value store. So no actor has to start
+or be kept alive, and one request fetches them all.
+"""
+
+import functools
+import json
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray.data import DataContext
+
+from . import _ray
+from .counts import Counts
+from .options import PackOptions
+
+
+@dataclass
+class Tally(_ray.ExecutionCallback):
+    options: PackOptions
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def attach(self, context: DataContext) -> None:
+        """Report at the end of each execution under `context`."""
+        factory: Any = functools.partial(Tally, self.options, self.name)
+        context.custom_execution_callback_classes.append(factory)
+        context.set_config(self.name, True)
+
+    def add(self, counts: Counts) -> None:
+        """Called in a task."""
+        if DataContext.get_current().get_config(self.name):
+            _ray.add_key(f"{self.name}/{uuid.uuid4().hex}/{json.dumps(counts)}")
+        else:  # `a.union(packs)` runs under the context of `a`, where nobody would collect.
+            counts.log(self.options)
+
+    def after_execution_succeeds(self, executor: object) -> None:
+        if ray.is_initialized():  # An abandoned execution may be collected after Ray has shut down.
+            keys = _ray.take_keys(self.name)
+            counts = (Counts(*json.loads(key.rpartition("/")[2])) for key in keys)
+            functools.reduce(Counts.plus, counts, Counts()).log(self.options)
+
+    def after_execution_fails(self, executor: object, error: Exception) -> None:
+        self.after_execution_succeeds(executor)
