@@ -1,0 +1,6 @@
+"""The parts that need PyTorch. Nothing else in the package imports it."""
+
+from .collator import PackedCollator, scored_tokens
+from .masks import flex_block_mask, sdpa_mask, segment_ids
+
+__all__ = ["PackedCollator", "flex_block_mask", "scored_tokens", "sdpa_mask", "segment_ids"]
