@@ -1,0 +1,88 @@
+"""A split's connection to its coordinator, and to the blocks that it is dealt."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from multiprocessing.context import get_spawning_popen
+from typing import Any
+
+import numpy as np
+import ray
+from ray.data.block import BlockAccessor
+from ray.exceptions import OwnerDiedError, RayActorError, RayTaskError
+
+from .errors import SplitError
+from .messages import Span
+from .options import SplitOptions
+
+NOT_FOR_WORKERS = (
+    "a SplitIterator cannot be read by a plain DataLoader or its worker processes, which would "
+    "hang or repeat rows; use ray_equal_split.torch.data_loader(split, ...) instead"
+)
+
+
+class Link:
+    def __init__(self, coordinator: Any, split: int, options: SplitOptions) -> None:
+        self.split, self.options = split, options
+        self._coordinator = coordinator
+        self._pid = os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if get_spawning_popen():
+            raise SplitError(NOT_FOR_WORKERS)
+        return Link, (self._coordinator, self.split, self.options)
+
+    @property
+    def forked(self) -> bool:
+        """A forked child has a copy of Ray's client but not its threads, so a call would hang."""
+        return os.getpid() != self._pid
+
+    def send(self, method: str, *args: Any) -> Any:
+        if self.forked:
+            raise SplitError(NOT_FOR_WORKERS)
+        return getattr(self._coordinator, method).remote(*args)
+
+    def call(self, method: str, *args: Any) -> Any:
+        return self._get(self.send(method, *args))
+
+    def fetch(self, spans: list[Span]) -> list[Any]:
+        """The rows of each span, as a block. Consecutive rows are not copied."""
+        refs = list(dict.fromkeys(span.ref for span in spans))
+        blocks = dict(zip(refs, self._get(refs), strict=True))
+        return [self._cut(blocks[span.ref], span) for span in spans]
+
+    def _cut(self, block: Any, span: Span) -> Any:
+        rows = span.rows
+        if len(block) != span.block_rows:
+            raise SplitError(
+                f"a block of {span.block_rows:,} rows was lost and rebuilt with {len(block):,}; "
+                "equal splits need stages that give the same rows when Ray runs them again"
+            )
+        if rows.step != 1:
+            block = BlockAccessor.for_block(block).take(np.arange(rows.start, rows.stop, rows.step))
+        elif len(rows) < len(block):
+            block = BlockAccessor.for_block(block).slice(rows.start, rows.stop, copy=False)
+        if name := self.options.padding_column:
+            accessor = BlockAccessor.for_block(block)
+            if name in accessor.column_names():
+                raise SplitError(f"padding_column={name!r} is already a column; pick another name")
+            block = accessor.fill_column(name, span.padding)
+        return block
+
+    def _get(self, refs: Any) -> Any:
+        try:
+            return ray.get(refs)
+        except RayTaskError as error:
+            if isinstance(error.cause, SplitError):
+                raise error.cause from None
+            raise
+        except (RayActorError, OwnerDiedError) as error:
+            raise SplitError(
+                f"the coordinator of split {self.split} has died, or the process that made the "
+                f"splits has, so the rest of its rows are gone. Ray says: {error}"
+            ) from error
+
+
+def warn(texts: Iterable[str]) -> None:
+    for text in texts:
+        warnings.warn(text, stacklevel=2)

@@ -1,0 +1,40 @@
+"""What the coordinator tells a split."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Span(NamedTuple):
+    """Rows of one block. The split fetches the block and slices it."""
+
+    ref: Any
+    block_rows: int
+    rows: range
+    padding: bool
+    nbytes: int  # The part of the block that this span keeps alive.
+
+
+class Claim(NamedTuple):
+    """The right to read one epoch."""
+
+    epoch: int
+    ticket: int  # Tells this iteration from a later one of the same split.
+    seed: tuple[int, ...]  # For a local shuffle. Replicas get the same.
+    warnings: list[str]
+
+
+class Reply(NamedTuple):
+    spans: list[Span]
+    last: bool
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class EpochSummary:
+    """An epoch that a split has read to its end."""
+
+    epoch: int
+    rows_per_split: int  # Rows dealt to this split, padding included.
+    total_dropped: int  # Rows of the stream that no split got.
+    total_padded: int  # Repeats, over all shards.
+    waited_s: float  # How long this split's caller waited for batches.

@@ -1,0 +1,126 @@
+"""One split's pass over one epoch."""
+
+import time
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import ray
+
+from .batching import rebatch, shuffle
+from .errors import SplitError, StateError
+from .link import Link, warn
+from .messages import Claim, Reply
+from .options import whole_number
+from .prefetch import ahead
+from .state import State
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How rows become batches. The names are those of `iter_batches`."""
+
+    batch_size: int | None = None
+    drop_last: bool = False
+    prefetch_batches: int = 1
+    local_shuffle_buffer_size: int | None = None
+    local_shuffle_seed: int | None = None
+
+    def __post_init__(self) -> None:
+        whole_number("prefetch_batches", self.prefetch_batches, least=0)
+        if self.batch_size is not None:
+            whole_number("batch_size", self.batch_size)
+        if self.local_shuffle_buffer_size is not None:
+            whole_number("local_shuffle_buffer_size", self.local_shuffle_buffer_size, least=0)
+            if self.batch_size is None:
+                raise ValueError("local_shuffle_buffer_size needs a batch_size, not None")
+
+
+@dataclass
+class Tally:
+    """What one copy of an iterator has done, over all its epochs."""
+
+    epochs: int = 0
+    rows: int = 0
+    waited_s: float = 0.0
+
+
+class Reading:
+    """Claims the split's next epoch.
+
+    `batches` may run ahead in any thread. Rows count as consumed only when they pass through
+    `hand_out`, in the caller's thread, and the epoch stays claimed until that ends.
+    """
+
+    def __init__(self, link: Link, batching: Batching, tally: Tally) -> None:
+        self._began = time.perf_counter()
+        self._link, self._batching, self._tally = link, batching, tally
+        self._claim: Claim = link.call("claim", link.split, batching.batch_size or 1)
+        self._warnings = self._claim.warnings
+        self._rows = self._items = 0
+        self._given_up: str | None = None
+        self.open = True
+        self.finished = False
+
+    def batches(self) -> Iterator[Any]:
+        """The epoch's batches, each as a block."""
+        how = self._batching
+        replies = ahead(self._fetch(), min(1, how.prefetch_batches))
+        blocks: Iterator[Any] = (block for blocks in replies for block in blocks)
+        if how.batch_size is None:
+            return blocks
+        if how.local_shuffle_buffer_size is not None:
+            seed = self._claim.seed if how.local_shuffle_seed is None else how.local_shuffle_seed
+            blocks = shuffle(blocks, max(how.local_shuffle_buffer_size, how.batch_size), seed)
+        blocks = rebatch(blocks, how.batch_size)
+        return (block for block in blocks if len(block) == how.batch_size or not how.drop_last)
+
+    def _fetch(self) -> Iterator[list[Any]]:
+        last = False
+        while not last:
+            reply: Reply = self._link.call("take", self._link.split, self._claim.ticket)
+            self._warnings += reply.warnings
+            last = reply.last
+            yield self._link.fetch(reply.spans)
+
+    def hand_out(self, items: Iterable[tuple[T, int]]) -> Generator[T, None, None]:
+        """Yield each item, and count the rows that are paired with it."""
+        waited_s, since = 0.0, self._began
+        try:
+            for item, rows in items:
+                waited_s += (wait := time.perf_counter() - since)
+                self._tally.waited_s += wait
+                self._tally.rows += rows
+                self._rows += rows
+                self._items += 1
+                while self._warnings:
+                    warn([self._warnings.pop(0)])
+                yield item
+                if self._given_up:
+                    raise SplitError(self._given_up)
+                since = time.perf_counter()
+            waited_s += time.perf_counter() - since
+            news = self._link.call("finish", self._link.split, self._claim.ticket, waited_s)
+            self.open, self.finished = False, True
+            self._tally.epochs += 1
+            warn(self._warnings + news)
+        finally:
+            self.give_up()
+
+    def give_up(self, reason: str = "") -> None:
+        """Leave the rest of the epoch. This can run in a finalizer, so it waits for nothing."""
+        if self.open:
+            self.open, self._given_up = False, reason
+            if not self._link.forked and ray.is_initialized():
+                self._link.send("abandon", self._link.split, self._claim.ticket, self._items == 1)
+
+    def state(self) -> State:
+        if self._batching.local_shuffle_buffer_size is not None and self._rows:
+            raise StateError(
+                "a state cannot be taken mid-epoch with local_shuffle_buffer_size="
+                f"{self._batching.local_shuffle_buffer_size}, because the rows in the buffer would "
+                "be lost; take it between epochs, or shuffle in the pipeline with a seed"
+            )
+        return self._link.call("state_within", self._link.split, self._claim.ticket, self._rows)

@@ -1,0 +1,78 @@
+"""Equal splits for Ray Train."""
+
+from typing import Any, Literal
+
+from ray.data import DataIterator, Dataset, ExecutionOptions
+from ray.train import DataConfig
+
+from . import _ray
+from .split import streaming_split
+from .split.options import SplitOptions
+
+
+class EqualSplitConfig(DataConfig):
+    """A `DataConfig` under which `ray.train.get_dataset_shard` returns a `SplitIterator`.
+
+    The first three arguments are Ray's. `options` are those of `streaming_split`, and
+    `per_dataset` overrides them by dataset name.
+
+    >>> config = EqualSplitConfig(multiple_of=32, per_dataset={"val": {"remainder": "pad"}})
+    """
+
+    def __init__(
+        self,
+        datasets_to_split: Literal["all"] | list[str] = "all",
+        execution_options: ExecutionOptions | dict[str, ExecutionOptions] | None = None,
+        enable_shard_locality: bool = True,
+        *,
+        per_dataset: dict[str, dict[str, Any]] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(datasets_to_split, execution_options, enable_shard_locality)
+        if options.pop("dataset_checkpoint_configs", None):
+            raise ValueError(
+                "dataset_checkpoint_configs works only with Ray's own splitter; pass "
+                "deterministic=True and use the shard's state_dict() and load_state_dict()"
+            )
+        self._split = None if datasets_to_split == "all" else list(datasets_to_split)
+        self._local = enable_shard_locality
+        self._options = options
+        self._per_dataset = {name: options | own for name, own in (per_dataset or {}).items()}
+        for chosen in (options, *self._per_dataset.values()):
+            SplitOptions.check_without_n(chosen)
+        self._check_names(self._split)
+
+    def _check_names(self, names: list[str] | None) -> None:
+        if names is not None and (unknown := sorted(set(self._per_dataset) - set(names))):
+            raise ValueError(f"per_dataset names {unknown}, but the datasets to split are {names}")
+
+    def configure(
+        self,
+        datasets: dict[str, Dataset],
+        world_size: int,
+        worker_handles: list[Any] | None,
+        worker_node_ids: list[str] | None,
+        **kwargs: Any,
+    ) -> list[dict[str, DataIterator]]:
+        self._check_names(_ray.trainer_datasets())
+        copies = {name: _ray.private_copy(ds) for name, ds in datasets.items()}
+        workers = _ray.configure_unsplit(
+            self,
+            DataConfig.configure,
+            copies,
+            world_size,
+            worker_handles,
+            worker_node_ids,
+            **kwargs,
+        )
+        for name in datasets:
+            if self._split is None or name in self._split:
+                splits = streaming_split(
+                    _ray.dataset_of(workers[0][name]),
+                    world_size,
+                    locality_hints=worker_node_ids if self._local else None,
+                    **self._per_dataset.get(name, self._options),
+                )
+                for worker, split in zip(workers, splits, strict=True):
+                    worker[name] = split
+        return workers
