@@ -1,6 +1,14 @@
 """The parts that need PyTorch. Nothing else in the package imports it."""
 
 from .collator import PackedCollator, scored_tokens
+from .loader import data_loader
 from .masks import flex_block_mask, sdpa_mask, segment_ids
 
-__all__ = ["PackedCollator", "flex_block_mask", "scored_tokens", "sdpa_mask", "segment_ids"]
+__all__ = [
+    "PackedCollator",
+    "data_loader",
+    "flex_block_mask",
+    "scored_tokens",
+    "sdpa_mask",
+    "segment_ids",
+]

@@ -1,0 +1,164 @@
+"""A `DataLoader` over a split, which training frameworks neither shard nor skip again."""
+
+import warnings
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NoReturn
+
+import pyarrow as pa
+import torch
+from torch.utils._pytree import tree_map
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..split import SplitError, SplitIterator, StateError
+from ..split.reading import Batching
+from .tensors import to_tensors
+from .workers import Workers
+
+
+def data_loader(
+    split: SplitIterator,
+    batch_size: int,
+    *,
+    num_workers: int = 0,
+    collate_fn: Callable[[pa.Table], Any] | None = None,
+    drop_last: bool = False,
+    device: torch.device | str | None = None,
+    local_shuffle_buffer_size: int | None = None,
+    local_shuffle_seed: int | None = None,
+    **loader_options: Any,
+) -> "SplitLoader":
+    """A `torch.utils.data.DataLoader` whose every iteration reads the next epoch of `split`.
+
+    >>> (split,) = streaming_split(ray.data.range(5), 1, deterministic=True)
+    >>> [batch["id"].tolist() for batch in data_loader(split, 2)]
+    [[0, 1], [2, 3], [4]]
+
+    Args:
+        num_workers: Processes that run `collate_fn`. The batches are the same for any number.
+        collate_fn: Takes a batch as a `pyarrow.Table`. The default gives a dict of tensors.
+        device: Where to move each batch's tensors. By default they stay on the CPU.
+        local_shuffle_buffer_size: Draw rows at random from a buffer, as `iter_batches` does.
+        local_shuffle_seed: The seed of that draw.
+        **loader_options: For `DataLoader`, such as `pin_memory` or `persistent_workers`.
+    """
+    if not isinstance(split, SplitIterator):
+        raise TypeError(
+            f"split must be a SplitIterator, not a {type(split).__name__}; get one from "
+            "streaming_split, or give the trainer dataset_config=EqualSplitConfig()"
+        )
+    if batch_size is None:
+        raise TypeError("batch_size must be a whole number, not None")
+    if loader_options.get("shuffle"):
+        raise ValueError(
+            "a stream has no indices to shuffle; in place of shuffle=True, shuffle the Dataset or "
+            "pass local_shuffle_buffer_size="
+        )
+    if not loader_options.get("in_order", True):
+        raise ValueError("in_order=False would let the batches depend on the workers' timing")
+    batching = Batching(batch_size, drop_last, 1, local_shuffle_buffer_size, local_shuffle_seed)
+    kind = ResumableSplitLoader if split._link.options.deterministic else SplitLoader
+    return kind(
+        SplitRows(split, batching, None if device is None else torch.device(device)),
+        batch_size,
+        num_workers=num_workers,
+        collate_fn=collate_fn or to_tensors,
+        drop_last=drop_last,
+        **loader_options,
+    )
+
+
+@dataclass(eq=False)
+class SplitRows(IterableDataset[Any]):
+    """A loader's `dataset`. Because it is iterable-style, no framework adds a sharding sampler."""
+
+    split: SplitIterator
+    batching: Batching = Batching()  # noqa: RUF009 (frozen)
+    device: torch.device | None = None
+    under_lightning: bool = False
+
+    def __len__(self) -> int:
+        if (rows := self.split.num_rows()) is None:
+            raise TypeError(
+                "the split has no length, because only running its pipeline could tell; pass "
+                "rows_per_split=, which estimate() gives after pack()"
+            )
+        return rows
+
+    def __iter__(self) -> NoReturn:
+        raise SplitError(
+            "something built a new DataLoader around the dataset of a data_loader(), which could "
+            "shard or skip its rows a second time; iterate over the data_loader() itself"
+        )
+
+    def follow_lightning(self, epoch: int) -> None:
+        # Lightning stops at a loader's length, so its end-of-epoch state lies inside that epoch.
+        # Without a length it has read ahead by now, and the split's own count is right.
+        self.under_lightning = True
+        if self.split.num_rows() is not None:
+            self.split.set_epoch(epoch)
+
+
+class _NoState(StateError, AttributeError):
+    """An error for whoever asks for a state, and a plain "no" for whoever probes with `hasattr`."""
+
+
+class SplitLoader(DataLoader[Any]):
+    """What `data_loader` returns. It keeps the constructor of `DataLoader`, for Lightning."""
+
+    dataset: SplitRows
+    _is_accelerate_prepared = True  # `Accelerator.prepare` would shard it again.
+
+    def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
+        return self.dataset.split._read(self.dataset.batching, self._prepare)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Name the epoch that the next iteration reads."""
+        self.dataset.split.set_epoch(epoch)
+
+    def __getattr__(self, name: str) -> Any:
+        # Lightning saves the state of any loader that has these methods, so here they are absent.
+        if name in ("state_dict", "load_state_dict"):
+            raise _NoState(
+                f"{name}() needs deterministic=True, and this loader's split has "
+                "deterministic=False: another run would deal other rows"
+            )
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    @cached_property
+    def _workers(self) -> Workers:
+        return Workers(self)  # Late, because Lightning sets `worker_init_fn` on a finished loader.
+
+    def _prepare(self, blocks: Iterator[Any]) -> Iterator[tuple[Any, int]]:
+        return ((self._on_device(batch), rows) for batch, rows in self._workers.collate(blocks))
+
+    def _on_device(self, batch: Any) -> Any:
+        if (device := self.dataset.device) is None:
+            return batch
+        how = {"device": device, "non_blocking": self.pin_memory}
+        return tree_map(lambda value: value.to(**how) if hasattr(value, "to") else value, batch)
+
+
+class ResumableSplitLoader(SplitLoader):
+    """What `data_loader` returns for a split with `deterministic=True`."""
+
+    def __init__(self, dataset: SplitRows, *args: Any, **kwargs: Any) -> None:
+        super().__init__(dataset, *args, **kwargs)
+        self.sampler.set_epoch = dataset.follow_lightning  # type: ignore[attr-defined]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The split's state. It counts the batches that the loop has received, and no others."""
+        split = self.dataset.split
+        state = split.state_dict()
+        if self.dataset.under_lightning and state["rows"] and split.num_rows() is None:
+            warnings.warn(
+                "Lightning reads one batch ahead of a loader with no length, so a resume from this "
+                "mid-epoch checkpoint would skip that batch; pass rows_per_split=",
+                stacklevel=2,
+            )
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any], *, check_stream: bool = True) -> None:
+        """Go on from `state`, with any number of ranks and of workers."""
+        self.dataset.split.load_state_dict(state, check_stream=check_stream)
