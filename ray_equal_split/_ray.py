@@ -141,14 +141,15 @@ def materialized(blocks: Iterable[Any], context: DataContext) -> MaterializedDat
     bundles = []
     for block in blocks:
         accessor = BlockAccessor.for_block(block)
-        entry = BlockEntry(ray.put(block), accessor.get_metadata())
+        ref: Any = ray.put(block)
+        entry = BlockEntry(ref, accessor.get_metadata())
         bundles.append(RefBundle((entry,), owns_blocks=False, schema=accessor.schema()))
     plan = LogicalPlan(InputData(input_data=bundles), context)
     return MaterializedDataset(plan, context, DatasetStats(metadata={}, parent=None))
 
 
 def hand_over(finalized: Any) -> Any:
-    """The batch in a `_finalize_fn` result. Newer Rays wrap it, with a hook for the caller's thread."""
+    """The batch in a `_finalize_fn` result. Newer Rays add a hook for the caller's thread."""
     if not hasattr(finalized, "on_consume"):
         return finalized
     if finalized.on_consume:
@@ -297,6 +298,11 @@ class Execution:
                 self._executor.shutdown(force=True)
 
 
+def allow_blocking_calls() -> None:
+    """Ray warns of any `ray.get` in an async actor. Executors make theirs off the event loop."""
+    ray._private.worker.blocking_get_inside_async_warned = True
+
+
 def read_note(key: bytes) -> bytes | None:
     """A value that every process of the cluster can see."""
     return internal_kv._internal_kv_get(key)
@@ -323,7 +329,7 @@ def dataset_of(iterator: Any) -> Dataset:
 
 
 def trainer_datasets() -> list[str] | None:
-    """All of the trainer's dataset names. Its manager actor calls `configure` with one at a time."""
+    """All of the trainer's dataset names. Its manager calls `configure` with one at a time."""
     worker = ray._private.worker.global_worker
     manager = worker.actors.get(worker.actor_id) if worker.connected else None
     if type(manager).__name__ != "DatasetManager":

@@ -6,7 +6,7 @@ from .epoch import Epoch
 
 
 class Alerts:
-    """Each is given once. It rides on the next reply to any split, since a laggard asks for none."""
+    """Each is given once. It rides on the next reply to any split: a laggard asks for none."""
 
     def __init__(self) -> None:
         self._given: set[Hashable] = set()
@@ -31,7 +31,7 @@ class Alerts:
             )
 
     def check_side_by_side(self, epochs: Sequence[Epoch]) -> None:
-        """At a boundary, ranks in lockstep are in two epochs for a moment. That is not staggered."""
+        """Ranks in lockstep are in two epochs for a moment too, but those are not staggered."""
         live = sorted((epoch for epoch in epochs if epoch.readers), key=lambda e: e.number)
         for behind in live[:-1]:
             if behind.staggered and behind.number < live[-1].number:

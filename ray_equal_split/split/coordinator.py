@@ -1,4 +1,4 @@
-"""The actor behind a set of splits. It hands out references to blocks, and never sees their data."""
+"""The actor behind a set of splits. It hands out references to blocks, never their data."""
 
 import asyncio
 from dataclasses import replace
@@ -8,6 +8,7 @@ from ray.data import DataContext, Dataset
 
 from .. import _ray
 from .alerts import Alerts
+from .epoch import Epoch
 from .errors import StateError
 from .messages import Claim, EpochSummary, Reply, Span
 from .options import SplitOptions
@@ -21,6 +22,7 @@ class Coordinator:
     """An async actor: a waiting split costs a future, not a thread."""
 
     def __init__(self, ds: Dataset, options: SplitOptions) -> None:
+        _ray.allow_blocking_calls()
         self._options = options
         self._source = Source(ds, options)
         self._schedule = Schedule(self._source, before_pull=self._check_laggards)
@@ -32,7 +34,7 @@ class Coordinator:
         for execution in list(self._source.running):
             execution.stop()
 
-    # Reading an epoch: claim, take until the last reply, then finish or abandon.
+    # Reading an epoch: claim, take until the last reply, then finish or leave.
 
     async def claim(self, split: int, batch_size: int) -> Claim:
         epoch = self._schedule.claim(split, batch_size)
@@ -47,7 +49,23 @@ class Coordinator:
         return Reply(spans, last, self._alerts.news())
 
     async def finish(self, split: int, ticket: int, waited_s: float) -> list[str]:
-        epoch = self._schedule.epoch_of(split, ticket)
+        self._finish(split, self._schedule.epoch_of(split, ticket), waited_s)
+        return self._alerts.news()
+
+    async def leave(
+        self, split: int, ticket: int, waited_s: float, read_all: bool, only_looked: bool
+    ) -> None:
+        """The loop was left. Nobody waits for the answer, and the split may have moved on."""
+        seat = self._schedule.seats[split]
+        if seat.epoch is None or seat.ticket != ticket:
+            return
+        seat.epoch.staggered |= only_looked
+        if read_all:
+            self._finish(split, seat.epoch, waited_s)
+        else:
+            self._schedule.leave(split, seat.epoch)
+
+    def _finish(self, split: int, epoch: Epoch, waited_s: float) -> None:
         dealer, total = epoch.dealer, self._source.total
         cut_off = total - dealer.seen if total is not None and dealer.full else 0
         self._summaries[split] = EpochSummary(
@@ -57,13 +75,6 @@ class Coordinator:
         self._schedule.leave(split, epoch)
         if epoch.claims == len(epoch.readers) + 1:  # The first to finish.
             self._check_laggards()
-        return self._alerts.news()
-
-    async def abandon(self, split: int, ticket: int, only_looked: bool) -> None:
-        seat = self._schedule.seats[split]
-        if seat.epoch and seat.ticket == ticket:
-            seat.epoch.staggered |= only_looked
-            self._schedule.leave(split, seat.epoch)
 
     async def set_epoch(self, split: int, number: int) -> None:
         self._schedule.set_epoch(split, number)

@@ -44,7 +44,7 @@ class Epoch:
         self._ledger, self._fingerprint = Ledger(), Fingerprint()
         self.dealer = Dealer(
             options.layout,
-            resume and resume.position,
+            resume.position if resume else None,
             homes=((split // options.replicas, node) for split, node in enumerate(options.nodes)),
             opening=1 if options.deterministic else opening,
             ledger=self._ledger if options.deterministic else None,

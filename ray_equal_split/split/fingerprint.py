@@ -47,7 +47,7 @@ class Fingerprint:
 
 def hash_rows(earlier: list[str], block: Any, rows: list[int]) -> list[str]:
     hashes = earlier[-1:]
-    sample = BlockAccessor.for_block(BlockAccessor.for_block(block).take(rows))
+    sample: Any = BlockAccessor.for_block(BlockAccessor.for_block(block).take(rows))
     for row in sample.iter_rows(public_row_format=True):
         text = hashes[-1] + json.dumps(dict(row), sort_keys=True, default=_plain)
         hashes.append(hashlib.sha256(text.encode()).hexdigest()[:16])

@@ -89,7 +89,7 @@ def streaming_split(
 
 
 class SplitIterator(DataIterator):
-    """One split of a dataset. Each iteration reads its next epoch, claimed at the first `next()`."""
+    """One split of a dataset. An iteration claims its next epoch at the first `next()`."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -112,7 +112,7 @@ class SplitIterator(DataIterator):
     # Epochs
 
     def set_epoch(self, epoch: int) -> None:
-        """Name the epoch that the next iteration reads. A loaded state's epoch keeps its position."""
+        """Name the epoch that the next iteration reads. A loaded state's keeps its position."""
         self._link.call("set_epoch", self._link.split, whole_number("epoch", epoch, least=0))
 
     def close(self) -> None:
@@ -148,7 +148,6 @@ class SplitIterator(DataIterator):
         tally = self._tally
         return (
             f"{self._link.call('stats').rstrip()}\n\n{self!r}:\n"
-            f"* Epochs finished: {tally.epochs}\n"
             f"* Rows handed out: {tally.rows}\n"
             f"* Time spent waiting for batches: {tally.waited_s:.3f}s\n"
         ).lstrip()
@@ -175,7 +174,7 @@ class SplitIterator(DataIterator):
         if self._reading and self._reading.open:
             return self._reading.state().to_dict()
         state: State = self._link.call("state_between", self._link.split)
-        if self._reading and not self._reading.finished:
+        if self._reading and not self._reading.read_all:
             warn(
                 [
                     "the last loop was left early, which gave up the rest of its epoch, so this "
@@ -206,7 +205,7 @@ class SplitIterator(DataIterator):
     def _read(
         self, batching: Batching, prepare: Callable[[Iterator[Any]], Iterable[tuple[T, int]]]
     ) -> Generator[T, None, None]:
-        """One epoch. `prepare` turns its batches into items for the caller, with their row counts."""
+        """One epoch. `prepare` turns its batches into pairs of an item and its row count."""
         self._supersede()
         self._reading = reading = Reading(self._link, batching, self._tally)
         try:

@@ -63,7 +63,7 @@ class Link:
         elif len(rows) < len(block):
             block = BlockAccessor.for_block(block).slice(rows.start, rows.stop, copy=False)
         if name := self.options.padding_column:
-            accessor = BlockAccessor.for_block(block)
+            accessor: Any = BlockAccessor.for_block(block)
             if name in accessor.column_names():
                 raise SplitError(f"padding_column={name!r} is already a column; pick another name")
             block = accessor.fill_column(name, span.padding)

@@ -42,7 +42,6 @@ class Batching:
 class Tally:
     """What one copy of an iterator has done, over all its epochs."""
 
-    epochs: int = 0
     rows: int = 0
     waited_s: float = 0.0
 
@@ -60,9 +59,17 @@ class Reading:
         self._claim: Claim = link.call("claim", link.split, batching.batch_size or 1)
         self._warnings = self._claim.warnings
         self._rows = self._items = 0
-        self._given_up: str | None = None
+        self._length: int | None = None  # Known from the last reply on.
+        self._waited_s = 0.0
+        self._given_up = ""
         self.open = True
-        self.finished = False
+
+    @property
+    def read_all(self) -> bool:
+        """A loop that knows its length may stop here, and never ask for the end."""
+        how = self._batching
+        least = how.batch_size if how.drop_last and how.batch_size else 1
+        return self._length is not None and self._length - self._rows < least
 
     def batches(self) -> Iterator[Any]:
         """The epoch's batches, each as a block."""
@@ -78,46 +85,49 @@ class Reading:
         return (block for block in blocks if len(block) == how.batch_size or not how.drop_last)
 
     def _fetch(self) -> Iterator[list[Any]]:
-        last = False
-        while not last:
+        dealt = 0
+        while self._length is None:
             reply: Reply = self._link.call("take", self._link.split, self._claim.ticket)
             self._warnings += reply.warnings
-            last = reply.last
+            dealt += sum(len(span.rows) for span in reply.spans)
+            self._length = dealt if reply.last else None
             yield self._link.fetch(reply.spans)
 
     def hand_out(self, items: Iterable[tuple[T, int]]) -> Generator[T, None, None]:
         """Yield each item, and count the rows that are paired with it."""
-        waited_s, since = 0.0, self._began
-        try:
-            for item, rows in items:
-                waited_s += (wait := time.perf_counter() - since)
-                self._tally.waited_s += wait
-                self._tally.rows += rows
-                self._rows += rows
-                self._items += 1
-                while self._warnings:
-                    warn([self._warnings.pop(0)])
-                yield item
-                if self._given_up:
-                    raise SplitError(self._given_up)
-                since = time.perf_counter()
-            waited_s += time.perf_counter() - since
-            news = self._link.call("finish", self._link.split, self._claim.ticket, waited_s)
-            self.open, self.finished = False, True
-            self._tally.epochs += 1
-            warn(self._warnings + news)
-        finally:
-            self.give_up()
+        since = self._began
+        for item, rows in items:
+            self._count(rows, since)
+            self._items += 1
+            yield item
+            if self._given_up:
+                raise SplitError(self._given_up)
+            since = time.perf_counter()
+        self._count(0, since)
+        news = self._link.call("finish", self._link.split, self._claim.ticket, self._waited_s)
+        self.open = False
+        warn(news)
+
+    def _count(self, rows: int, waiting_since: float) -> None:
+        wait = time.perf_counter() - waiting_since
+        self._waited_s += wait
+        self._tally.waited_s += wait
+        self._rows += rows
+        self._tally.rows += rows
+        while self._warnings:
+            warn([self._warnings.pop(0)])
 
     def give_up(self, reason: str = "") -> None:
         """Leave the rest of the epoch. This can run in a finalizer, so it waits for nothing."""
         if self.open:
             self.open, self._given_up = False, reason
             if not self._link.forked and ray.is_initialized():
-                self._link.send("abandon", self._link.split, self._claim.ticket, self._items == 1)
+                outcome = self._waited_s, self.read_all, self._items == 1
+                self._link.send("leave", self._link.split, self._claim.ticket, *outcome)
 
     def state(self) -> State:
-        if self._batching.local_shuffle_buffer_size is not None and self._rows:
+        emptied = self._rows == 0 or self._rows == self._length
+        if self._batching.local_shuffle_buffer_size is not None and not emptied:
             raise StateError(
                 "a state cannot be taken mid-epoch with local_shuffle_buffer_size="
                 f"{self._batching.local_shuffle_buffer_size}, because the rows in the buffer would "

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -50,7 +51,7 @@ class Source:
         self.running: set[_ray.Execution] = set()
 
     def locate(self, blocks: list[Block]) -> list[Block]:
-        """Add each block's node. That is only a hint, so it is not worth a long wait or an error."""
+        """Add each block's node. It is only a hint, not worth a long wait or an error."""
         if self.options.nodes and blocks:
             with contextlib.suppress(ray.exceptions.RayError):
                 found = ray.experimental.get_object_locations([b.ref for b in blocks], 5000)
@@ -92,24 +93,23 @@ class Stream:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._rest = iter(source.stored or ())
+        self._rest = deque(source.stored or ())
 
     async def pull(self, passed: int) -> tuple[list[Block], bool]:
         """The next blocks, and whether they are the last. The leader has read `passed` rows."""
-        blocks, nbytes = [], 0
-        for block in self._rest:
-            blocks.append(block)
-            nbytes += block.nbytes
-            if self._source.enough(blocks, nbytes):
-                return blocks, False
-        return blocks, True
+        blocks: list[Block] = []
+        nbytes = 0
+        while self._rest and not self._source.enough(blocks, nbytes):
+            blocks.append(self._rest.popleft())
+            nbytes += blocks[-1].nbytes
+        return blocks, not self._rest
 
     def stop(self) -> None:
-        self._rest = iter(())
+        self._rest.clear()
 
 
 class Pipeline(Stream):
-    """One run of the dataset's operators. It starts at once, and runs ahead as Ray's budget allows."""
+    """One run of the dataset's operators. It starts at once, and runs as far as Ray's budget."""
 
     def __init__(self, source: Source, execution: _ray.Execution, for_epoch: bool = True) -> None:
         super().__init__(source)

@@ -1,0 +1,91 @@
+"""Small datasets and probes that the splitter's tests share."""
+
+import itertools
+import time
+
+import pyarrow as pa
+import ray
+
+SKEWED = [1, 0, 500, 3, 0, 97, 2, 400]  # 1,003 rows
+
+
+def blocks_of(sizes, kind=pa.table):
+    """A materialized dataset with these block sizes, whose `id` column counts from 0."""
+    edges = list(itertools.accumulate(sizes, initial=0))
+    ids = (pa.array(range(a, b), pa.int64()).to_numpy() for a, b in itertools.pairwise(edges))
+    return ray.data.from_blocks([kind({"id": block}) for block in ids])
+
+
+def streamed(sizes):
+    """The same blocks, from a running pipeline."""
+    edges = list(itertools.accumulate(sizes, initial=0))
+
+    def make(batch):
+        (block,) = batch["id"]
+        return pa.table({"id": pa.array(range(edges[block], edges[block + 1]), pa.int64())})
+
+    return numbered(len(sizes)).map_batches(make, batch_size=None)
+
+
+def numbered(blocks):
+    """One row in each block."""
+    return ray.data.range(blocks, override_num_blocks=blocks)
+
+
+def batches(split, batch_size=64, **how):
+    return [batch["id"].tolist() for batch in split.iter_batches(batch_size=batch_size, **how)]
+
+
+def ids(split, **how):
+    return flat(batches(split, **how))
+
+
+def flat(lists):
+    return [item for items in lists for item in items]
+
+
+def distinct(lists):
+    """How many rows there are. None may come twice."""
+    rows = flat(lists)
+    assert len(set(rows)) == len(rows)
+    return len(rows)
+
+
+def eventually(condition, seconds=60):
+    """Wait for something that Ray does in the background and offers no event for."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "still not true"
+        time.sleep(0.05)
+
+
+def settled(measure, seconds=3):
+    """The value of `measure` once it has stood still for a while."""
+    value, since = measure(), time.monotonic()
+    while time.monotonic() - since < seconds:
+        time.sleep(0.1)
+        if (now := measure()) != value:
+            value, since = now, time.monotonic()
+    return value
+
+
+def coordinator_of(split):
+    return split._link._coordinator
+
+
+def in_coordinator(split, function):
+    return ray.get(coordinator_of(split).__ray_call__.remote(lambda _: function()))
+
+
+def live_actors(name):
+    from ray._private.state import actors
+
+    live = (actor for actor in actors().values() if actor["State"] != "DEAD")
+    return {actor["ActorID"] for actor in live if actor["ActorClassName"].startswith(name)}
+
+
+def store_stats():
+    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+
+    state = get_state_from_address(ray.get_runtime_context().gcs_address)
+    return get_memory_info_reply(state).store_stats

@@ -1,0 +1,165 @@
+"""Memory, processors and lifetimes. The cluster's object store holds 300 MB."""
+
+import gc
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+import ray
+
+from ray_equal_split import SplitError, streaming_split
+from tests.helpers import (
+    blocks_of,
+    distinct,
+    eventually,
+    flat,
+    ids,
+    in_coordinator,
+    live_actors,
+    numbered,
+    settled,
+    store_stats,
+)
+
+MB = 2**20
+
+
+@pytest.fixture(autouse=True)
+def empty_store(cluster):
+    gc.collect()
+    eventually(lambda: store_stats().object_store_bytes_used < 20 * MB)
+
+
+def heavy(blocks, pool=None, rows_per_task=1):
+    """Blocks of one 2 MB row, made by tasks or by a pool of actors."""
+
+    def inflate(batch):
+        for row in batch["id"]:
+            yield {"id": np.array([row]), "data": np.zeros((1, 2 * MB), np.uint8)}
+
+    class Inflate:
+        def __call__(self, batch):
+            yield from inflate(batch)
+
+    ds = ray.data.range(blocks, override_num_blocks=blocks // rows_per_task)
+    ds.context.target_max_block_size = 2 * MB
+    if pool is None:
+        return ds.map_batches(inflate, batch_size=None)
+    compute = ray.data.ActorPoolStrategy(size=1)
+    return ds.map_batches(Inflate, batch_size=None, compute=compute, num_cpus=pool)
+
+
+def start(split):
+    held = (batch["id"].tolist() for batch in split.iter_batches(batch_size=1))
+    return held, next(held)
+
+
+@pytest.mark.parametrize("pool", [None, 1])
+def test_a_paused_split_neither_stalls_its_peer_nor_loses_rows(pool):
+    fast, paused = streaming_split(heavy(600, pool, rows_per_task=4), 2)
+    held, first = start(paused)
+    with pytest.warns(UserWarning, match=r"split 1 has .* unread bytes.*close\(\)"):
+        rows = ids(fast, batch_size=1)
+    fast.close()
+    assert len(rows) == 300
+    assert distinct([rows, first, flat(held)]) == 600
+
+
+def test_idle_splits_stop_the_pipeline_and_lockstep_spills_nothing():
+    spilled = store_stats().spilled_bytes_total
+    held, firsts = zip(*map(start, streaming_split(heavy(300), 2)), strict=True)
+    assert settled(lambda: store_stats().object_store_bytes_used) < 250 * MB
+    assert distinct([*firsts, *flat(zip(*held, strict=True))]) == 300
+    assert store_stats().spilled_bytes_total == spilled
+
+
+def test_nothing_is_held_for_a_closed_split():
+    spilled = store_stats().spilled_bytes_total
+    reader, closed = streaming_split(heavy(400, rows_per_task=4), 2)
+    closed.close()
+    assert len(ids(reader, batch_size=1)) == 200
+    assert store_stats().spilled_bytes_total == spilled
+
+
+def test_max_lag_bytes_cuts_off_the_laggard_alone():
+    a, b, laggard = streaming_split(heavy(90), 3, max_lag_bytes=20 * MB)
+    held, _ = start(laggard)
+    steps = zip(*(split.iter_batches(batch_size=1) for split in (a, b)), strict=True)
+    assert sum(1 for _ in steps) == 30
+    for read in (lambda: flat(held), lambda: ids(laggard)):
+        with pytest.raises(SplitError, match=f"split 2 was cut off.*max_lag_bytes={20 * MB:,}"):
+            read()
+
+
+def test_the_no_progress_limit_spares_a_pause_but_not_a_stuck_pipeline():
+    ds = heavy(120, rows_per_task=4)
+    if not hasattr(ds.context, "execution_no_progress_timeout_s"):
+        pytest.skip("this Ray has no such limit")
+    ds.context.execution_no_progress_timeout_s = 8
+    held, first = start(*streaming_split(ds, 1))
+    settled(lambda: store_stats().object_store_bytes_used, seconds=10)
+    assert distinct([first, flat(held)]) == 120
+
+    stuck = numbered(1).map(lambda _: time.sleep(600))
+    stuck.context.execution_no_progress_timeout_s = 1
+    with pytest.raises(Exception, match="no progress"):
+        ids(*streaming_split(stuck, 1))
+
+
+@pytest.mark.parametrize("pool", [None, 7])
+def test_a_half_read_validation_set_does_not_stall_training(pool):
+    """Its actors, or its tasks that wait with their output, hold the CPUs that training needs."""
+    (validation,) = streaming_split(heavy(320, pool, rows_per_task=40), 1)
+    held, first = start(validation)
+    settled(lambda: store_stats().object_store_bytes_used)
+    (training,) = streaming_split(numbered(8).map(dict, num_cpus=2), 1)
+    assert len(ids(training)) == 8
+    assert distinct([first, flat(held)]) == 320
+
+
+@pytest.mark.filterwarnings("ignore:split . (has|reads)")
+def test_an_unfinished_epoch_does_not_starve_the_next():
+    quitter, absent = streaming_split(heavy(120, pool=7, rows_per_task=4), 2)
+    first = start(quitter)[1]
+    assert len(ids(quitter, batch_size=1)) == 60
+    assert distinct([first, ids(absent, batch_size=1)]) == 61
+
+
+def test_an_epoch_that_all_have_left_frees_everything():
+    splits = streaming_split(heavy(600, pool=2, rows_per_task=4), 2)
+    held = [start(split)[0] for split in splits]
+    assert live_actors("MapWorker")
+    del held
+    eventually(lambda: not live_actors("MapWorker"))
+    eventually(lambda: ray.available_resources().get("CPU") == 8)
+    eventually(lambda: store_stats().object_store_bytes_used < 2 * MB)
+
+
+def test_the_coordinator_ends_with_its_iterators():
+    splits = streaming_split(heavy(600, pool=1, rows_per_task=4), 2)
+    held, _ = start(splits[0])
+    process = psutil.Process(in_coordinator(splits[0], lambda: psutil.Process().pid))
+    del splits, held
+    process.wait(60)
+    eventually(lambda: not live_actors("MapWorker"))
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_memory_and_threads_stay_flat_over_200_epochs(streaming):
+    def measure():
+        gc.collect()
+        return len(gc.get_objects()), psutil.Process().memory_info().rss, threading.active_count()
+
+    splits = streaming_split(numbered(2) if streaming else blocks_of([1, 1]), 2)
+    for epoch in range(220):
+        if epoch == 20:
+            objects, rss, threads = in_coordinator(splits[0], measure)
+            here = threading.active_count()
+        assert distinct(ids(split) for split in splits) == 2
+    after = in_coordinator(splits[0], measure)
+    assert after[0] - objects < 2000
+    assert after[1] - rss < 20 * MB
+    assert after[2] <= threads + 2
+    eventually(lambda: threading.active_count() <= here)

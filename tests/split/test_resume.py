@@ -1,0 +1,206 @@
+"""Resume through real iterators. test_dealing.py has the same properties for many more cases."""
+
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+import ray
+from ray.data import RandomSeedConfig
+
+from ray_equal_split import StateError, pack, streaming_split
+from tests.helpers import SKEWED, batches, blocks_of, distinct, flat, ids, streamed
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+SIZES = [1, 0, 30, 3, 17, 2, 14]  # 67 rows
+
+
+def splits_of(ds, n, state=None, **options):
+    splits = streaming_split(ds, n, deterministic=True, **options)
+    if state:
+        load(splits, state)
+    return splits
+
+
+def load(splits, state):
+    for split in splits:
+        split.load_state_dict(json.loads(json.dumps(state)))
+
+
+def record(splits, batch_size, **how):
+    """One epoch in lockstep: each split's batches, and the state before it and after each step."""
+    states, steps = [splits[0].state_dict()], []
+    loops = [s.iter_batches(batch_size=batch_size, batch_format="pyarrow", **how) for s in splits]
+    for step in zip(*loops, strict=True):
+        steps.append([batch.to_pylist() for batch in step])
+        states.append(splits[0].state_dict())
+        assert splits[-1].state_dict() == states[-1]
+    return steps, states
+
+
+def real(steps):
+    return [row["id"] for row in flat(flat(steps)) if not row.get("pad")]
+
+
+@pytest.mark.parametrize(
+    ("n", "options", "depth"),
+    [
+        (3, {}, 0),
+        (4, {"replicas": 2, "multiple_of": 8}, 8),
+        (4, {"remainder": "pad", "padding_column": "pad", "multiple_of": 8}, 1),
+        (3, {"interleave": True, "remainder": "pad", "prefetch_next_epoch": True}, 2),
+    ],
+)
+def test_a_stop_at_every_step_resumes_exactly(n, options, depth):
+    ds = blocks_of(SIZES)
+    steps, states = record(splits_of(ds, n, **options), 4, prefetch_batches=depth)
+    resumed = splits_of(ds, n, **options)
+    for step, state in enumerate(states):
+        load(resumed, state)
+        assert record(resumed, 4, prefetch_batches=depth) == (steps[step:], states[step:])
+    assert record(resumed, 4)[0] == steps
+    assert resumed[0].summary().epoch == 1
+
+
+@pytest.mark.parametrize(("sizes", "remainder"), [((4, 3, 2), "drop"), ((2, 5, 3), "pad")])
+def test_other_world_sizes_and_blocks_repeat_and_miss_no_row(sizes, remainder):
+    options = {"remainder": "pad", "padding_column": "pad"} if remainder == "pad" else {}
+    cuts = [SIZES, [67], [5] * 13 + [2]]
+    first, second, third = (
+        splits_of(blocks_of(cut), n, **options) for n, cut in zip(sizes, cuts, strict=True)
+    )
+    steps, states = record(first, 4)
+    for step, state in enumerate(states):
+        load(second, state)
+        more, later = record(second, 4)
+        half = len(more) // 2
+        load(third, later[half])
+        count = distinct([real(steps[:step] + more[:half] + record(third, 4)[0])])
+        assert count == 67 if remainder == "pad" else 67 - sizes[-1] < count <= 67
+
+
+def test_packs_resume_in_a_later_epoch_with_its_shuffle():
+    def packs(seed=0):
+        rows = [{"id": i, "input_ids": [i] * (1 + i * 7 % 11)} for i in range(120)]
+        ds = ray.data.from_items(rows, override_num_blocks=4)
+        return pack(ds.randomize_block_order(seed=RandomSeedConfig(3)), 16, window=50, seed=seed)
+
+    unbroken = splits_of(packs(), 2)
+    epochs = [record(unbroken, 4) for _ in range(3)]
+    assert epochs[0][0] != epochs[1][0] != epochs[2][0]
+
+    resumed = splits_of(packs(), 2, state := epochs[1][1][2])
+    for split in resumed:
+        split.set_epoch(1)
+    assert record(resumed, 4)[0] == epochs[1][0][2:]
+    between = resumed[0].state_dict()
+    assert (between["epoch"], between["rows"]) == (2, 0)
+    assert record(resumed, 4)[0] == epochs[2][0]
+    load(resumed, between)
+    assert record(resumed, 4)[0] == epochs[2][0]
+
+    for split in splits_of(packs(seed=1), 2, state):
+        with pytest.raises(StateError, match=f"stream differs.*{state['fingerprint']}"):
+            next(iter(split.iter_rows()))
+
+
+def test_iter_rows_counts_row_by_row_and_a_break_ends_the_epoch():
+    (split,) = splits_of(blocks_of(SIZES), 1)
+    for row in split.iter_rows():
+        if row["id"] == 9:
+            state = split.state_dict()
+            break
+    with pytest.warns(UserWarning, match="left early.*start of epoch 1"):
+        assert split.state_dict()["epoch"] == 1
+    load([split], state)
+    assert ids(split) == list(range(10, 67))
+
+
+def test_skipped_blocks_are_not_fetched(monkeypatch):
+    ds = blocks_of([10] * 40)
+    state = record(splits_of(ds, 2), 50)[1][3]
+    resumed, fetched, get = splits_of(ds, 2, state), [], ray.get
+
+    def spy(refs):
+        result = get(refs)
+        if isinstance(refs, list):
+            fetched.extend(block["id"][0].as_py() for block in result)
+        return result
+
+    monkeypatch.setattr(ray, "get", spy)
+    rows = flat(ids(split) for split in resumed)
+    assert len(rows) == 100
+    assert set(fetched) == {row // 10 * 10 for row in rows}
+
+
+def test_another_stream_is_refused_unless_that_is_intended():
+    state = record(splits_of(blocks_of(SKEWED), 2), 100)[1][2]
+    with pytest.raises(StateError, match="has 67 rows, and the saved one had 1,003"):
+        splits_of(blocks_of(SIZES), 2, state)
+    with pytest.raises(StateError, match="ended after 67 rows"):
+        ids(splits_of(streamed(SIZES), 2, state)[0])
+
+    (split,) = splits_of(ray.data.from_arrow(pa.table({"id": range(1003, 0, -1)})), 1, state)
+    with pytest.raises(StateError, match="fingerprint"):
+        ids(split)
+    split.load_state_dict(state, check_stream=False)
+    assert len(ids(split)) == 603
+
+
+def test_ranks_must_load_the_same_state():
+    ds = blocks_of(SIZES)
+    states = record(splits_of(ds, 3), 4)[1]
+    a, b, c = splits_of(ds, 3)
+    a.load_state_dict(states[1])
+    with pytest.raises(StateError, match="split 0 loaded epoch 0, row 4.*1 loaded epoch 0, row 8"):
+        b.load_state_dict(states[2])
+    with pytest.raises(StateError, match="split 2 began to read without it"):
+        ids(c)
+
+    a, b = splits_of(ds, 2)
+    ids(b)
+    a.load_state_dict(states[1])
+    with pytest.raises(StateError, match="split 1 began to read without it"):
+        ids(a)
+
+
+def test_what_cannot_resume_exactly_is_refused():
+    ds = blocks_of(SIZES)
+    (split,) = splits_of(ds, 1)
+    state = record([split], 4)[1][2]
+    for _ in split.iter_batches(batch_size=40, local_shuffle_buffer_size=8):
+        with pytest.raises(StateError, match="local_shuffle_buffer_size=8"):
+            split.state_dict()
+    assert split.state_dict()["epoch"] == 2
+
+    with pytest.raises(StateError, match="saved mid-epoch with interleave=False"):
+        splits_of(ds, 1, state, interleave=True)
+    (loose,) = streaming_split(ds, 1)
+    for call in (loose.state_dict, lambda: loose.load_state_dict(state)):
+        with pytest.raises(StateError, match="needs deterministic=True"):
+            call()
+
+    for damaged, message in (
+        (json.dumps(state), "not a str"),
+        ({}, "damaged.*version is None"),
+        (state | {"version": 2}, "version 2.*up to version 1"),
+        (state | {"rows": 9}, "damaged.*checksum"),
+        (state | {"pending": None}, "damaged.*checksum"),
+        ({k: v for k, v in state.items() if k != "frontier"}, "damaged.*lacks.*frontier"),
+    ):
+        with pytest.raises(StateError, match=message):
+            split.load_state_dict(damaged)
+
+
+def test_a_stored_version_1_state_still_resumes():
+    """Never regenerate this file: it stands for the states that users have on disk."""
+    stored = json.loads(Path(__file__).with_name("state_v1.json").read_text())
+    rows = [
+        {"id": i, "text": f"é{i}", "ids": [i] * (i % 3), "blob": bytes([i]), "weight": i / 4}
+        for i in range(67)
+    ]
+    table, edges = pa.Table.from_pylist(rows), [0, 1, 31, 34, 51, 53, 67]
+    ds = ray.data.from_blocks([table[a:b] for a, b in zip(edges, edges[1:], strict=False)])
+    splits = splits_of(ds, 3, stored["state"], remainder="pad", multiple_of=4)
+    assert [batches(split, 4) for split in splits] == stored["batches"]
