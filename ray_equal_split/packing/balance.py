@@ -27,7 +27,7 @@ def idle_share(costs: np.ndarray, world_size: int, packs_per_step: int = 1) -> f
     return float(max(0, 1 - work.mean() / work.max(axis=1).mean()))
 
 
-def round_up(plan: PackPlan, lengths: np.ndarray, run: int) -> PackPlan:
+def round_up(plan: PackPlan, lengths: np.ndarray, run: int, max_sequences: int | None) -> PackPlan:
     """Spread the plan over a multiple of `run` packs, if it has enough sequences for that.
 
     The new packs are filled from the cheapest old ones. At least a whole run of those give, so
@@ -45,16 +45,16 @@ def round_up(plan: PackPlan, lengths: np.ndarray, run: int) -> PackPlan:
     # The dearest giver hands its last sequence, a short one, to the cheapest taker, until that
     # no longer helps. Empty takers are the cheapest, so each of them gets a sequence.
     givers = sorted((-int(pack_costs[p]), int(p), int(plan.offsets[p + 1]) - 1) for p in can_give)
-    takers = [(0, plan.num_packs + i, 0) for i in range(extra)]
+    takers = [(0, plan.num_packs + i, 0, 0) for i in range(extra)]
     pack_at = np.repeat(np.arange(plan.num_packs), sizes)
     while givers:
         debt, giver, last = heapq.heappop(givers)
-        load, taker, filled = takers[0]
+        load, taker, filled, held = takers[0]
         sequence = plan.order[last]
         moved, filled = int(costs[sequence]), filled + int(lengths[sequence])
-        if load + moved < -debt and filled <= plan.max_length:
+        if load + moved < -debt and filled <= plan.max_length and held != max_sequences:
             pack_at[last] = taker
-            heapq.heapreplace(takers, (load + moved, taker, filled))
+            heapq.heapreplace(takers, (load + moved, taker, filled, held + 1))
             heapq.heappush(givers, (debt + moved, giver, last - 1))
     order = plan.order[np.argsort(pack_at, kind="stable")]
     return dataclasses.replace(plan, order=order, offsets=offsets_of(np.bincount(pack_at)))

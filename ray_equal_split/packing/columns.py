@@ -85,3 +85,17 @@ def tokens_of(table: pa.Table, name: str) -> pa.ChunkedArray:
 def check_present(names: list[str], name: str) -> None:
     if name not in names:
         raise ValueError(f"there is no column {name!r}; the columns are {names}")
+
+
+def check_unpacked(names: list[str]) -> None:
+    for name in (SEQ_LENGTHS, SEQ_ALIGN):
+        if name in names:
+            raise ValueError(
+                f"the data has a column {name!r}, so it is already packed; use the original "
+                "sequences, or rename that column if it is your own"
+            )
+
+
+def check_no_null(values: pa.ChunkedArray, name: str) -> None:
+    if values.null_count:
+        raise ValueError(f"column {name!r} has a null inside a sequence")

@@ -31,6 +31,10 @@ class Job:
             check_count(name, getattr(self, name))
         check_choice("remainder", self.remainder, ("drop", "pad"))
 
+    def steps(self, rows: int) -> int:
+        whole, rest = divmod(rows, self.world_size * self.batch_size * self.grad_accum)
+        return whole + (rest > 0 and self.remainder == "pad")
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -115,9 +119,7 @@ def estimate_windows(windows: Iterable[np.ndarray], options: PackOptions, job: J
 
     per_rank = job.batch_size * job.grad_accum
     idle = [idle_share(np.concatenate(found), job.world_size, per_rank) for found in costs]
-    steps, rest = divmod(counts.packs, job.world_size * per_rank)
-    if rest and job.remainder == "pad":
-        steps += 1
+    steps = job.steps(counts.packs)
     return Estimate(
         sequences=counts.sequences,
         tokens=counts.tokens,

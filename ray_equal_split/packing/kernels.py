@@ -5,7 +5,8 @@ distinct length, and kinds are numbered from the longest down. It fills one pack
 longest sequence that still fits, which gives the same packs as first-fit decreasing, and then
 repeats that *pattern* for as long as its kinds last.
 
-Callers pass contiguous int64 arrays, so that each kernel is compiled for one signature only.
+Callers always pass the same array types, so that each kernel is compiled once. They also allocate
+the large arrays, because NumPy asks for huge pages and Numba does not.
 """
 
 from collections.abc import Callable
@@ -15,9 +16,6 @@ import numba
 import numba.extending
 import numpy as np
 from numba.core import cgutils
-
-# The largest room that is filled by subset sum. A larger one is first narrowed greedily.
-EXACT_ROOM = 1 << 16
 
 
 def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -33,19 +31,26 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @kernel
-def counting_sort(lengths: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Indices from the longest to the shortest, stable. `counts` is `bincount(lengths)`."""
-    cursor = np.empty(len(counts), np.int64)
-    position = 0
-    for length in range(len(counts) - 1, -1, -1):
-        cursor[length] = position
-        position += counts[length]
-    ranked = np.empty(len(lengths), np.int64)
-    for index in range(len(lengths)):
-        slot = np.uint64(lengths[index])  # Unsigned indices skip the check for negative ones.
-        ranked[np.uint64(cursor[slot])] = index
-        cursor[slot] += 1
-    return ranked
+def counting_sort(
+    lengths: np.ndarray, longest: int, ranked: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Fill `ranked` with the indices by falling length. Returns each kind's size and count."""
+    table = np.zeros(longest + 1, np.uint32)
+    for length in lengths.view(np.uint64):  # Unsigned indices skip the check for negative ones.
+        table[length] += 1
+    sizes = np.empty(min(longest, len(lengths)) + 1, np.int64)
+    counts = np.empty_like(sizes)
+    kinds = position = 0
+    for size in range(longest, -1, -1):
+        count = table[size]
+        table[size] = position
+        position += count
+        sizes[kinds], counts[kinds] = size, count
+        kinds += count > 0
+    for index, length in enumerate(lengths.view(np.uint64)):
+        ranked[table[length]] = index
+        table[length] += 1
+    return sizes[:kinds], counts[:kinds]
 
 
 @kernel
@@ -55,15 +60,18 @@ def fill_packs(
     counts: np.ndarray,
     capacity: int,
     max_sequences: int,
-    exact: bool,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The `order` and `offsets` of a plan. With `exact`, patterns are completed by subset sum."""
+    exact_room: int,
+    order: np.ndarray,
+    offsets: np.ndarray,
+) -> int:
+    """Write a plan's `order` and `offsets`, and return its number of packs.
+
+    A pattern is completed by subset sum as soon as it has no more than `exact_room` to fill.
+    """
     kinds = len(sizes)
-    order = np.empty(len(ranked), np.int64)
-    offsets = np.empty(len(ranked) + 1, np.int64)
     pattern = np.empty(len(ranked), np.int64)
     left = counts.copy()
-    cursor = np.empty(kinds, np.int64)  # Where each kind's next sequence is in `ranked`.
+    cursor = np.empty(kinds, np.uint32)  # Where each kind's next sequence is in `ranked`.
     skip = np.empty(kinds, np.int64)
     copies = np.zeros(kinds, np.int64)
     position = 0
@@ -71,20 +79,19 @@ def fill_packs(
         cursor[kind] = position
         position += counts[kind]
         skip[kind] = kind + 1
-    table_size = min(capacity, EXACT_ROOM) + 1 if exact else 0
-    reached = np.empty(table_size // 64 + 1, np.uint64)
-    via = np.empty(table_size, np.int64)
+    reached = np.empty(exact_room // 64 + 1, np.uint64)
+    via = np.empty(exact_room + 1, np.int64)
 
     offsets[0] = packs = placed = longest = 0
     while placed < len(ranked):
         kind = longest = _in_stock(left, skip, longest)
-        room, size, solve = capacity, 0, exact
+        room, size, solve = capacity, 0, True
         while kind < kinds and size < max_sequences:
             pattern[size] = kind
             size += 1
             left[kind] -= 1
             room -= sizes[kind]
-            if solve and room <= EXACT_ROOM:
+            if solve and 0 < room <= exact_room:
                 solve = False
                 total = _subset_sum(sizes, left, skip, room, reached, via)
                 end = size
@@ -98,25 +105,33 @@ def fill_packs(
                     size += 1
             kind = _in_stock(left, skip, _first_fitting(sizes, room, kind))
 
-        repeats = len(ranked)
-        for i in range(size):
-            copies[pattern[i]] += 1
-        for i in range(size):
-            kind = pattern[i]
-            if copies[kind]:
-                repeats = min(repeats, left[kind] // copies[kind])
-                copies[kind] = 0
-        for i in range(size):
-            left[pattern[i]] -= repeats
+        repeats = _repeat(pattern[:size], left, copies)
         for _ in range(1 + repeats):
             for i in range(size):
                 slot = np.uint64(pattern[i])
-                order[np.uint64(placed + i)] = ranked[np.uint64(cursor[slot])]
+                order[np.uint64(placed + i)] = ranked[cursor[slot]]
                 cursor[slot] += 1
             placed += size
             packs += 1
             offsets[packs] = placed
-    return order, offsets[: packs + 1]
+    return packs
+
+
+@kernel
+def _repeat(pattern: np.ndarray, left: np.ndarray, copies: np.ndarray) -> int:
+    """Take the pattern out of `left` as many more times as it goes. `copies` is zeroed scratch."""
+    for kind in pattern:
+        if left[kind] == 0:
+            return 0
+    for kind in pattern:
+        copies[kind] += 1
+    repeats = left[pattern[0]]
+    for kind in pattern:
+        repeats = min(repeats, left[kind] // copies[kind])
+    for kind in pattern:
+        left[kind] -= repeats
+        copies[kind] = 0
+    return repeats
 
 
 @kernel
@@ -124,14 +139,12 @@ def _first_fitting(sizes: np.ndarray, room: int, start: int) -> int:
     """The first kind from `start` on that is no longer than `room`."""
     if sizes[start] <= room:
         return start
-    low, high = start + 1, len(sizes)
-    while low < high:
-        middle = (low + high) >> 1
-        if sizes[middle] <= room:
-            high = middle
-        else:
-            low = middle + 1
-    return low
+    span = len(sizes) - start
+    while span > 1:  # A binary search with no branch to mispredict.
+        half = span >> 1
+        start += half * (sizes[np.uint64(start + half)] > room)
+        span -= half
+    return start + 1
 
 
 @kernel

@@ -1,6 +1,5 @@
 """Packs an Arrow table."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -52,15 +51,10 @@ class Packer:
             total = total.plus(counts)
         return pa.concat_tables(tables), total
 
-    def check_names(self, names: Sequence[str]) -> None:
+    def check_names(self, names: list[str]) -> None:
         for name in (self.options.column, *self.options.per_sequence):
-            columns.check_present(list(names), name)
-        for name in (SEQ_LENGTHS, SEQ_ALIGN):
-            if name in names:
-                raise ValueError(
-                    f"the data has a column {name!r}, so it is already packed; pack the original "
-                    "sequences, or rename that column if it is your own"
-                )
+            columns.check_present(names, name)
+        columns.check_unpacked(names)
 
     def prepare(self, table: pa.Table) -> pa.Table:
         """The table with each per-token column as plain lists, whatever form it came in."""
@@ -112,8 +106,7 @@ class Packer:
         """A per-token column's values, checked against the tokens' `lengths`."""
         values = columns.values_of(column)
         if name == self.options.column:
-            if values.null_count:
-                raise ValueError(f"column {name!r} has a null token inside a sequence")
+            columns.check_no_null(values, name)
             return values.cast(pa.int64()) if pa.types.is_null(values.type) else values
         own = columns.lengths_of(column)
         if (differs := own != lengths).any():

@@ -8,6 +8,9 @@ from numpy.typing import ArrayLike
 
 from .options import PackOptions
 
+# The most room that `"tight"` fills by subset sum, which needs a table of this size.
+MAX_EXACT_ROOM = 1 << 16
+
 
 @dataclass(frozen=True, eq=False)
 class PackPlan:
@@ -50,39 +53,51 @@ def plan_packs(
     from .kernels import fill_packs
 
     options = PackOptions(max_length, algorithm=algorithm, max_sequences=max_sequences)
-    ranked, sizes, counts = _histogram(_checked(lengths, max_length))
-    tokens = int(sizes @ counts)
-    problem = (ranked, sizes, counts, options.capacity, int(max_sequences or len(ranked)))
-    order, offsets = fill_packs(*problem, False)
-    if algorithm == "tight" and (len(offsets) - 2) * options.capacity >= tokens:
-        order, offsets = min((order, offsets), fill_packs(*problem, True), key=lambda p: len(p[1]))
-    return PackPlan(order, offsets, tokens, int(max_length))
+    ranked, sizes, counts = _histogram(_as_array(lengths), options.capacity)
+    count, tokens = len(ranked), int(sizes @ counts)
+
+    def fill(exact_room: int) -> PackPlan:
+        order, offsets = np.empty(count, np.int64), np.empty(count + 1, np.int64)
+        limits = options.capacity, int(max_sequences or count)
+        packs = fill_packs(ranked, sizes, counts, *limits, exact_room, order, offsets)
+        return PackPlan(order, offsets[: packs + 1], tokens, int(max_length))
+
+    plan = fill(exact_room=0)
+    if algorithm == "tight":
+        # Filling exactly around a single long sequence can use up the middle lengths too soon, so
+        # a second try places long ones until they take two fifths of the pack.
+        for room in (options.capacity, options.capacity * 3 // 5):
+            if (plan.num_packs - 1) * options.capacity >= tokens:  # One pack fewer could hold all.
+                plan = min(plan, fill(min(room, MAX_EXACT_ROOM)), key=lambda p: p.num_packs)
+    return plan
 
 
-def _checked(lengths: ArrayLike, max_length: int) -> np.ndarray:
+def _as_array(lengths: ArrayLike) -> np.ndarray:
     array = np.asarray(lengths)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise TypeError(
             f"lengths must be a flat array of integers, got {array.dtype} of shape {array.shape}"
         )
-    array = np.require(array, np.int64, ["C", "W"])
-    # Seen as unsigned, a negative length is too long as well, so one pass finds both.
-    if int(array.view(np.uint64).max(initial=0)) > min(max_length, 2**62):
-        index = int(array.view(np.uint64).argmax())
-        raise ValueError(
-            f"lengths[{index}] is {array[index]:,}, outside 0 to max_length={max_length}"
-        )
-    return array
+    if len(array) >= 2**32:
+        raise ValueError(f"cannot plan {len(array):,} lengths at once; the limit is 2**32 - 1")
+    return np.require(array, np.int64, ["C", "W"])
 
 
-def _histogram(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _histogram(lengths: np.ndarray, max_length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The indices by falling length, the distinct lengths in that order, and their counts."""
     from .kernels import counting_sort
 
-    if lengths.max(initial=0) <= 16 * len(lengths):
-        counts = np.bincount(lengths)
-        sizes = np.flatnonzero(counts > 0)[::-1].copy()
-        return counting_sort(lengths, counts), sizes, counts[sizes]
+    # Seen as unsigned, a negative length is too long as well, so one pass finds both.
+    longest = int(lengths.view(np.uint64).max(initial=0))
+    if longest > max_length:
+        index = lengths.view(np.uint64).argmax()
+        raise ValueError(
+            f"lengths[{index}] is {lengths[index]:,}, outside 0 to max_length={max_length}"
+        )
+    if longest <= 16 * len(lengths):
+        ranked = np.empty(len(lengths), np.uint32)
+        sizes, counts = counting_sort(lengths, longest, ranked)
+        return ranked, sizes, counts
     # Few, long sequences: a table with an entry per length would be mostly empty.
     negated, counts = np.unique(-lengths, return_counts=True)
-    return np.argsort(-lengths, kind="stable"), -negated, counts
+    return np.argsort(-lengths, kind="stable").astype(np.uint32), -negated, counts

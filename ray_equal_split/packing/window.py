@@ -26,7 +26,7 @@ class Layout:
 
 
 def lay_out(row_lengths: np.ndarray, options: PackOptions) -> Layout:
-    rows, skips, lengths = _cut(row_lengths, options)
+    rows, skips, lengths = cut(row_lengths, options)
     positions = lengths if options.align == 1 else lengths + -lengths % options.align
     plan = plan_packs(
         positions,
@@ -37,7 +37,8 @@ def lay_out(row_lengths: np.ndarray, options: PackOptions) -> Layout:
     needed = plan.num_packs
     slack = options.capacity - int(plan.totals(positions).min(initial=options.capacity))
     run = options.balance or 1
-    plan = _ordered(balance.round_up(plan, positions, run), positions, options)
+    plan = balance.round_up(plan, positions, run, options.max_sequences)
+    plan = _ordered(plan, positions, options)
     tokens = int(lengths.sum())
     counts = Counts(
         windows=1,
@@ -55,7 +56,7 @@ def lay_out(row_lengths: np.ndarray, options: PackOptions) -> Layout:
     return Layout(rows, skips, lengths, positions, plan, counts)
 
 
-def _cut(lengths: np.ndarray, options: PackOptions) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def cut(lengths: np.ndarray, options: PackOptions) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The rows, skips and lengths of the sequences that remain, none empty and none overlong."""
     capacity = options.capacity
     longest = lengths.max(initial=0)

@@ -142,7 +142,6 @@ def _per_token(batch: pa.Table, name: str, pack_tokens: np.ndarray) -> np.ndarra
     if not columns.is_list(column.type) or (columns.lengths_of(column) != pack_tokens).any():
         raise ValueError(f"column {name!r} does not have a value for each token in {SEQ_LENGTHS!r}")
     values = columns.values_of(column)
-    if values.null_count:
-        raise ValueError(f"column {name!r} has a null inside a pack")
+    columns.check_no_null(values, name)
     array = values.to_numpy()
     return np.stack(array) if array.dtype == object else array  # A vector for each token.

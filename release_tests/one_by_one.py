@@ -1,0 +1,35 @@
+"""Compares a causal model on a packed batch with the same model on each sequence alone."""
+
+import pyarrow as pa
+import torch
+from torch.nn.functional import cross_entropy
+
+from ray_equal_split import Packer
+
+
+def differences(model, sequences, collate, max_length, align=1):
+    """The largest difference in the logits, that in the loss, and the largest in the gradients."""
+    inputs = [torch.tensor(sequence) for sequence in sequences]
+    alone = [model(input_ids=tokens[None]).logits[0] for tokens in inputs]
+    loss = cross_entropy(torch.cat([x[:-1] for x in alone]), torch.cat([x[1:] for x in inputs]))
+
+    table = pa.table({"input_ids": sequences, "id": range(len(sequences))})
+    packs = Packer(max_length, align=align)(table)
+    output = model(**collate(packs))
+
+    logits = []
+    flat = len(output.logits) < len(packs)
+    start = 0
+    for row, ids in enumerate(packs["id"].to_pylist()):
+        row, start = (0, start) if flat else (row, 0)
+        for index in ids:
+            length = len(sequences[index])
+            logits.append(output.logits[row, start : start + length] - alone[index])
+            start += length + -length % align
+    parameters = list(model.parameters())
+    gradients = torch.autograd.grad(output.loss - loss, parameters)
+    return _largest(logits), _largest([output.loss - loss]), _largest(gradients)
+
+
+def _largest(tensors):
+    return torch.stack([tensor.abs().max() for tensor in tensors]).nan_to_num(1e9).max().item()

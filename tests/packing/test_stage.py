@@ -1,0 +1,156 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+import ray
+from ray.exceptions import RayTaskError
+
+from ray_equal_split import Packer, estimate, pack, streaming_split
+
+pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.filterwarnings("ignore:Use 'expr'")]
+
+LENGTHS = np.random.default_rng(0).integers(1, 40, 600)
+TABLE = pa.table({"input_ids": [[i] * n for i, n in enumerate(LENGTHS)], "id": range(600)})
+
+
+def in_blocks(table, rows):
+    return ray.data.from_arrow([table.slice(i, rows) for i in range(0, len(table), rows)])
+
+
+def in_order(ds):
+    ds.context.execution_options.preserve_order = True
+    return ds.take_all()
+
+
+def reports(caplog):
+    return [record.message for record in caplog.records if record.name == "ray_equal_split"]
+
+
+@pytest.mark.parametrize("rows", [50, 333, 600])
+def test_packs_do_not_depend_on_the_blocks(rows):
+    packs = pack(in_blocks(TABLE, rows), 64, window=140, balance=4)
+    assert in_order(packs) == Packer(64, window=140, balance=4)(TABLE).to_pylist()
+
+
+def test_windows_are_exact_behind_a_map_batches_that_drops_rows():
+    def thin(table):
+        return table.filter(pc.greater(pc.list_value_length(table["input_ids"]), 9))
+
+    ds = in_blocks(TABLE, 150).map_batches(thin, batch_size=100, batch_format="pyarrow")
+    assert in_order(pack(ds, 64, window=100)) == Packer(64, window=100)(thin(TABLE)).to_pylist()
+
+
+def test_each_window_is_a_task_and_the_users_settings_stay_as_they_were():
+    ds = in_blocks(TABLE, 600)
+    before = ds.context.copy()
+    packs = pack(ds, 64, window=100, num_cpus=0.5).materialize()
+    estimate(ds, 64)
+    assert "MapBatches(pack_window): 6 tasks executed" in packs.stats()
+    assert not ds.context.execution_options.preserve_order
+    assert ds.context.custom_execution_callback_classes == before.custom_execution_callback_classes
+    assert not ray.data.DataContext.get_current().custom_execution_callback_classes
+
+
+def test_a_later_limit_counts_packs():
+    assert pack(in_blocks(TABLE, 300), 640).limit(5).count() == 5
+
+
+@pytest.mark.parametrize("form", ["pandas", "numpy"])
+def test_blocks_of_other_forms(form):
+    """Ray makes a tensor of the first block, and has no type to give the last."""
+    rows = [[[1, 2], [3, 4]], [[5], [6, 7, 8]], [[], []]]
+
+    def block(batch):
+        arrays = [np.array(row) for row in rows[batch["id"][0]]]
+        return pd.DataFrame({"input_ids": arrays}) if form == "pandas" else {"input_ids": arrays}
+
+    ds = ray.data.range(3, override_num_blocks=3).map_batches(block, batch_size=1)
+    assert in_order(pack(ds, 8)) == [
+        {"input_ids": [6, 7, 8, 1, 2, 3, 4, 5], "seq_lengths": [3, 2, 2, 1]}
+    ]
+
+
+def test_a_pandas_dataset():
+    ds = ray.data.from_pandas(TABLE.to_pandas())
+    assert in_order(pack(ds, 64)) == Packer(64)(TABLE).to_pylist()
+
+
+def test_an_empty_dataset():
+    ds = in_blocks(TABLE, 300).filter(lambda row: False)
+    assert pack(ds, 64).take_all() == []
+    assert estimate(ds, 64, world_size=2).steps_per_epoch == 0
+
+
+def test_each_run_reports_its_totals_once(caplog):
+    table = pa.table({"input_ids": [[1] * 9, [2] * 2, [3] * 2, []] * 5})
+    packs = pack(in_blocks(table, 7), 4, window=4, overlong="truncate")
+    for _ in range(2):
+        assert len(list(packs.iter_rows())) == 10
+    report = (
+        "Packing 'input_ids': left out 5 of 20 sequences as empty; "
+        "truncated 5 of 20 sequences over 4 tokens, which cut 25 tokens."
+    )
+    assert reports(caplog) == [report] * 2
+
+
+def test_packs_survive_parquet_and_are_not_packed_again(tmp_path):
+    pack(in_blocks(TABLE, 600), 64, align=4).write_parquet(tmp_path)
+    stored = ray.data.read_parquet(tmp_path)
+    with pytest.raises(ValueError, match="already packed"):
+        pack(stored, 128)
+    assert in_order(stored) == Packer(64, align=4)(TABLE).to_pylist()
+
+
+@pytest.mark.parametrize("call", [pack, estimate])
+def test_errors_come_at_the_call_where_the_schema_is_known(call):
+    ds = in_blocks(TABLE, 600)
+    with pytest.raises(ValueError, match="no column 'tokens'"):
+        call(ds, 64, column="tokens")
+    with pytest.raises(TypeError, match="'id' must hold lists of integer token ids"):
+        call(ds, 64, column="id")
+    with pytest.raises(ValueError, match="max_length must be at least 1"):
+        call(ds, 0)
+    with pytest.raises(TypeError, match=r"expected a ray\.data\.Dataset"):
+        call(TABLE, 64)
+
+
+def test_other_errors_come_when_the_pipeline_runs():
+    ds = in_blocks(TABLE, 600)
+    overlong, missing = pack(ds, 38), pack(ds.map(lambda row: {"text": "a"}), 64)
+    with pytest.raises(RayTaskError, match="sequence of 39 tokens in column 'input_ids' exceeds"):
+        overlong.materialize()
+    with pytest.raises(RayTaskError, match="no column 'input_ids'"):
+        missing.materialize()
+
+
+@pytest.mark.parametrize(
+    ("world_size", "remainder", "balance"), [(1, "drop", None), (3, "pad", None), (4, "drop", 4)]
+)
+def test_the_estimate_is_what_the_job_then_takes(world_size, remainder, balance):
+    ds = in_blocks(TABLE, 170).filter(lambda row: row["id"] % 7 > 0)
+    options = {"window": 90, "overlong": "split", "algorithm": "tight", "balance": balance}
+    expected = estimate(
+        ds, 32, world_size=world_size, batch_size=2, grad_accum=3, remainder=remainder, **options
+    )
+    splits = streaming_split(
+        pack(ds, 32, **options),
+        world_size,
+        multiple_of=6,
+        remainder=remainder,
+        deterministic=True,
+        interleave=True,
+    )
+
+    def costs(split):
+        batches = split.iter_batches(batch_size=6, batch_format="pyarrow")
+        steps = [batch["seq_lengths"].combine_chunks().flatten().to_numpy() for batch in batches]
+        return [(lengths + lengths**2 / 49_152).sum() for lengths in steps]
+
+    with ThreadPoolExecutor(world_size) as pool:
+        work = np.array(list(pool.map(costs, splits)))
+    assert work.shape == (world_size, expected.steps_per_epoch)
+    if remainder == "drop":
+        assert 1 - work.mean() / work.max(axis=0).mean() == pytest.approx(expected.idle_share)

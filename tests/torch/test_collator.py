@@ -1,0 +1,134 @@
+import subprocess
+import sys
+
+import pyarrow as pa
+import pytest
+import ray
+import torch
+
+from ray_equal_split import Packer, pack, streaming_split
+from ray_equal_split.torch import PackedCollator, scored_tokens
+
+X = -100
+PACKS = pa.table({"input_ids": [[1, 2, 0, 4, 5], [6, 0]], "seq_lengths": [[3, 2], [2]]})
+
+
+def collate(packs=PACKS, **options):
+    return {name: value.tolist() for name, value in PackedCollator(**options)(packs).items()}
+
+
+def with_columns(**columns):
+    return pa.table(PACKS.to_pydict() | columns)
+
+
+def test_padded_layout():
+    """Token 0 ends two of the sequences. It is also the pad id, and is scored all the same."""
+    assert collate() == {
+        "input_ids": [[1, 2, 0, 4, 5], [6, 0, 0, 0, 0]],
+        "position_ids": [[0, 1, 2, 0, 1], [0, 1, 0, 1, 2]],
+        "labels": [[X, 2, 0, X, 5], [X, 0, X, X, X]],
+        "use_cache": False,
+        "cu_seq_lens_q": [0, 3, 5, 7, 10],
+        "cu_seq_lens_k": [0, 3, 5, 7, 10],
+        "max_length_q": 3,
+        "max_length_k": 3,
+    }
+    assert scored_tokens(PackedCollator()(PACKS)) == 4
+
+
+def test_flat_layout():
+    batch = collate(flatten=True)
+    assert batch["input_ids"] == [[1, 2, 0, 4, 5, 6, 0]]
+    assert batch["position_ids"] == [[0, 1, 2, 0, 1, 0, 1]]
+    assert batch["labels"] == [[X, 2, 0, X, 5, X, 0]]
+    assert batch["cu_seq_lens_q"] == [0, 3, 5, 7]
+
+
+def test_pad_to_is_the_width_of_a_row_in_both_layouts():
+    assert collate(pad_token_id=9, pad_to=6)["input_ids"][1] == [6, 0, 9, 9, 9, 9]
+    flat = collate(flatten=True, pad_to=12)
+    assert (flat["cu_seq_lens_q"], flat["max_length_q"]) == ([0, 3, 5, 7, 12], 5)
+
+
+def test_types_are_those_that_kernels_take():
+    tokens = pa.array([[200]], pa.list_(pa.uint8()))
+    batch = PackedCollator()(Packer(4)(pa.table({"input_ids": tokens})))
+    assert {batch[name].dtype for name in ("input_ids", "position_ids", "labels")} == {torch.int64}
+    assert batch["cu_seq_lens_q"].dtype == torch.int32
+
+
+def test_aligned_packs_get_their_filler():
+    packs = Packer(12, align=4)(pa.table({"input_ids": [[1, 2, 3, 4, 5], [6, 7]]}))
+    batch = collate(packs, pad_token_id=9)
+    assert batch["input_ids"] == [[1, 2, 3, 4, 5, 9, 9, 9, 6, 7, 9, 9]]
+    assert batch["labels"] == [[X, 2, 3, 4, 5, X, X, X, X, 7, X, X]]
+    assert batch["position_ids"] == [[*range(8), *range(4)]]
+    assert batch["cu_seq_lens_q"] == [0, 8, 12]
+
+
+def test_prompt_masks_are_respected():
+    expected = [[X, X, 0, X, 5], [X, X, X, X, X]]
+    assert collate(with_columns(labels=[[X, X, 0, 4, 5], [X, X]]))["labels"] == expected
+    masked = with_columns(answer=[[False, False, True, True, True], [False, False]])
+    assert collate(masked, mask_column="answer")["labels"] == expected
+
+
+def test_repeats_are_never_scored():
+    packs = with_columns(repeat=[True, False])
+    for options in ({}, {"padding_column": "repeat"}):
+        assert collate(packs, **options)["labels"] == [[X] * 5, [X, 0, X, X, X]]
+    assert collate(packs, padding_column=None) == collate()
+
+
+def test_extra_columns():
+    packs = with_columns(w=[[0.5] * 5, [2.0] * 2], span=[[[1, 2]] * 5, [[3, 4]] * 2])
+    batch = collate(packs, extra_columns=["w", "span"])
+    assert batch["w"][1] == [2, 2, 0, 0, 0]
+    assert batch["span"][1] == [[3, 4], [3, 4], [0, 0], [0, 0], [0, 0]]
+
+
+def test_sliced_and_chunked_tables():
+    assert collate(pa.concat_tables([PACKS, PACKS]).slice(1, 2)) == collate(PACKS.take([1, 0]))
+
+
+@pytest.mark.parametrize(
+    ("packs", "options", "message"),
+    [
+        (PACKS.drop_columns("seq_lengths"), {}, "no column 'seq_lengths'"),
+        (PACKS, {"column": "tokens"}, "no column 'tokens'"),
+        (PACKS, {"mask_column": "answer"}, "no column 'answer'"),
+        (PACKS, {"padding_column": "repeat"}, "no column 'repeat'"),
+        (PACKS, {"pad_to": 4}, "a pack takes 5 positions, more than pad_to=4"),
+        (PACKS, {"pad_token_id": None}, "pad_token_id must be an integer"),
+        (PACKS.to_pydict(), {}, "takes a pyarrow.Table"),
+        (with_columns(labels=[[1, 0], [1]]), {}, "'labels' does not have a value for each token"),
+        (with_columns(a=[True, True], b=[True, True]), {}, "could mark padding"),
+    ],
+)
+def test_bad_input(packs, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        collate(packs, **options)
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+def test_every_tensor_reaches_the_device(cluster, flatten):
+    collator = PackedCollator(flatten=flatten)
+    ds = ray.data.from_arrow(PACKS)
+    (batch,) = ds.iter_torch_batches(batch_size=2, collate_fn=collator, device="meta")
+    assert {tensor.device.type for tensor in batch.values()} == {"meta"}
+
+
+def test_padded_splits_score_each_token_once(cluster):
+    packs = pack(ray.data.from_items([{"input_ids": [1, 2, 3]}] * 10), 6)
+    splits = streaming_split(packs, 3, remainder="pad", padding_column="repeat")
+    batches = [
+        batch
+        for split in splits
+        for batch in split.iter_torch_batches(batch_size=1, collate_fn=PackedCollator())
+    ]
+    assert (len(batches), sum(map(scored_tokens, batches))) == (6, 20)
+
+
+def test_the_collator_does_not_import_numba():
+    script = "import sys, ray_equal_split.torch; print('numba' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
