@@ -1,0 +1,146 @@
+import gzip
+import json
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from ray_equal_split import cli
+
+ROWS = [{"input_ids": list(range(n))} for n in (5, 9, 2, 7, 12, 3, 0, 8)]
+LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
+
+
+@pytest.fixture
+def sample(tmp_path):
+    path = tmp_path / "sample.jsonl"
+    path.write_text(LINES)
+    return path
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(path, *options):
+        assert cli.main(["plan", str(path), "--max-length=10", "--json", *options]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_the_installed_command_prints_a_report(sample):
+    command = Path(sysconfig.get_path("scripts"), "ray-equal-split")
+    arguments = ["plan", sample, "--max-length", "10", "--world-size", "2"]
+    output = subprocess.check_output([command, *arguments], text=True)
+    lines = [" ".join(line.split()) for line in output.splitlines()]
+    assert f"5 to 8 3 {'#' * 40}" in lines
+    assert "unpacked, padded to 10 7 37.14% 3" in lines
+    assert "packed, tight 5 12.00% 2" in lines
+    assert "sequences 7 (1 overlong, 1 empty)" in lines
+    assert "steps per epoch 2 (2 packs a rank)" in lines
+    assert any(line.startswith("idle share") for line in lines)
+
+
+def test_json(sample, plan):
+    report = plan(sample, "--batch-size=2", "--overlong=drop", "--remainder=pad")
+    assert report["input"] == {"files": 1, "sequences": 8, "tokens": 46}
+    assert [report[key] for key in ("packs", "steps_per_epoch", "lost_tokens")] == [4, 2, 12]
+    assert [tuple(row.values()) for row in report["histogram"]] == [
+        (2, 2, 1),
+        (3, 4, 1),
+        (5, 8, 3),
+        (9, 16, 2),
+    ]
+    assert report["layouts"]["unpacked_dynamic"]["padding"] == pytest.approx(1 - 34 / 48)
+    assert plan(sample, "--balance=3")["packs"] == 6
+
+
+def test_dropping_everything_gives_no_steps(tmp_path, plan):
+    (tmp_path / "long.jsonl").write_text(json.dumps(ROWS[4]))
+    assert plan(tmp_path, "--overlong=drop")["steps_per_epoch"] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("bom.jsonl", LINES.encode("utf-8-sig")),
+        ("utf16.jsonl", LINES.encode("utf-16")),
+        ("crlf.jsonl", LINES.replace("\n", "\r\n").encode()),
+        ("blank.jsonl", ("\n" + LINES.replace("\n", "\n \n")).encode()),
+        ("unended.txt", LINES.rstrip().encode()),
+        ("null.jsonl", LINES.replace("[]", "null").encode()),
+        ("zipped.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_spellings_change_nothing(name, content, sample, plan):
+    sample.with_name(name).write_bytes(content)
+    assert plan(sample.with_name(name)) == plan(sample)
+
+
+def test_a_folder_is_read_in_sorted_order(sample, plan, capsys):
+    folder = sample.parent / "data"
+    (folder / "b").mkdir(parents=True)
+    pq.write_table(pa.Table.from_pylist(ROWS[3:]), folder / "b" / "0.parquet")
+    pq.write_table(pa.Table.from_pylist(ROWS[:3]), folder / "a.parquet")
+    (folder / "_SUCCESS").touch()
+    (folder / "notes.txt").touch()
+    report, expected = plan(folder, "--window=2"), plan(sample, "--window=2")
+    expected["input"]["files"] = 2
+    assert report == expected
+    cli.main(["plan", str(folder), "--max-length=10"])
+    assert "notes.txt" in capsys.readouterr().err
+
+
+def test_text_with_a_tokenizer(tmp_path, plan):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "words")
+    rows = [{"text": "one two three"}, {"text": None}, {"text": "café noir"}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    for name in ("a.jsonl", "a.parquet"):
+        report = plan(tmp_path / name, "--tokenizer", str(tmp_path / "words"))
+        assert (report["tokens"], report["empty"], report["packs"]) == (5, 1, 1)
+
+
+def test_progress_goes_to_standard_error(sample, capsys, monkeypatch):
+    monkeypatch.setattr(cli, "PROGRESS_EVERY_S", 0)
+    cli.main(["plan", str(sample), "--max-length=10", "--json"])
+    out, err = capsys.readouterr()
+    assert json.loads(out)["packs"] == 5
+    assert "read 8 sequences" in err and "tight: planned 8 sequences" in err
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (None, [], "no such file or folder"),
+        (b"", [], "found no tokens"),
+        (b'{"input_ids": [1]}\n\n{"input_ids": [1', [], "line 3: not JSON Lines"),
+        (b'[{"input_ids": [1]}]', [], "line 1: not JSON Lines"),
+        (b'{"text": "a"}', [], "no column 'input_ids', only ['text']"),
+        (b'{"text": "a"}', ["--column=text"], "holds text; pass --tokenizer"),
+        (b'{"input_ids": [1, null]}', [], "a token that is no integer: None"),
+        (b'{"input_ids": 7}', [], "holds 7, not a list"),
+        (b'{"input_ids": [1], "seq_lengths": [1]}', [], "already packed"),
+        (b'{"input_ids": [1], "note": "caf\xe9"}', [], "line 1: the text is not UTF-8"),
+        (b"PAR1 and no more", [], "Parquet"),
+        (LINES.encode(), ["--overlong=error"], "12 tokens in column 'input_ids' exceeds"),
+        (LINES.encode(), ["--world-size=0"], "world_size must be at least 1"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_error_is_one_line_that_names_the_cause(content, options, message, tmp_path, capsys):
+    path = tmp_path / "data.jsonl"
+    if content is not None:
+        path.write_bytes(content)
+    assert cli.main(["plan", str(path), "--max-length=10", *options]) == 1
+    out, err = capsys.readouterr()
+    assert not out and err.count("\n") == 1
+    assert message in err
