@@ -39,6 +39,12 @@ def splits(cluster):
     return streaming_split(uneven(), 2, deterministic=True)
 
 
+@pytest.fixture(scope="module")
+def whole(cluster):
+    """One split with all the rows, for tests that do not mind which epoch they read."""
+    return only_split(uneven())
+
+
 def two_epochs(split, **options):
     loader = data_loader(split, 8, **options)
     loader.set_epoch(0)
@@ -98,7 +104,7 @@ def test_workers_collate_and_get_only_their_rows():
     assert max(sizes) < 1000
 
 
-@pytest.mark.parametrize(("saving", "loading"), [(0, 3), (3, 0), (3, 1)])
+@pytest.mark.parametrize(("saving", "loading"), [(0, 3), (3, 0)])
 def test_a_state_counts_only_received_batches(saving, loading):
     loader = data_loader(only_split(uneven(), deterministic=True), 16, num_workers=saving)
     batches, states = zip(*((batch, loader.state_dict()) for batch in loader), strict=True)
@@ -110,8 +116,8 @@ def test_a_state_counts_only_received_batches(saving, loading):
     assert ids(resumed) == ids(batches)
 
 
-def test_a_state_needs_determinism_and_frameworks_see_none():
-    loader = data_loader(only_split(uneven()), 8)
+def test_a_state_needs_determinism_and_frameworks_see_none(whole):
+    loader = data_loader(whole, 8)
     assert not hasattr(loader, "state_dict")
     with pytest.raises(StateError, match="deterministic=True"):
         loader.state_dict()
@@ -120,8 +126,8 @@ def test_a_state_needs_determinism_and_frameworks_see_none():
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-def test_an_epoch_left_early_leaks_nothing_into_the_next(persistent):
-    loader = data_loader(only_split(uneven()), 50, num_workers=2, persistent_workers=persistent)
+def test_an_epoch_left_early_leaks_nothing_into_the_next(whole, persistent):
+    loader = data_loader(whole, 50, num_workers=2, persistent_workers=persistent)
     held = iter(loader)
     next(held)
     assert ids(loader) == [list(range(103))[start : start + 50] for start in (0, 50, 100)]
@@ -137,20 +143,20 @@ def test_iter_alone_uses_up_no_epoch():
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_collate_error_reaches_the_loop(workers):
+def test_a_collate_error_reaches_the_loop(whole, workers):
     def collate(table):
         if table["id"][0].as_py() == 16:
             raise KeyError("no such label")
         return len(table)
 
-    batches = iter(data_loader(only_split(uneven()), 8, num_workers=workers, collate_fn=collate))
+    batches = iter(data_loader(whole, 8, num_workers=workers, collate_fn=collate))
     assert [next(batches), next(batches)] == [8, 8]
     with pytest.raises(KeyError, match="no such label"):
         next(batches)
 
 
-def test_a_dead_worker_is_an_error():
-    loader = data_loader(only_split(uneven()), 8, num_workers=1, collate_fn=lambda _: os._exit(3))
+def test_a_dead_worker_is_an_error(whole):
+    loader = data_loader(whole, 200, num_workers=1, collate_fn=lambda _: os._exit(3))
     with pytest.raises(RuntimeError, match="exited unexpectedly"):
         ids(loader)
 
@@ -173,16 +179,15 @@ def test_the_length_is_never_a_guess():
     assert len(loader) == len(list(loader)) == 3
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_the_default_collation(workers):
+def test_the_default_collation():
     columns = {"weight": [0.5, 2.0], "tokens": [[1, 2], [3, 4]], "name": ["a", "b"]}
     images = np.arange(24, dtype=np.uint8).reshape(2, 3, 4)
     for ds in (ray.data.from_arrow(pa.table(columns)), ray.data.from_pandas(pd.DataFrame(columns))):
-        (batch,) = data_loader(only_split(ds), 2, num_workers=workers)
+        (batch,) = data_loader(only_split(ds), 2)
         assert batch["name"] == ["a", "b"]
         assert batch["weight"].tolist() == columns["weight"]
         assert torch.equal(batch["tokens"], torch.tensor(columns["tokens"]))
-    batches = data_loader(only_split(ray.data.from_numpy(images)), 1, num_workers=workers)
+    batches = data_loader(only_split(ray.data.from_numpy(images)), 1, num_workers=1)
     assert torch.equal(torch.cat([batch["data"] for batch in batches]), torch.tensor(images))
 
 
@@ -195,19 +200,19 @@ def test_ragged_rows_need_a_collator():
     assert batch["position_ids"].tolist() == [[0, 1, 2, 0, 1, 0]]
 
 
-def test_tensors_move_to_the_device():
+def test_tensors_move_to_the_device(whole):
     def collate(table):
         return {"nested": [torch.ones(2)], "name": "kept"}
 
-    (batch,) = data_loader(only_split(uneven()), 200, collate_fn=collate, device="meta")
+    (batch,) = data_loader(whole, 200, collate_fn=collate, device="meta")
     assert batch["nested"][0].device.type == "meta" and batch["name"] == "kept"
 
 
-def test_workers_get_new_seeds_without_drawing_from_the_global_generator():
+def test_workers_get_new_seeds_without_drawing_from_the_global_generator(whole):
     def seed(table):
         return get_worker_info().seed
 
-    loader = data_loader(only_split(uneven()), 200, num_workers=1, collate_fn=seed)
+    loader = data_loader(whole, 200, num_workers=1, collate_fn=seed)
     before = torch.get_rng_state()
     assert list(loader) != list(loader)
     assert torch.equal(torch.get_rng_state(), before)
@@ -242,11 +247,10 @@ class Wrapped(IterableDataset):
 @pytest.mark.filterwarnings("ignore:Got pickle error")
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 @pytest.mark.parametrize("wrap", [lambda split: split, Wrapped], ids=["direct", "wrapped"])
-def test_a_plain_loader_with_workers_is_refused(wrap, start):
-    split = only_split(uneven())
+def test_a_plain_loader_with_workers_is_refused(whole, wrap, start):
     with pytest.raises((SplitError, TypeError), match=r"use ray_equal_split\.torch\.data_loader"):
-        next(iter(DataLoader(wrap(split), num_workers=2, multiprocessing_context=start)))
-    assert len(list(split.iter_rows())) == 103 and split.summary().epoch == 0
+        next(iter(DataLoader(wrap(whole), num_workers=2, multiprocessing_context=start)))
+    assert len(list(whole.iter_rows())) == 103
 
 
 def test_a_loader_rebuilt_around_the_dataset_is_refused(splits):

@@ -1,0 +1,84 @@
+"""Lightning's own checkpoints of a `data_loader`, in one process. tests/examples runs it on two."""
+
+import lightning
+import pyarrow as pa
+import pytest
+import ray
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from ray_equal_split import streaming_split
+from ray_equal_split.torch import data_loader
+
+pytestmark = [
+    pytest.mark.usefixtures("cluster"),
+    pytest.mark.filterwarnings("ignore:::lightning"),
+]
+
+EPOCH = [[0, 1], [2, 3], [4, 5]]
+
+
+class Recorder(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(()))
+        self.trained, self.validated = [], []
+
+    def training_step(self, batch):
+        self.trained.append(batch["id"].tolist())
+        return (self.weight * batch["id"]).sum()
+
+    def validation_step(self, batch):
+        self.validated.append(batch["id"].tolist())
+
+    def predict_step(self, batch):
+        return batch["id"].tolist()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def loader_of(*, sized=True, deterministic=True, **options):
+    ds = ray.data.from_arrow(pa.table({"id": range(6)}))
+    ds = ds if sized else ds.map_batches(lambda batch: batch)
+    return data_loader(streaming_split(ds, 1, deterministic=deterministic)[0], 2, **options)
+
+
+def trainer_of(folder, **when):
+    saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, **when)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    return lightning.Trainer(max_epochs=2, accelerator="cpu", callbacks=[saver], **quiet)
+
+
+def fit(folder, *loaders, checkpoint=None, **when):
+    module = Recorder()
+    trainer_of(folder, **when).fit(module, *loaders, ckpt_path=checkpoint)
+    return module
+
+
+def test_a_resume_from_any_step_trains_on_the_rest(tmp_path):
+    loader = loader_of(num_workers=1)
+    assert fit(tmp_path, loader, every_n_train_steps=1).trained == EPOCH * 2
+    for step in range(1, 6):
+        resumed = fit(tmp_path / "again", loader, checkpoint=tmp_path / f"step={step}.ckpt")
+        assert resumed.trained == (EPOCH * 2)[step:]
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("sized", [False, True])
+def test_a_resume_after_an_epoch_trains_on_a_whole_one(tmp_path, sized, deterministic):
+    loader, validation = (loader_of(sized=sized, deterministic=deterministic) for _ in range(2))
+    whole = fit(tmp_path, loader, validation)
+    assert whole.trained == EPOCH * 2
+    assert whole.validated == EPOCH[:2] + EPOCH * 2  # The sanity check comes first.
+    resumed = fit(tmp_path / "again", loader, validation, checkpoint=tmp_path / "step=3.ckpt")
+    assert resumed.trained == EPOCH
+
+
+def test_a_mid_epoch_checkpoint_without_a_length_warns(tmp_path):
+    with pytest.warns(UserWarning, match="would skip that batch"):
+        fit(tmp_path, loader_of(sized=False), every_n_train_steps=1)
+
+
+def test_predict(tmp_path):
+    assert trainer_of(tmp_path).predict(Recorder(), loader_of()) == EPOCH
