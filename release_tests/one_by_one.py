@@ -11,7 +11,8 @@ def differences(model, sequences, collate, max_length, align=1):
     """The largest difference in the logits, that in the loss, and the largest in the gradients."""
     inputs = [torch.tensor(sequence) for sequence in sequences]
     alone = [model(input_ids=tokens[None]).logits[0] for tokens in inputs]
-    loss = cross_entropy(torch.cat([x[:-1] for x in alone]), torch.cat([x[1:] for x in inputs]))
+    predictions = torch.cat([x[:-1] for x in alone]).float()  # As Transformers takes its loss.
+    loss = cross_entropy(predictions, torch.cat([x[1:] for x in inputs]))
 
     table = pa.table({"input_ids": sequences, "id": range(len(sequences))})
     packs = Packer(max_length, align=align)(table)

@@ -1,17 +1,27 @@
-"""The private Ray names that packing uses. They are the same from Ray 2.56 to 2.61."""
+"""The private Ray names that only packing uses. They are the same from Ray 2.56 to 2.61."""
 
-from ray.data import Dataset
+from typing import Any
+
 from ray.data._internal.execution.execution_callback import ExecutionCallback
+from ray.data._internal.execution.interfaces.task_context import TaskContext
+from ray.data._internal.execution.operators.map_operator import MapOperator
 from ray.experimental import internal_kv
 
-__all__ = ["ExecutionCallback", "add_key", "take_keys", "with_own_context"]
+__all__ = ["ExecutionCallback", "add_key", "tag_tasks", "take_keys", "task_tag"]
 
-_NAMESPACE = b"ray_equal_split"
+_NAMESPACE = b"ray_equal_split.packing"
 
 
-def with_own_context(ds: Dataset) -> Dataset:
-    """A copy whose settings can be changed. A Dataset shares them with all that derive from it."""
-    return Dataset.copy(ds, _deep_copy=True)
+def tag_tasks(executor: Any, name: str, value: str) -> None:
+    """Have `task_tag(name)` return `value` in the tasks of this one execution."""
+    for operator in executor._topology:
+        if isinstance(operator, MapOperator):
+            operator.add_map_task_kwargs_fn(lambda: {name: value})
+
+
+def task_tag(name: str) -> str | None:
+    task = TaskContext.get_current()
+    return task.kwargs.get(name) if task else None
 
 
 def add_key(key: str) -> None:

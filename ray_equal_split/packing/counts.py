@@ -53,8 +53,8 @@ class Counts(NamedTuple):
             waste = (slack_packs + self.extra_packs) / self.packs
             if waste > TOLERATED_WASTE:
                 found.append(
-                    f"window={options.window} gives only {self.packs / self.windows:,.1f} packs a "
-                    f"window, and the part-filled ones waste {waste:.1%}; raise window"
+                    f"part-filled packs waste {waste:.1%}, because window={options.window} gives "
+                    f"only about {self.packs / self.windows:,.0f} packs at a time; raise window"
                 )
         if self.short_runs > 1:  # The stream's last window may end as it likes.
             found.append(

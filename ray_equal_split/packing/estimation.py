@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 from ray.data import Dataset
 
-from . import _ray, columns
+from .._ray import private_copy
+from . import columns
 from .balance import cost, idle_share
 from .counts import Counts
 from .options import PackOptions, check_choice, check_count
@@ -85,6 +86,7 @@ def estimate(
     On an ordered stream the count is exact: `streaming_split(packs, world_size, deterministic=True,
     multiple_of=batch_size * grad_accum, remainder=remainder)` gives `steps_per_epoch` steps.
 
+    >>> import ray
     >>> ds = ray.data.from_items([{"input_ids": [7] * 4}] * 100)
     >>> estimate(ds, 8, world_size=4, batch_size=2).steps_per_epoch
     6
@@ -97,7 +99,7 @@ def estimate(
         tokens = packer.prepare(table)[packer.options.column]
         return pa.table({"length": columns.lengths_of(tokens)})
 
-    ds = _ray.with_own_context(ds)
+    ds = private_copy(ds)
     ds.context.execution_options.preserve_order = True
     lengths = ds.map_batches(measure, batch_size=None, batch_format="pyarrow")
     batches = lengths.iter_batches(batch_size=packer.options.window)

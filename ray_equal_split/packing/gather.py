@@ -3,8 +3,6 @@
 import numpy as np
 import pyarrow as pa
 
-from .runs import ranges
-
 
 def gather(
     values: pa.ChunkedArray, starts: np.ndarray, lengths: np.ndarray, targets: np.ndarray
@@ -15,8 +13,9 @@ def gather(
     """
     kind = values.type
     if values.null_count or not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
-        by_target = np.argsort(targets)
-        return take(values, ranges(starts[by_target], lengths[by_target]))
+        order = np.argsort(targets)  # Arrow copies runs of any type, though more slowly.
+        views = pa.LargeListViewArray.from_arrays(starts[order], lengths[order], whole(values))
+        return views.flatten()
 
     from .kernels import copy_runs
 
@@ -35,7 +34,6 @@ def gather(
     return pa.Array.from_buffers(kind, total, [None, buffer])
 
 
-def take(values: pa.ChunkedArray, indices: np.ndarray) -> pa.Array:
-    """`values[indices]` in one piece, for any Arrow type."""
-    whole = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
-    return whole.take(indices)
+def whole(values: pa.ChunkedArray) -> pa.Array:
+    """The values in one piece, with no copy if they already are."""
+    return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()

@@ -8,7 +8,7 @@ import pyarrow as pa
 from . import columns
 from .columns import IGNORED, LABELS, SEQ_ALIGN, SEQ_LENGTHS
 from .counts import Counts
-from .gather import gather, take
+from .gather import gather, whole
 from .options import PackOptions
 from .runs import offsets_of
 from .window import lay_out
@@ -92,7 +92,7 @@ class Packer:
                     token_offsets[bounds], gather(values, starts, layout.lengths, targets)
                 )
             else:
-                packed[name] = _lists(bounds, take(column, layout.rows[order]))
+                packed[name] = _lists(bounds, whole(column).take(layout.rows[order]))
         packed[SEQ_LENGTHS] = _lists(bounds, pa.array(seq_lengths.astype(np.int32)))
         if self.options.align > 1:
             packed[SEQ_ALIGN] = np.full(layout.plan.num_packs, self.options.align, np.int32)

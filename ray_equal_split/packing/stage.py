@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 from ray.data import Dataset
 
-from . import _ray
+from .._ray import private_copy
 from .packer import Packer
 from .tally import Tally
 
@@ -32,6 +32,7 @@ def pack(
     List columns are concatenated, any other column becomes a list with an entry per sequence, and
     `seq_lengths` holds the lengths. What is left out or cut is logged once, when a run ends.
 
+    >>> import ray
     >>> ds = ray.data.from_items([{"input_ids": [7] * n} for n in (12, 9, 9, 2)])
     >>> [row["seq_lengths"] for row in pack(ds, 20, shuffle=False).take_all()]
     [[12, 2], [9, 9]]
@@ -69,7 +70,7 @@ def pack(
             raise TypeError(f"pack sets {name} itself; window= says how many rows a task packs")
     check_dataset(ds, packer)
     tally = Tally(packer.options)
-    ds = _ray.with_own_context(ds)
+    ds = private_copy(ds)
     tally.attach(ds.context)
 
     def pack_window(table: pa.Table) -> pa.Table:

@@ -18,27 +18,34 @@ from .counts import Counts
 from .options import PackOptions
 
 
+def _unique() -> str:
+    return uuid.uuid4().hex
+
+
 @dataclass
 class Tally(_ray.ExecutionCallback):
     options: PackOptions
-    name: str = field(default_factory=lambda: uuid.uuid4().hex)
+    stage: str = field(default_factory=_unique)
+    execution: str = field(default_factory=_unique)
 
     def attach(self, context: DataContext) -> None:
-        """Report at the end of each execution under `context`."""
-        factory: Any = functools.partial(Tally, self.options, self.name)
+        """Have each execution under `context` make a `Tally` of its own for this stage."""
+        factory: Any = functools.partial(Tally, self.options, self.stage)
         context.custom_execution_callback_classes.append(factory)
-        context.set_config(self.name, True)
 
     def add(self, counts: Counts) -> None:
         """Called in a task."""
-        if DataContext.get_current().get_config(self.name):
-            _ray.add_key(f"{self.name}/{uuid.uuid4().hex}/{json.dumps(counts)}")
+        if execution := _ray.task_tag(self.stage):
+            _ray.add_key(f"{execution}/{_unique()}/{json.dumps(counts)}")
         else:  # `a.union(packs)` runs under the context of `a`, where nobody would collect.
             counts.log(self.options)
 
+    def before_execution_starts(self, executor: object) -> None:
+        _ray.tag_tasks(executor, self.stage, self.execution)
+
     def after_execution_succeeds(self, executor: object) -> None:
         if ray.is_initialized():  # An abandoned execution may be collected after Ray has shut down.
-            keys = _ray.take_keys(self.name)
+            keys = _ray.take_keys(self.execution)
             counts = (Counts(*json.loads(key.rpartition("/")[2])) for key in keys)
             functools.reduce(Counts.plus, counts, Counts()).log(self.options)
 

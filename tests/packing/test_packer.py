@@ -194,8 +194,7 @@ def test_small_windows_get_a_warning_only_where_they_waste(caplog):
     Packer(100)(table.slice(0, 11))
     assert not caplog.messages
     Packer(100, window=15)(table)
-    assert "window=15 gives only 2.0 packs a window" in caplog.text
-    assert "waste 24.9%" in caplog.text
+    assert "waste 24.9%, because window=15 gives only about 2 packs at a time" in caplog.text
 
 
 def test_a_window_of_too_many_tokens_is_refused():

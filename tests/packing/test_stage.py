@@ -1,14 +1,16 @@
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 import ray
 from ray.exceptions import RayTaskError
 
-from ray_equal_split import Packer, estimate, pack, streaming_split
+from ray_equal_split import Packer, cli, estimate, pack, streaming_split
 
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.filterwarnings("ignore:Use 'expr'")]
 
@@ -84,11 +86,10 @@ def test_an_empty_dataset():
     assert estimate(ds, 64, world_size=2).steps_per_epoch == 0
 
 
-def test_each_run_reports_its_totals_once(caplog):
+def test_each_run_reports_its_own_totals_once(caplog):
     table = pa.table({"input_ids": [[1] * 9, [2] * 2, [3] * 2, []] * 5})
     packs = pack(in_blocks(table, 7), 4, window=4, overlong="truncate")
-    for _ in range(2):
-        assert len(list(packs.iter_rows())) == 10
+    assert len(list(zip(packs.iter_rows(), packs.iter_rows(), strict=True))) == 10
     report = (
         "Packing 'input_ids': left out 5 of 20 sequences as empty; "
         "truncated 5 of 20 sequences over 4 tokens, which cut 25 tokens."
@@ -154,3 +155,15 @@ def test_the_estimate_is_what_the_job_then_takes(world_size, remainder, balance)
     assert work.shape == (world_size, expected.steps_per_epoch)
     if remainder == "drop":
         assert 1 - work.mean() / work.max(axis=0).mean() == pytest.approx(expected.idle_share)
+
+
+@pytest.mark.parametrize("blocks", [1, 7])
+def test_parquet_gives_the_packs_and_steps_that_the_command_plans(blocks, tmp_path, capsys):
+    for part in range(3):
+        pq.write_table(TABLE.slice(200 * part, 200), tmp_path / f"{part}.parquet", 60)
+    ds = ray.data.read_parquet(tmp_path, override_num_blocks=blocks)
+    packs = in_order(pack(ds, 64, window=70))
+    assert packs == Packer(64, window=70)(TABLE).to_pylist()
+    capsys.readouterr()
+    cli.main(["plan", str(tmp_path), "--max-length=64", "--window=70", "--json"])
+    assert json.loads(capsys.readouterr().out)["steps_per_epoch"] == len(packs)
