@@ -179,7 +179,7 @@ class Execution:
     @_internals()
     def start(self) -> None:
         with self._lock:
-            if self._stopped or self._executor:
+            if self._stopped:
                 return
             with self._planning:
                 ds = private_copy(self._ds)
@@ -222,15 +222,12 @@ class Execution:
         counter._add_callback_fn = remember
 
     @_internals()
-    def pull(
-        self, enough: Callable[[list[Block], int], bool], passed: int
-    ) -> tuple[list[Block], bool]:
+    def pull(self, enough: Callable[[int, int], bool], passed: float) -> tuple[list[Block], bool]:
         """Wait for a block, then take ready ones until `enough`. Also says if the stream ended.
 
         The fastest consumer has passed the first `passed` rows. Only laggards hold those, so they
         stop counting against the pipeline's memory budget, or a laggard would slow its peers.
         """
-        self.start()
         if self._stopped:
             return [], True
         while self._billed and self._billed[0][0] <= passed:
@@ -248,11 +245,11 @@ class Execution:
             while not blocks or (
                 output._exception is None
                 and (len(output.output_queue) or output._finished)
-                and not enough(blocks, self._billed_bytes - before)
+                and not enough(len(blocks), self._billed_bytes - before)
             ):
                 bundle = self._bundles.get_next()
                 for block in _blocks(bundle):
-                    self.schema = self.schema or bundle.schema
+                    self.schema = bundle.schema
                     self._rows += block.rows
                     self._billed.append((self._rows, block.ref.binary(), block.nbytes))
                     self._billed_bytes += block.nbytes
@@ -279,10 +276,13 @@ class Execution:
 
     @_internals()
     def lacks_processors(self) -> bool:
-        """Whether one of its operators would find no room for another task or actor."""
+        """Whether an operator with work left and no running actor finds no room in the cluster."""
         free = ray.available_resources()
         needs = [
-            op.min_scheduling_resources() for op in self._operators() if not op.has_completed()
+            op.min_scheduling_resources()
+            for op in self._operators()
+            if not op.has_completed()
+            and not any(pool.num_running_actors() for pool in op.get_autoscaling_actor_pools())
         ]
         return any(n.cpu > free.get("CPU", 0) or n.gpu > free.get("GPU", 0) for n in needs)
 

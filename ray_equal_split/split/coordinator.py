@@ -14,8 +14,9 @@ from .messages import Claim, EpochSummary, Reply, Span
 from .options import SplitOptions
 from .position import Position
 from .schedule import Schedule
-from .source import Source, in_thread
+from .source import Source
 from .state import State
+from .streams import first_blocks, in_thread
 
 
 class Coordinator:
@@ -71,8 +72,7 @@ class Coordinator:
         self._summaries[split] = EpochSummary(
             epoch.number, epoch.taken[split], dealer.dropped + cut_off, dealer.padded, waited_s
         )
-        epoch.only_reader = None
-        self._schedule.leave(split, epoch)
+        self._schedule.finish(split, epoch)
         if epoch.claims == len(epoch.readers) + 1:  # The first to finish.
             self._check_laggards()
 
@@ -147,7 +147,7 @@ class Coordinator:
     async def peek(self, split: int, rows: int) -> list[Span]:
         key = self._schedule.seats[split].next_epoch, rows
         if key not in self._peeks:  # Ranks that ask at the same time share one run.
-            self._peeks[key] = asyncio.create_task(self._source.first_blocks(*key))
+            self._peeks[key] = asyncio.create_task(first_blocks(self._source, *key))
             self._peeks[key].add_done_callback(lambda _: self._peeks.pop(key))
         spans = []
         for block in await self._peeks[key]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import time
 from collections.abc import Callable, Iterable
 
 from .dealing import Dealer, too_short
@@ -11,8 +10,9 @@ from .fingerprint import Fingerprint
 from .ledger import Ledger
 from .messages import Span
 from .queues import EqualQueues, SharedQueue
-from .source import PATIENCE_S, Pipeline, Source, in_thread
+from .source import Source
 from .state import State
+from .streams import open_stream
 
 
 class Epoch:
@@ -56,7 +56,6 @@ class Epoch:
         )
         self._waiting: dict[int, asyncio.Future[None]] = {}
         self._passed = 0  # Rows that the fastest split has read.
-        self._make_room_until = 0.0
         self._error: Exception | None = None
         self._pump: asyncio.Task[None] | None = None
 
@@ -64,14 +63,14 @@ class Epoch:
         needed = layout.shards * (layout.rows_per_split or 0)
         if total is not None and total < needed and layout.remainder == "drop":
             raise too_short(layout, total)
-        self._stream = source.open(number)
+        self._stream = open_stream(source, number)
         self.ended = False
-        self._watch = asyncio.create_task(self._watch_pipeline())
 
     def join(self, split: int) -> None:
         self.staggered |= self.claims > len(self.readers)
         self.only_reader = None if self.claims else split
         self.claims += 1
+        self._source.stats = self._stream.stats
         self.readers.add(split)
 
     async def take(self, split: int) -> tuple[list[Span], bool]:
@@ -109,8 +108,7 @@ class Epoch:
 
     async def pipeline_has_run(self) -> bool:
         """Wait until the pipeline has no work left. False if there is no point in a next one."""
-        while not self.ended and isinstance(self._stream, Pipeline) and not self._stream.has_run:
-            await asyncio.sleep(0.02)
+        await self._stream.has_run()
         return bool(self.members) and not self._error
 
     def _start_pump(self) -> None:
@@ -119,7 +117,7 @@ class Epoch:
 
     async def _pull_while_needed(self) -> None:
         try:
-            while not self.ended and (self._waiting or time.monotonic() < self._make_room_until):
+            while not self.ended and self._waiting:
                 if await self._pull():
                     self._end()
                 elif self._waiting and self._queues.has(next(iter(self._waiting))):
@@ -134,7 +132,7 @@ class Epoch:
         dealer = self.dealer
         # The part of the stream that the leader is done with, counting what a resume skips.
         passed = dealer.start.stream_rows + self._passed * dealer.layout.shards
-        blocks, last = await self._stream.pull(passed if self._waiting else 2**63)
+        blocks, last = await self._stream.pull(passed)
         if self._source.options.deterministic:
             for block in blocks:
                 self._fingerprint.add(block)
@@ -153,14 +151,6 @@ class Epoch:
                 "with random augmentation, pass check_stream=False to load_state_dict()"
             )
 
-    async def _watch_pipeline(self) -> None:
-        """Run on, although no split asks, while another pipeline starves for our processors."""
-        while isinstance(self._stream, Pipeline) and not self._stream.has_run:
-            await asyncio.sleep(PATIENCE_S / 2)
-            if await in_thread(self._stream.is_in_the_way) and not self._waiting:
-                self._make_room_until = time.monotonic() + PATIENCE_S / 2
-                self._start_pump()
-
     def _wake(self) -> None:
         waiting, self._waiting = self._waiting, {}
         for waiter in waiting.values():
@@ -170,5 +160,4 @@ class Epoch:
         if not self.ended:
             self.ended = True
             self._stream.stop()
-            self._watch.cancel()
             self._wake()

@@ -74,7 +74,9 @@ class Link:
             return ray.get(refs)
         except RayTaskError as error:
             if isinstance(error.cause, SplitError):
-                raise error.cause from None
+                # Ray's error sits in a reference cycle, which must not keep this split alive.
+                error.__traceback__ = None
+                raise type(error.cause)(*error.cause.args) from None
             raise
         except (RayActorError, OwnerDiedError) as error:
             raise SplitError(

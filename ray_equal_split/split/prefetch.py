@@ -1,9 +1,10 @@
 """Run an iterator ahead of its reader, in order."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -32,6 +33,15 @@ def ahead(items: Iterable[T], depth: int) -> Generator[T, None, None]:
             made.put((_END, None))
         except BaseException as error:
             made.put((_END, error))
+        finally:
+            discard_if_stopped()
+
+    def discard_if_stopped() -> None:
+        # An unread error refers to this queue through its traceback. That cycle would keep the
+        # split, and so its coordinator, alive until the garbage collector next runs.
+        with contextlib.suppress(Empty):
+            while stopped.is_set():
+                made.get_nowait()
 
     for _ in range(depth - 1):
         permits.put(None)
@@ -43,7 +53,9 @@ def ahead(items: Iterable[T], depth: int) -> Generator[T, None, None]:
         if result[1]:
             raise result[1]
     finally:
+        result = (_END, None)
         stopped.set()
+        discard_if_stopped()
         permits.put(None)
 
 

@@ -16,7 +16,7 @@ class Seat:
     """One split. This lives in the coordinator, so that every copy of the iterator agrees on it."""
 
     next_epoch: int = 0
-    resume: State | None = None  # A loaded state whose epoch has not been claimed yet.
+    resume: State | None = None  # A loaded state whose epoch is not finished or passed.
     epoch: Epoch | None = None  # The one it is reading.
     ticket: int = 0  # 0 until its first claim.
     closed: str | None = None  # Why it may read no more.
@@ -54,20 +54,26 @@ class Schedule:
         seat = self.seat(split)
         self._check_loads(split)
         number, resume = seat.next_epoch, seat.next_resume
-        for epoch in list(self.epochs):
-            if epoch is seat.epoch or epoch.number < number:
-                self.leave(split, epoch)
         if not (found := self._awaiting(split, number, resume)):
             self._check_can_begin(split, number)
+        for epoch in list(self.epochs):
+            if epoch is not found and (epoch is seat.epoch or epoch.number <= number):
+                self.leave(split, epoch)
         epoch = found or self._begin(number, resume, opening)
         if self._source.options.prefetch_next_epoch and not epoch.claims:
             self._prefetch = asyncio.create_task(self._prefetch_after(epoch, opening))
         epoch.join(split)
         self._begun.add(number)
         seat.epoch, seat.ticket, seat.next_epoch = epoch, next(self._tickets), number + 1
-        if seat.resume and seat.resume.epoch <= number:
+        if seat.resume and seat.resume.epoch < number:
             seat.resume = None
         return epoch
+
+    def finish(self, split: int, epoch: Epoch) -> None:
+        epoch.only_reader = None
+        if epoch.resume:
+            self.seats[split].resume = None
+        self.leave(split, epoch)
 
     def leave(self, split: int, epoch: Epoch) -> None:
         if self.seats[split].epoch is epoch:
@@ -97,7 +103,7 @@ class Schedule:
     def load(self, split: int, state: State) -> None:
         """Every split must load the same state. One that loads again starts a new such round."""
         seat = self.seat(split)
-        if self._state is None or (split in self._loaded and seat.resume != state):
+        if self._state is None or (split in self._loaded and seat.next_resume != state):
             self._state, self._loaded = state, set()
             for epoch in list(self.epochs):
                 for member in epoch.members - epoch.readers:

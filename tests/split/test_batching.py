@@ -1,5 +1,6 @@
 """Batching and prefetching. No cluster."""
 
+import itertools
 import random
 import threading
 
@@ -13,7 +14,7 @@ from ray_equal_split.split.prefetch import ahead, mapped
 
 def cut(rows, rng, kinds):
     edges = sorted([0, rows, *(rng.randint(0, rows) for _ in range(rng.randrange(9)))])
-    return [rng.choice(kinds)({"id": range(a, b)}) for a, b in zip(edges, edges[1:], strict=False)]
+    return [rng.choice(kinds)({"id": range(a, b)}) for a, b in itertools.pairwise(edges)]
 
 
 def ids(blocks):

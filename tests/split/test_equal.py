@@ -117,7 +117,7 @@ def test_rows_per_split_counts_what_it_cuts_off():
 def test_rows_per_split_pads_a_short_stream_or_fails():
     ds = streamed([3, 4])
     for split in streaming_split(ds, 2, rows_per_split=4):
-        with pytest.raises(SplitError, match="has 7 rows.*rows_per_split=4"):
+        with pytest.raises(SplitError, match=r"has 7 rows.*rows_per_split=4"):
             ids(split)
     rows = [ids(split) for split in streaming_split(ds, 2, rows_per_split=20, remainder="pad")]
     assert list(map(len, rows)) == [20, 20]

@@ -120,5 +120,5 @@ def test_a_dead_coordinator_is_an_error_that_says_so():
     ray.kill(coordinator := coordinator_of(idle))
     eventually(lambda: coordinator._actor_id.hex() not in live_actors("Coordinator"))
     for read in (lambda: flat(held), lambda: ids(idle), idle.schema):
-        with pytest.raises(SplitError, match="coordinator of split . has died"):
+        with pytest.raises(SplitError, match=r"coordinator of split . has died"):
             read()

@@ -27,9 +27,10 @@ MB = 2**20
 
 
 @pytest.fixture(autouse=True)
-def empty_store(cluster):
+def used_before(cluster):
+    """What earlier tests have left in the store, once their splits are gone."""
     gc.collect()
-    eventually(lambda: store_stats().object_store_bytes_used < 20 * MB)
+    return settled(lambda: store_stats().object_store_bytes_used, seconds=1)
 
 
 def heavy(blocks, pool=None, rows_per_task=1):
@@ -114,7 +115,7 @@ def test_a_half_read_validation_set_does_not_stall_training(pool):
     (validation,) = streaming_split(heavy(320, pool, rows_per_task=40), 1)
     held, first = start(validation)
     settled(lambda: store_stats().object_store_bytes_used)
-    (training,) = streaming_split(numbered(8).map(dict, num_cpus=2), 1)
+    (training,) = streaming_split(numbered(8).map(lambda row: row, num_cpus=2), 1)
     assert len(ids(training)) == 8
     assert distinct([first, flat(held)]) == 320
 
@@ -127,14 +128,14 @@ def test_an_unfinished_epoch_does_not_starve_the_next():
     assert distinct([first, ids(absent, batch_size=1)]) == 61
 
 
-def test_an_epoch_that_all_have_left_frees_everything():
+def test_an_epoch_that_all_have_left_frees_everything(used_before):
     splits = streaming_split(heavy(600, pool=2, rows_per_task=4), 2)
     held = [start(split)[0] for split in splits]
     assert live_actors("MapWorker")
     del held
     eventually(lambda: not live_actors("MapWorker"))
     eventually(lambda: ray.available_resources().get("CPU") == 8)
-    eventually(lambda: store_stats().object_store_bytes_used < 2 * MB)
+    eventually(lambda: store_stats().object_store_bytes_used < used_before + MB)
 
 
 def test_the_coordinator_ends_with_its_iterators():
@@ -163,3 +164,9 @@ def test_memory_and_threads_stay_flat_over_200_epochs(streaming):
     assert after[1] - rss < 20 * MB
     assert after[2] <= threads + 2
     eventually(lambda: threading.active_count() <= here)
+
+
+def test_a_pipeline_that_is_done_lets_its_actors_go_although_its_rows_are_unread():
+    held, first = start(*streaming_split(heavy(20, pool=1), 1))
+    eventually(lambda: not live_actors("MapWorker"))
+    assert distinct([first, flat(held)]) == 20

@@ -1,5 +1,6 @@
 """Resume through real iterators. test_dealing.py has the same properties for many more cases."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -153,7 +154,7 @@ def test_ranks_must_load_the_same_state():
     states = record(splits_of(ds, 3), 4)[1]
     a, b, c = splits_of(ds, 3)
     a.load_state_dict(states[1])
-    with pytest.raises(StateError, match="split 0 loaded epoch 0, row 4.*1 loaded epoch 0, row 8"):
+    with pytest.raises(StateError, match=r"split 0 loaded epoch 0, row 4.*1 loaded epoch 0, row 8"):
         b.load_state_dict(states[2])
     with pytest.raises(StateError, match="split 2 began to read without it"):
         ids(c)
@@ -201,6 +202,16 @@ def test_a_stored_version_1_state_still_resumes():
         for i in range(67)
     ]
     table, edges = pa.Table.from_pylist(rows), [0, 1, 31, 34, 51, 53, 67]
-    ds = ray.data.from_blocks([table[a:b] for a, b in zip(edges, edges[1:], strict=False)])
+    ds = ray.data.from_blocks([table[a:b] for a, b in itertools.pairwise(edges)])
     splits = splits_of(ds, 3, stored["state"], remainder="pad", multiple_of=4)
     assert [batches(split, 4) for split in splits] == stored["batches"]
+
+
+def test_a_look_at_a_resumed_epoch_is_undone_by_naming_it():
+    ds = blocks_of(SIZES)
+    steps, states = record(splits_of(ds, 2), 4)
+    splits = splits_of(ds, 2, states[3])
+    next(iter(splits[0].iter_rows()))
+    for split in splits:
+        split.set_epoch(0)
+    assert record(splits, 4)[0] == steps[3:]
