@@ -1,0 +1,39 @@
+PYTHON ?= python3
+OLDEST_RAY := 2.56.1
+BIN := .venv/bin
+
+.PHONY: demo test test-oldest release-test lint bench
+
+# make demo ARGS="--data my.jsonl"
+demo: .venv/.dev
+	$(BIN)/python examples/train_packed.py $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+test-oldest: .venv-oldest/.dev
+	.venv-oldest/bin/pytest $(ARGS)
+
+# Several nodes, faults, real models and fresh installs. ARGS="-m quick" runs what CI runs.
+release-test: .venv/.dev
+	$(BIN)/pytest release_tests $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+# Rewrites the figures in docs/performance.md. LENGTHS is a folder of length histograms.
+bench: .venv/.bench
+	PYTHONPATH=examples $(BIN)/python -m release_tests.bench $(if $(LENGTHS),--lengths $(LENGTHS)) $(ARGS)
+
+.venv-oldest/.dev: PIN := ray==$(OLDEST_RAY)
+.venv/.dev .venv-oldest/.dev: pyproject.toml
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet "pip>=25.1"
+	$(@D)/bin/pip install --quiet --editable . --group dev $(PIN)
+	touch $@
+
+.venv/.bench: .venv/.dev
+	$(BIN)/pip install --quiet --group dev --group bench
+	touch $@

@@ -1,0 +1,150 @@
+"""Our splitter beside `ds.streaming_split(n, equal=True)`, in one run on one cluster.
+
+Four consumers in actors read each epoch at the same time. A time runs from the driver's call until
+the last consumer answers. The two splitters take turns, epoch by epoch, after one warm-up epoch
+each, so neither pays for starting its coordinator. Every figure is a median.
+"""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from local_ray import local_ray
+
+from release_tests.report import Table, show
+
+N = 4
+
+
+class Consumer:
+    def hold(self, splits: dict[str, Any]) -> None:
+        self.splits = splits
+
+    def epoch(self, name: str, batch_size: int, step_s: float) -> tuple[int, float, float]:
+        """Its rows, when its first batch came, and when it ended. All share one machine's clock."""
+        rows, first = 0, 0.0
+        for batch in self.splits[name].iter_batches(batch_size=batch_size):
+            first = first or time.time()
+            rows += len(batch["id"])
+            if step_s:
+                time.sleep(step_s)
+        return rows, first, time.time()
+
+
+def compare(
+    ds: Any, batch_size: int, epochs: int, until_first: bool = False, step_s: float = 0, **options
+) -> tuple[float, float]:
+    """Ray's median time and ours, for a whole epoch or until every consumer has a batch."""
+    import ray
+
+    from ray_equal_split import streaming_split
+
+    consumers = [ray.remote(num_cpus=0)(Consumer).remote() for _ in range(N)]
+    pairs = zip(ds.streaming_split(N, equal=True), streaming_split(ds, N, **options), strict=True)
+    for consumer, (theirs, ours) in zip(consumers, pairs, strict=True):
+        ray.get(consumer.hold.remote({"ray": theirs, "ours": ours}))
+
+    times: dict[str, list[float]] = {"ray": [], "ours": []}
+    # A prefetched pipeline would run during Ray's turn, so there each has its epochs in a row.
+    turns = list(times) * (epochs + 1)
+    counts = set()
+    for name in sorted(turns, reverse=True) if options else turns:
+        began = time.time()
+        results = ray.get([c.epoch.remote(name, batch_size, step_s) for c in consumers])
+        times[name].append(max(result[1 if until_first else 2] for result in results) - began)
+        counts |= {rows for rows, _, _ in results}
+    assert len(counts) == 1, f"the splitters disagree on the rows: {counts}"
+    return statistics.median(times["ray"][1:]), statistics.median(times["ours"][1:])
+
+
+def stored(blocks: int, rows: int) -> Any:
+    import ray
+
+    return ray.data.range(blocks * rows, override_num_blocks=blocks).materialize()
+
+
+def slow_blocks() -> tuple[float, float]:
+    import ray
+
+    def make(batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        time.sleep(0.25)
+        return batch
+
+    source = ray.data.range(16 * 512, override_num_blocks=16)
+    one_at_a_time = ray.data.TaskPoolStrategy(size=1)
+    ds = source.map_batches(make, batch_size=None, compute=one_at_a_time)
+    return compare(ds, 32, epochs=3, until_first=True)
+
+
+def parquet() -> tuple[float, float]:
+    import ray
+
+    with tempfile.TemporaryDirectory() as folder:
+        for part in range(32):
+            ids = np.arange(part * 250_000, (part + 1) * 250_000)
+            pq.write_table(
+                pa.table({"id": ids, "x": np.sqrt(ids)}), Path(folder, f"{part}.parquet")
+            )
+        ds = ray.data.read_parquet(folder).map_batches(
+            lambda batch: batch | {"y": batch["x"] * 2}, batch_size=None
+        )
+        return compare(ds, 4096, epochs=7)
+
+
+def actor_pool() -> tuple[float, float]:
+    import ray
+
+    class Model:
+        def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+            return batch
+
+    source = ray.data.range(16 * 512, override_num_blocks=16)
+    ds = source.map_batches(Model, batch_size=None, compute=ray.data.ActorPoolStrategy(size=1))
+    return compare(ds, 32, epochs=3, until_first=True, step_s=0.08, prefetch_next_epoch=True)
+
+
+CASES: dict[str, tuple[str, Callable[[], tuple[float, float]]]] = {
+    "many small blocks": (
+        "an epoch of 1,500 materialized blocks of 128 rows, batches of 512",
+        lambda: compare(stored(1500, 128), 512, epochs=5),
+    ),
+    "a tiny epoch": (
+        "an epoch of 8 materialized blocks of 512 rows, batches of 256",
+        lambda: compare(stored(8, 512), 256, epochs=21),
+    ),
+    "huge blocks": (
+        "an epoch of 16 materialized blocks of 4M rows, batches of 65,536",
+        lambda: compare(stored(16, 4_000_000), 65_536, epochs=11),
+    ),
+    "the first batch": (
+        "until every rank has a batch, when 16 blocks are made one by one in 0.25 s each",
+        slow_blocks,
+    ),
+    "Parquet": ("an epoch of 8M rows streamed from Parquet through `map_batches`", parquet),
+    "between epochs": (
+        "the wait between 5 s epochs behind an actor pool, with `prefetch_next_epoch`",
+        actor_pool,
+    ),
+}
+
+
+def run(lengths: Path | None = None) -> list[Table]:
+    table = Table("splitting", ["work", "Ray", "ours", "speed-up"], [])
+    with local_ray(log_to_driver=False):
+        for label, (work, measure) in CASES.items():
+            theirs, ours = measure()
+            table.rows.append(
+                [work, f"{theirs * 1e3:,.0f} ms", f"{ours * 1e3:,.0f} ms", f"{theirs / ours:.1f} x"]
+            )
+            table.ratios[f"split: {label}"] = theirs / ours
+    return [table]
+
+
+if __name__ == "__main__":
+    show(run())

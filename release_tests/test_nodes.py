@@ -1,0 +1,223 @@
+"""Faults and locality on several nodes. The head has no CPUs, so it makes no blocks."""
+
+import json
+import random
+import time
+import warnings
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import ray
+from local_ray import local_ray, no_cloud_probe
+from ray.cluster_utils import Cluster
+from ray.train import RunConfig, ScalingConfig
+from ray.train.torch import TorchTrainer
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ray_equal_split import EqualSplitConfig, SplitError, pack, streaming_split
+from tests.helpers import blocks_of, coordinator_of, distinct, flat, ids, numbered, streamed
+
+STORE = {"object_store_memory": 200 * 2**20}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with no_cloud_probe():
+        head = {"num_cpus": 0, "include_dashboard": False, **STORE}
+        cluster = Cluster(initialize_head=True, head_node_args=head)
+        try:
+            cluster.workers = [cluster.add_node(num_cpus=2, **STORE).node_id for _ in range(3)]
+            with local_ray(cluster.address):
+                yield cluster
+        finally:
+            cluster.shutdown()
+
+
+def on(node, soft=False):
+    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=soft)}
+
+
+def payload(ds, **where):
+    """Each row of `ds` becomes 100 rows in a block of 200 KB, too large for Ray to inline."""
+
+    def inflate(batch):
+        (block,) = batch["id"]
+        return {
+            "id": np.arange(block * 100, block * 100 + 100),
+            "node": [ray.get_runtime_context().get_node_id()] * 100,
+            "data": np.zeros((100, 2000), np.uint8),
+        }
+
+    return ds.map_batches(inflate, batch_size=None, **where)
+
+
+@ray.remote(num_cpus=0)
+class Consumer:
+    def begin(self, split):
+        self.rest = iter(split.iter_batches(batch_size=100))
+        return next(self.rest)["id"].tolist()
+
+    def end(self):
+        return [row for batch in self.rest for row in batch["id"].tolist()]
+
+
+@pytest.mark.quick
+def test_training_across_nodes(cluster, tmp_path):
+    def loop():
+        import torch
+
+        from ray_equal_split.torch import PackedCollator
+
+        split, steps = ray.train.get_dataset_shard("train"), []
+        for _ in range(2):
+            steps.append(0)
+            for _ in split.iter_torch_batches(batch_size=4, collate_fn=PackedCollator()):
+                torch.distributed.all_reduce(ranks := torch.ones(1))
+                assert ranks.item() == 3
+                steps[-1] += 1
+        (tmp_path / f"{ray.get_runtime_context().get_node_id()}.json").write_text(json.dumps(steps))
+
+    ds = ray.data.range(2000, override_num_blocks=9).filter(lambda _: random.random() < 0.6)
+    ds = ds.map(lambda row: {"input_ids": [1] * (1 + row["id"] % 40)})
+    TorchTrainer(
+        loop,
+        datasets={"train": pack(ds, 64, window=500)},
+        dataset_config=EqualSplitConfig(),
+        scaling_config=ScalingConfig(num_workers=3, placement_strategy="STRICT_SPREAD"),
+        run_config=RunConfig(storage_path=str(tmp_path)),
+    ).fit()
+    first, *others = (json.loads(path.read_text()) for path in tmp_path.glob("*.json"))
+    assert others == [first, first]
+    assert min(first) > 10
+
+
+@pytest.mark.quick
+def test_the_peers_of_a_killed_consumer_finish(cluster):
+    consumers = [Consumer.options(**on(node)).remote() for node in cluster.workers]
+    splits = streaming_split(payload(numbered(90)), 3)
+    firsts = ray.get([c.begin.remote(s) for c, s in zip(consumers, splits, strict=True)])
+    ray.kill(consumers.pop())
+    rests = ray.get([consumer.end.remote() for consumer in consumers], timeout=120)
+    assert list(map(len, rests)) == [2900, 2900]
+    assert distinct(firsts + rests) == 6100
+
+
+@pytest.mark.quick
+def test_a_killed_coordinator_fails_every_waiting_consumer(cluster):
+    def stuck_after_the_first(batch):
+        time.sleep(600 if batch["id"][0] else 0)
+        return batch
+
+    ds = ray.data.range(900, override_num_blocks=3).map_batches(
+        stuck_after_the_first, batch_size=None
+    )
+    consumers = [Consumer.options(**on(node)).remote() for node in cluster.workers]
+    splits = streaming_split(ds, 3)
+    ray.get([c.begin.remote(s) for c, s in zip(consumers, splits, strict=True)])
+    waiting = [consumer.end.remote() for consumer in consumers]
+    ray.kill(coordinator_of(splits[0]))
+    for result in waiting:
+        with pytest.raises(SplitError, match=r"coordinator of split \d has died"):
+            ray.get(result, timeout=10)
+
+
+def test_blocks_of_a_removed_node_are_rebuilt(cluster):
+    doomed = cluster.add_node(num_cpus=2, **STORE)
+    splits = streaming_split(payload(numbered(60), **on(doomed.node_id, soft=True)), 3)
+    rows = [list(splits[0].iter_rows())]
+    assert {row["node"] for row in rows[0]} == {doomed.node_id}
+    cluster.remove_node(doomed, allow_graceful=False)
+    rows += [list(split.iter_rows()) for split in splits[1:]]
+    assert list(map(len, rows)) == [2000] * 3
+    assert distinct([row["id"] for row in part] for part in rows) == 6000
+    assert any(row["node"] != doomed.node_id for row in rows[2])
+
+
+@pytest.mark.parametrize("materialized", [False, True])
+def test_blocks_are_read_where_they_are(cluster, materialized):
+    def read(split):
+        here, local, blocks = ray.get_runtime_context().get_node_id(), 0, Counter()
+        for batch in split.iter_batches(batch_size=None):
+            local += int((batch["node"] == here).sum())
+            blocks.update((batch["id"] // 100).tolist())
+        return local, blocks
+
+    nodes = cluster.workers
+    ds = payload(numbered(240), scheduling_strategy="SPREAD")
+    ds = ds.materialize() if materialized else ds
+    splits = streaming_split(ds, 3, locality_hints=nodes)
+    tasks = [ray.remote(num_cpus=0, **on(node))(read) for node in nodes]
+    local, blocks = zip(
+        *ray.get([t.remote(s) for t, s in zip(tasks, splits, strict=True)]), strict=True
+    )
+    assert [counts.total() for counts in blocks] == [8000] * 3
+    print(f"read locally: {sum(local) / 24_000:.1%}; fetched: {sum(map(len, blocks)) / 240:.3f} x")
+    assert sum(local) >= 0.9 * 24_000
+    assert sum(map(len, blocks)) <= 1.1 * 240
+
+
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.quick), *range(1, 16)])
+def test_soak(cluster, seed):
+    rng = random.Random(seed)
+    shards, replicas, multiple = rng.randint(1, 4), rng.randint(1, 2), rng.choice([1, 1, 4, 16])
+    sizes = [
+        rng.choice([0, 1, rng.randrange(50), rng.randrange(2000)])
+        for _ in range(rng.randint(1, 40))
+    ]
+    total, pad, n = sum(sizes), rng.random() < 0.5, shards * replicas
+    share = (-(-total // (shards * multiple)) if pad else total // (shards * multiple)) * multiple
+    fixed = rng.randint(1, share // multiple) * multiple if share and rng.random() < 0.3 else None
+    share = fixed or share
+    splits = streaming_split(
+        rng.choice([streamed, streamed, blocks_of])(sizes),
+        n,
+        replicas=replicas,
+        multiple_of=multiple,
+        rows_per_split=fixed,
+        locality_hints=rng.choice([None, [rng.choice(cluster.workers) for _ in range(n)]]),
+        **({"remainder": "pad", "padding_column": "pad"} if pad else {}),
+        **{
+            name: rng.random() < 0.4
+            for name in ("deterministic", "interleave", "prefetch_next_epoch")
+        },
+    )
+    size, buffer, epochs = rng.choice([7, 64, 500]), rng.choice([None, 100]), 4
+
+    def consume(index):
+        """For each epoch: its batches, and whether it was read to its end."""
+        own, result = random.Random(f"{seed} {index}"), []
+        for _ in range(epochs):
+            stop, seen = own.choice([None, None, own.randint(1, 9)]), []
+            for batch in splits[index].iter_batches(
+                batch_size=size,
+                prefetch_batches=own.choice([0, 1, 5]),
+                local_shuffle_buffer_size=buffer,
+            ):
+                flags = batch["pad"] if pad else np.zeros(len(batch["id"]), bool)
+                seen.append(list(zip(batch["id"].tolist(), flags.tolist(), strict=True)))
+                if own.random() < 0.02:
+                    time.sleep(own.random() / 2)
+                if len(seen) == stop:
+                    break
+            result.append((seen, len(seen) != stop))
+        return result
+
+    # With fewer threads than splits, some splits start only when others are epochs ahead.
+    with warnings.catch_warnings(), ThreadPoolExecutor(rng.randint(1, n)) as pool:
+        warnings.simplefilter("ignore")
+        results = list(pool.map(consume, range(n)))
+
+    steps = [min(size, share - start) for start in range(0, share, size)]
+    for epoch in zip(*results, strict=True):
+        longest = []
+        for first in range(0, n, replicas):
+            longest.append(max((seen for seen, _ in epoch[first : first + replicas]), key=len))
+            for seen, whole in epoch[first : first + replicas]:
+                assert list(map(len, seen)) == (steps if whole else steps[: len(seen)])
+                assert seen == longest[-1][: len(seen)]
+        real = distinct([row for row, padding in flat(seen) if not padding] for seen in longest)
+        if all(len(seen) == len(steps) for seen in longest):
+            assert real == min(total, share * shards)
+    assert all(len(ids(split)) == share for split in splits)

@@ -1,0 +1,71 @@
+"""What importing the package costs, and what its documents promise."""
+
+import doctest
+import importlib
+import os
+import pkgutil
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import ray
+
+import ray_equal_split
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize(
+    ("names", "absent"),
+    [
+        ("streaming_split, SplitIterator, EqualSplitConfig", {"torch", "numba"}),
+        ("pack, estimate, plan_packs", {"torch", "ray_equal_split.split"}),
+    ],
+)
+def test_each_half_imports_only_what_it_needs(names, absent):
+    code = f"from ray_equal_split import {names}; import sys; print(*sys.modules)"
+    assert not absent & set(
+        subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    )
+
+
+def test_every_public_name_resolves():
+    assert all(callable(getattr(ray_equal_split, name)) for name in ray_equal_split.__all__)
+    assert not hasattr(ray_equal_split, "split_evenly")
+
+
+def test_docstring_examples_run(cluster):
+    found = pkgutil.walk_packages(ray_equal_split.__path__, "ray_equal_split.")
+    results = [
+        doctest.testmod(importlib.import_module(module.name), extraglobs={"ray": ray})
+        for module in found
+    ]
+    assert sum(result.failed for result in results) == 0
+    assert sum(result.attempted for result in results) > 10
+
+
+def test_readme_snippets_run(cluster, tmp_path):
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert snippets
+    script = tmp_path / "readme.py"
+    script.write_text("\n".join(snippets))
+    address = ray.get_runtime_context().gcs_address
+    done = subprocess.run(
+        [sys.executable, script],
+        env=os.environ | {"RAY_ADDRESS": address},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_docs_name_only_files_and_tests_that_exist():
+    tests = "".join(path.read_text() for path in ROOT.glob("*tests/**/test_*.py"))
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        text = page.read_text()
+        for name in re.findall(r"`(test_\w+)`", text):
+            assert f"def {name}(" in tests, f"{page.name}: {name}"
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
