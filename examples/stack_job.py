@@ -1,0 +1,77 @@
+"""The driver's side of the three framework examples: the same data, model and checks for each."""
+
+import argparse
+import itertools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import audit
+import pyarrow as pa
+import ray
+import torch
+from corpus import stdlib_functions
+from launch import fit
+from local_ray import local_ray
+from ray.data import RandomSeedConfig
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from ray_equal_split import EqualSplitConfig, estimate, pack
+
+WORKERS, EPOCHS, BATCH_SIZE, GRAD_ACCUM, MAX_LENGTH = 2, 2, 2, 2, 256
+
+for module in (audit, sys.modules[__name__]):  # Other machines do not have this folder.
+    ray.cloudpickle.register_pickle_by_value(module)
+
+
+def tiny_llama(ledger: Any) -> torch.nn.Module:
+    torch.manual_seed(0)
+    sizes = LlamaConfig(
+        vocab_size=256,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+    )
+    model = LlamaForCausalLM(sizes)
+    audit.watch(model, ledger)
+    return model
+
+
+def run(train: Callable[[dict[str, Any]], dict[str, int]], max_failures: int = 0) -> None:
+    """`train` runs on each worker. It returns the steps "scheduled" and "taken"."""
+    parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
+    parser.add_argument("--address", help="of a running Ray cluster (default: start one here)")
+    parser.add_argument("--storage", help="for checkpoints, where all machines can reach it")
+    args = parser.parse_args()
+    sequences = [text.encode()[:MAX_LENGTH] for text in itertools.islice(stdlib_functions(), 100)]
+
+    with local_ray(args.address, log_to_driver=False):
+        ds = ray.data.from_arrow(pa.table({"input_ids": [list(ids) for ids in sequences]}))
+        job = {"world_size": WORKERS, "batch_size": BATCH_SIZE, "grad_accum": GRAD_ACCUM}
+        plan = estimate(ds, MAX_LENGTH, remainder="pad", **job)
+        # Shuffled after packing, so that every epoch has the count of packs that was estimated.
+        packs = pack(ds, MAX_LENGTH).random_shuffle(
+            seed=RandomSeedConfig(0, reseed_after_execution=True)
+        )
+        ledger = audit.Ledger.remote()  # type: ignore[attr-defined]
+        steps = fit(
+            train,
+            WORKERS,
+            storage=args.storage,
+            max_failures=max_failures,
+            train_loop_config={"ledger": ledger},
+            datasets={"train": packs},
+            dataset_config=EqualSplitConfig(
+                rows_per_split=plan.rows_per_split,  # Gives the loader its length.
+                remainder="pad",
+                padding_column="repeat",
+                deterministic=True,
+            ),
+        )
+        audit.check(ledger, sequences, EPOCHS, plan.steps_per_epoch * GRAD_ACCUM)
+
+    steps = {"estimated": EPOCHS * plan.steps_per_epoch, **steps}
+    print("steps:", ", ".join(f"{count} {name}" for name, count in steps.items()))
+    if len(set(steps.values())) > 1:
+        sys.exit("the step counts differ")

@@ -1,0 +1,195 @@
+"""Pack real text, split it equally, and train a small causal transformer on it with Ray Train.
+
+With no arguments it reads the functions of Python's standard library, as bytes.
+"""
+
+import argparse
+import itertools
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import ray
+import ray.train.torch
+import tiny_lm
+import torch
+import torch.distributed as dist
+from corpus import read_documents, stdlib_functions
+from launch import fit
+from local_ray import local_ray
+from ray.util.queue import Queue
+from torch.nn.functional import cross_entropy
+
+from ray_equal_split import EqualSplitConfig, estimate, pack
+from ray_equal_split.torch import PackedCollator, scored_tokens
+
+ray.cloudpickle.register_pickle_by_value(tiny_lm)  # Other machines do not have this folder.
+
+Batch = dict[str, torch.Tensor]
+
+
+def backward(model: torch.nn.Module, batch: Batch) -> float:
+    """Take the gradient of the mean loss over the scored tokens of all ranks. Returns that loss."""
+    logits = model(batch["input_ids"], batch.get("position_ids"))
+    loss = cross_entropy(
+        logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten(), reduction="sum"
+    )
+    totals = torch.stack([loss.detach(), scored_tokens(batch)])
+    dist.all_reduce(totals)
+    tokens = totals[1].clamp(min=1)
+    # A mean on each rank would favour the tokens of emptier batches. DDP divides by the world size.
+    (loss * dist.get_world_size() / tokens).backward()
+    return float(totals[0] / tokens)
+
+
+def run_epoch(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, batches: Iterable[Batch]
+) -> list[dict[str, Any]]:
+    """Train on `batches`. Returns what each rank did."""
+    losses, rows, tokens, busy = [], 0, 0, 0.0
+    began = time.perf_counter()
+    for batch in batches:
+        arrived = time.perf_counter()
+        losses.append(backward(model, batch))
+        optimizer.step()
+        optimizer.zero_grad()
+        rows += len(batch["input_ids"])
+        tokens += int(scored_tokens(batch))
+        busy += time.perf_counter() - arrived
+    seconds = time.perf_counter() - began
+    mine = {"losses": losses, "rows": rows, "tokens": tokens, "seconds": seconds}
+    ranks: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(ranks, mine | {"waited": seconds - busy})
+    return ranks
+
+
+def make_model(vocab_size: int, max_length: int) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
+    torch.manual_seed(0)
+    model = ray.train.torch.prepare_model(tiny_lm.TinyLM(vocab_size, max_length))
+    return model, torch.optim.AdamW(model.parameters(), lr=3e-3)
+
+
+def train(config: dict[str, Any]) -> None:
+    """Runs on each worker."""
+    model, optimizer = make_model(config["vocab_size"], config["max_length"])
+    split = ray.train.get_dataset_shard("train")
+    for epoch in range(config["epochs"]):
+        batches = split.iter_torch_batches(
+            batch_size=config["batch_size"], collate_fn=PackedCollator()
+        )
+        ranks = run_epoch(model, optimizer, batches)
+        if dist.get_rank() == 0:
+            config["messages"].put(describe_epoch(epoch, ranks))
+
+
+def describe_packing(ds: ray.data.Dataset, max_length: int) -> str:
+    plan = estimate(ds, max_length, overlong="split")
+    unpacked = 1 - plan.tokens / (plan.sequences * max_length)
+    return (
+        f"{ds.count():,} documents ({plan.empty:,} empty, {plan.overlong:,} cut in pieces), "
+        f"{plan.tokens:,} tokens, rows of {max_length:,}\n"
+        f"without packing: {plan.sequences:,} rows, {unpacked:.1%} padding\n"
+        f"with packing:    {plan.packs:,} rows, {1 - plan.efficiency:.1%} padding"
+    )
+
+
+def describe_epoch(epoch: int, ranks: list[dict[str, Any]]) -> str:
+    losses = ranks[0]["losses"]
+    speed = sum(rank["tokens"] for rank in ranks) / max(rank["seconds"] for rank in ranks)
+    lines = [
+        f"epoch {epoch}: mean loss {sum(losses) / len(losses):.3f} "
+        f"(first step {losses[0]:.3f}, last {losses[-1]:.3f}), {speed:,.0f} tokens/s"
+    ]
+    lines += [
+        f"  rank {number}: {rank['rows']:,} rows, {len(rank['losses']):,} steps, "
+        f"waited {rank['waited']:.1f} s for data"
+        for number, rank in enumerate(ranks)
+    ]
+    return "\n".join(lines)
+
+
+def print_all(messages: Queue) -> None:
+    for message in iter(messages.get, None):
+        print(message, flush=True)
+
+
+def load_sequences(args: argparse.Namespace) -> tuple[list[list[int]], int]:
+    """The token ids of each document, and the size of the vocabulary."""
+    if args.data:
+        documents = itertools.islice(read_documents(args.data, args.column), args.documents)
+    else:
+        documents = itertools.islice(stdlib_functions(), args.documents or 600)
+    encode: Callable[[str], Iterable[int]] = str.encode
+    if args.tokenizer:
+        encode = load_tokenizer(args.tokenizer)
+    sequences = [list(encode(doc)) if isinstance(doc, str) else doc for doc in documents]
+    if not any(sequences):
+        raise ValueError(f"found no tokens in {args.data}")
+    return sequences, 1 + max(itertools.chain.from_iterable(sequences))
+
+
+def load_tokenizer(name: str) -> Callable[[str], list[int]]:
+    try:
+        from transformers import AutoTokenizer
+
+        tokenizer: Any = AutoTokenizer.from_pretrained(name)
+    except (ImportError, OSError, ValueError) as error:
+        raise ValueError(f"cannot load the tokenizer {name!r}: {error}") from error
+    return lambda text: tokenizer.encode(text, verbose=False) if text else []
+
+
+def parse_args() -> argparse.Namespace:
+    def count(text: str) -> int:
+        if int(text) < 1:
+            raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+        return int(text)
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--data", type=Path, help="a JSON Lines or Parquet file, or a folder of them")
+    add("--column", help="of text or token ids (default: text, or else input_ids)")
+    add("--tokenizer", help="a Hugging Face name or folder (default: UTF-8 bytes)")
+    add("--address", help="of a running Ray cluster (default: start one on this machine)")
+    add("--documents", type=count, help="read at most this many (default: 600, or all of --data)")
+    add("--workers", type=count, default=2, help="default: %(default)s")
+    add("--epochs", type=count, default=2, help="default: %(default)s")
+    add("--max-length", type=count, default=512, help="tokens in a pack (default: %(default)s)")
+    add("--batch-size", type=count, default=4, help="packs a rank and step (default: %(default)s)")
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse_args()
+    try:
+        sequences, vocab_size = load_sequences(args)
+    except ValueError as error:
+        sys.exit(f"error: {' '.join(str(error).split())}")
+
+    with local_ray(args.address, log_to_driver=False):
+        ds = ray.data.from_arrow(pa.table({"input_ids": sequences}))
+        print(describe_packing(ds, args.max_length), flush=True)
+        messages = Queue(actor_options={"num_cpus": 0})
+        printer = threading.Thread(target=print_all, args=(messages,), daemon=True)
+        printer.start()
+        try:
+            fit(
+                train,
+                args.workers,
+                train_loop_config=vars(args) | {"vocab_size": vocab_size, "messages": messages},
+                datasets={"train": pack(ds, args.max_length, overlong="split")},
+                # Repeats fill up the last step, so no pack is dropped. The collator scores none.
+                dataset_config=EqualSplitConfig(
+                    multiple_of=args.batch_size, remainder="pad", padding_column="repeat"
+                ),
+            )
+        finally:
+            messages.put(None)
+            printer.join()
+
+
+if __name__ == "__main__":
+    main()

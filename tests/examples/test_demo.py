@@ -1,0 +1,116 @@
+import gzip
+import json
+import re
+import sys
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import ray
+import torch
+import torch.distributed as dist
+import train_packed
+from launch import fit
+from tiny_lm import TinyLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.nn.functional import cross_entropy
+from train_packed import backward, make_model
+from transformers import PreTrainedTokenizerFast
+
+from ray_equal_split import Packer
+from ray_equal_split.torch import PackedCollator
+
+ray.cloudpickle.register_pickle_by_value(train_packed)
+
+
+def test_the_demo_trains_and_is_brief(run_example):
+    output = run_example("train_packed.py", "--documents", "100", "--max-length", "256")
+    unpacked, packed = map(float, re.findall(r"([\d.]+)% padding", output))
+    assert packed < unpacked / 3
+    ranks = re.findall(r"rank \d: (\d+ rows, \d+ steps)", output)
+    assert len(ranks) == 4 and len(set(ranks)) == 1
+    first, second = map(float, re.findall(r"mean loss ([\d.]+)", output))
+    assert second < first and "tokens/s" in output
+    assert len(output.splitlines()) < 20
+
+
+def test_two_ranks_give_the_gradient_of_one(cluster):
+    sequences = [torch.randint(50, (n,), generator=torch.manual_seed(n)) for n in (9, 4, 3, 2)]
+    table = pa.table({"input_ids": [ids.tolist() for ids in sequences]})
+    packs = Packer(16, shuffle=False)(table)
+    assert packs["seq_lengths"].to_pylist() == [[9, 4, 3], [2]]  # 13 scored tokens against 1
+
+    def gradient():
+        model, _ = make_model(50, 16)
+        loss = backward(model, PackedCollator()(packs.slice(dist.get_rank(), 1)))
+        return loss, torch.cat([weight.grad.flatten() for weight in model.parameters()]).tolist()
+
+    loss, found = fit(gradient, 2)
+    torch.manual_seed(0)
+    model = TinyLM(50, 16)
+    logits = torch.cat([model(ids[None])[0, :-1] for ids in sequences])
+    expected = cross_entropy(logits, torch.cat([ids[1:] for ids in sequences]))
+    expected.backward()
+    assert loss == pytest.approx(expected.item(), abs=1e-5)
+    gradients = torch.cat([weight.grad.flatten() for weight in model.parameters()])
+    torch.testing.assert_close(torch.tensor(found), gradients)
+
+
+@pytest.fixture
+def command_line(monkeypatch):
+    return lambda *args: monkeypatch.setattr(sys, "argv", ["demo", *map(str, args)])
+
+
+@pytest.fixture
+def load(command_line):
+    def load(*args):
+        command_line(*args)
+        return train_packed.load_sequences(train_packed.parse_args())
+
+    return load
+
+
+def test_data_in_each_format(load, tmp_path):
+    lines = b'\xef\xbb\xbf{"text": "ab"}\r\n\r\n{"text": null}\r\n{"text": "\xc3\xa9"}'
+    (tmp_path / "a.jsonl").write_bytes(lines)
+    (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress(lines))
+    pq.write_table(pa.table({"text": ["ab", None, "é"]}), tmp_path / "c.parquet")
+    expected = [[97, 98], [], [195, 169]]
+    for file in tmp_path.iterdir():
+        assert load("--data", file) == (expected, 196)
+    assert load("--data", tmp_path, "--documents", 7)[0] == (expected * 3)[:7]
+
+
+def test_token_ids_and_a_named_column(load, tmp_path):
+    (file := tmp_path / "a.jsonl").write_text(json.dumps({"input_ids": [7, 900], "body": "a"}))
+    assert load("--data", file) == ([[7, 900]], 901)
+    assert load("--data", file, "--column", "body")[0] == [[97]]
+
+
+def test_a_tokenizer(load, tmp_path):
+    words = Tokenizer(models.WordLevel({"?": 0, "to": 1, "be": 2}, unk_token="?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "words")
+    (file := tmp_path / "a.jsonl").write_text('{"text": "to be or"}')
+    assert load("--data", file, "--tokenizer", tmp_path / "words") == ([[1, 2, 0]], 3)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "no such file"),
+        (b"", "found no tokens"),
+        (b'{"text": "a"}\n\n{"text": ', "row 3: not JSON Lines"),
+        (b'[{"text": "a"}]', "row 1: not JSON Lines"),
+        (b'null\n{"text": "a"}', "row 1: not JSON Lines"),
+        (b'{"body": "a"}', r"no column 'text', only \['body'\]"),
+        (b'{"text": 5}', "holds 5, neither text nor token ids"),
+        (b'{"text": "\xe9"}', "UTF-8"),
+    ],
+)
+def test_bad_data_is_one_line_before_ray_starts(command_line, tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "a.jsonl").write_bytes(content)
+    command_line("--data", tmp_path / "a.jsonl")
+    with pytest.raises(SystemExit, match=f"^error: .*{message}.*$"):
+        train_packed.main()
