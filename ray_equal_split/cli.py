@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import os
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ValueError as error:
         print("ray-equal-split: error:", *str(error).split(), file=sys.stderr)
         return 1
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         return 130
     return 0
@@ -86,7 +89,7 @@ def _plan(args: argparse.Namespace) -> None:
         "histogram": _histogram(lengths),
         "layouts": _layouts(lengths, estimates, options, job),
     }
-    print(json.dumps(report, indent=2) if args.json else _text(report, chosen, options))
+    print(json.dumps(report, indent=2) if args.json else _text(report, chosen, options), flush=True)
 
 
 def _fill(kind: Any, values: dict[str, Any]) -> Any:

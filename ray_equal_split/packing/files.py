@@ -26,9 +26,11 @@ def find_files(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     for path in paths:
         if not path.exists():
             raise ValueError(f"{path}: no such file or folder")
-        if not path.is_dir():
+        if path.is_file():
             found.append(path)
             continue
+        if not path.is_dir():
+            raise ValueError(f"{path}: a pipe or device cannot be read; save the data to a file")
         visible = [
             file
             for file in sorted(path.rglob("*"), key=str)

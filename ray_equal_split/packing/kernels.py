@@ -99,7 +99,7 @@ def fill_packs(
                     pattern[end] = via[total]
                     total -= sizes[via[total]]
                     end += 1
-                while size < end <= max_sequences:
+                while size < end <= max_sequences:  # A solution with too many is left unused.
                     left[pattern[size]] -= 1
                     room -= sizes[pattern[size]]
                     size += 1
