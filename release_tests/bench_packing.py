@@ -6,8 +6,9 @@ Everything runs in this process, pinned to one core where the system allows it. 
 median of several runs after a warm-up.
 
 - `plan_packs` takes an array. lightbinpack takes a list, made beforehand, and its time is that of
-  the fastest of its serial modes on that input, even where that mode packs worse. Much of it goes
-  to Python's garbage collector, for the lists that it returns, so it is also timed with that off.
+  the fastest of its serial modes on that input. One of them is `nf`, next fit, which does not sort
+  and needs more packs. Much of lightbinpack's time goes to Python's garbage collector, for the
+  lists that it returns, so it is also timed with that off.
 - `Packer` and TRL's `pack_dataset` take the same int32 tokens in memory, with default options. The
   plain copy is NumPy's, of the same tokens into a new array.
 - The bound on packs is the tokens over `max_length`, rounded up.
@@ -66,23 +67,25 @@ def ms(time_s: float) -> str:
 def plan_speed(folder: Path | None) -> Table:
     import lightbinpack
 
-    def fastest(lengths: list[int], max_length: int) -> tuple[float, str]:
-        return min(
-            (seconds(partial(getattr(lightbinpack, mode), lengths, max_length), 3), mode)
+    def time_modes(lengths: list[int], max_length: int) -> dict[str, float]:
+        return {
+            mode: seconds(partial(getattr(lightbinpack, mode), lengths, max_length), 3)
             for mode in ("nf", "ffd", "bfd", "obfd")
-        )
+        }
 
     header = ["lengths", "into", "`plan_packs`", "lightbinpack's fastest mode", "speed-up"]
-    table = Table("plan-speed", [*header, "with no garbage collector"], [])
+    table = Table("plan-speed", [*header, "leaving out `nf`", "with no garbage collector"], [])
     for name, max_length, count, _ in SPEED:
         lengths = load(name, folder, count)
         ours = seconds(partial(plan_packs, lengths, max_length), 21)
-        theirs, mode = fastest(lengths.tolist(), max_length)
+        times = time_modes(lengths.tolist(), max_length)
+        mode, theirs = min(times.items(), key=lambda item: item[1])
+        decreasing = min(time_s for other, time_s in times.items() if other != "nf")
         gc.disable()
-        uncollected, _ = fastest(lengths.tolist(), max_length)
+        uncollected = min(time_modes(lengths.tolist(), max_length).values())
         gc.enable()
         what = [f"{count:,} {label(name, folder)}", f"{max_length:,}"]
-        ratios = [f"{time_s / ours:.1f} x" for time_s in (theirs, uncollected)]
+        ratios = [f"{time_s / ours:.1f} x" for time_s in (theirs, decreasing, uncollected)]
         table.rows.append([*what, ms(ours), f"{ms(theirs)} (`{mode}`)", *ratios])
         table.ratios[f"plan {name}"] = theirs / ours
     return table
