@@ -13,7 +13,7 @@ from typing import Any
 import ray
 from ray.data import DataContext
 
-from . import _ray
+from .. import _ray
 from .counts import Counts
 from .options import PackOptions
 
@@ -36,7 +36,7 @@ class Tally(_ray.ExecutionCallback):
     def add(self, counts: Counts) -> None:
         """Called in a task."""
         if execution := _ray.task_tag(self.stage):
-            _ray.add_key(f"{execution}/{_unique()}/{json.dumps(counts)}")
+            _ray.write_note(f"{execution}/{_unique()}/{json.dumps(counts)}")
         else:  # `a.union(packs)` runs under the context of `a`, where nobody would collect.
             counts.log(self.options)
 

@@ -19,7 +19,7 @@ from .source import Source
 
 T = TypeVar("T")
 
-_NOTE = b"ray_equal_split/call_for_room"
+_NOTE = "call for room"
 _PATIENCE_S = 2.0
 _CALL_S, _LISTEN_S = 0.5, 1.0  # Calls come faster than looks, so every look sees a new one.
 _POLL_S = 0.05
