@@ -76,7 +76,7 @@ class SplitRows(IterableDataset[Any]):
     split: SplitIterator
     batching: Batching = Batching()  # noqa: RUF009 (frozen)
     device: torch.device | None = None
-    under_lightning: bool = False
+    read_ahead: bool = False
 
     def __len__(self) -> int:
         if (rows := self.split.num_rows()) is None:
@@ -92,11 +92,16 @@ class SplitRows(IterableDataset[Any]):
             "shard or skip its rows a second time; iterate over the data_loader() itself"
         )
 
-    def follow_lightning(self, epoch: int) -> None:
-        # Lightning stops at a loader's length, so its end-of-epoch state lies inside that epoch.
-        # Without a length it has read ahead by now, and the split's own count is right.
-        self.under_lightning = True
-        if self.split.num_rows() is not None:
+    def follow_sampler(self, epoch: int) -> None:
+        """Stands in for `sampler.set_epoch`, which Lightning calls before each epoch.
+
+        Lightning stops at a loader's length, so its end-of-epoch state lies inside that epoch, and
+        a resume has to be moved on. Without a length, it has begun the epoch before it names it.
+        """
+        reading = self.split._reading
+        if reading and reading.open and self.split.num_rows() is None:
+            self.read_ahead = True
+        else:
             self.split.set_epoch(epoch)
 
 
@@ -145,13 +150,12 @@ class ResumableSplitLoader(SplitLoader):
 
     def __init__(self, dataset: SplitRows, *args: Any, **kwargs: Any) -> None:
         super().__init__(dataset, *args, **kwargs)
-        self.sampler.set_epoch = dataset.follow_lightning  # type: ignore[attr-defined]
+        self.sampler.set_epoch = dataset.follow_sampler  # type: ignore[attr-defined]
 
     def state_dict(self) -> dict[str, Any]:
         """The split's state. It counts the batches that the loop has received, and no others."""
-        split = self.dataset.split
-        state = split.state_dict()
-        if self.dataset.under_lightning and state["rows"] and split.num_rows() is None:
+        state = self.dataset.split.state_dict()
+        if self.dataset.read_ahead and state["rows"]:
             warnings.warn(
                 "Lightning reads one batch ahead of a loader with no length, so a resume from this "
                 "mid-epoch checkpoint would skip that batch; pass rows_per_split=",

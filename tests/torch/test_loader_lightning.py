@@ -82,3 +82,13 @@ def test_a_mid_epoch_checkpoint_without_a_length_warns(tmp_path):
 
 def test_predict(tmp_path):
     assert trainer_of(tmp_path).predict(Recorder(), loader_of()) == EPOCH
+
+
+def test_a_shuffle_buffer_allows_checkpoints_between_epochs(tmp_path):
+    (split,) = streaming_split(ray.data.range(6), 1, deterministic=True)
+    shuffle = {"local_shuffle_buffer_size": 4, "local_shuffle_seed": 0}
+    loader = data_loader(split, 4, **shuffle)
+    whole = fit(tmp_path, loader).trained
+    assert split.summary().epoch == 1
+    resumed = fit(tmp_path / "again", loader, checkpoint=tmp_path / f"step={len(loader)}.ckpt")
+    assert resumed.trained == whole[len(loader) :]
