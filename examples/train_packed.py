@@ -100,10 +100,8 @@ def describe_packing(ds: ray.data.Dataset, max_length: int) -> str:
 def describe_epoch(epoch: int, ranks: list[dict[str, Any]]) -> str:
     losses = ranks[0]["losses"]
     speed = sum(rank["tokens"] for rank in ranks) / max(rank["seconds"] for rank in ranks)
-    lines = [
-        f"epoch {epoch}: mean loss {sum(losses) / len(losses):.3f} "
-        f"(first step {losses[0]:.3f}, last {losses[-1]:.3f}), {speed:,.0f} tokens/s"
-    ]
+    lines = [] if epoch else [f"loss before training: {losses[0]:.3f}"]
+    lines.append(f"epoch {epoch}: mean loss {sum(losses) / len(losses):.3f}, {speed:,.0f} tokens/s")
     lines += [
         f"  rank {number}: {rank['rows']:,} rows, {len(rank['losses']):,} steps, "
         f"waited {rank['waited']:.1f} s for data"
