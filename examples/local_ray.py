@@ -5,7 +5,9 @@ statistics off, unless `~/ray_bootstrap_config.yaml` exists. So its processes ge
 holds this file. The examples, tests and benchmarks all start Ray through this module.
 """
 
+import atexit
 import contextlib
+import functools
 import logging
 import os
 import site
@@ -18,24 +20,31 @@ from typing import Any
 from unittest import mock
 
 
+@functools.cache
+def _home() -> tempfile.TemporaryDirectory[str]:
+    """One for the whole process: Ray keeps a token there, and reads it only once."""
+    home = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    atexit.register(home.cleanup)
+    Path(home.name, "ray_bootstrap_config.yaml").write_text("{}\n")
+    return home
+
+
 @contextlib.contextmanager
 def no_cloud_probe() -> Iterator[None]:
     """A cluster started inside this block does not probe, and reports no usage."""
-    cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        environment = {
-            "HOME": home,
-            "USERPROFILE": home,
-            "XDG_CACHE_HOME": cache,  # Downloaded models and user-level packages stay in reach.
-            "PYTHONUSERBASE": site.getuserbase(),
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Nodes use the loopback address.
-        }
-        if sys.platform != "win32":
-            environment["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # Loopback.
-        with mock.patch.dict(os.environ, environment):
-            yield
+    environment = {
+        "HOME": _home().name,
+        "USERPROFILE": _home().name,
+        # Downloaded models and user-level packages stay in reach.
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Nodes use the loopback address.
+    }
+    if sys.platform != "win32":
+        environment["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # Loopback.
+    with mock.patch.dict(os.environ, environment):
+        yield
 
 
 @contextlib.contextmanager
@@ -53,6 +62,7 @@ def local_ray(address: str | None = None, **init_options: Any) -> Iterator[None]
         context.enable_progress_bars = False
         context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.WARNING)
+        logging.getLogger("ray.data._internal.progress").setLevel(logging.ERROR)
         try:
             yield
         finally:

@@ -73,6 +73,7 @@ class EqualSplitConfig(DataConfig):
                     locality_hints=worker_node_ids if self._local else None,
                     **self._per_dataset.get(name, self._options),
                 )
+                _ray.end_with_workers(splits[0]._link.coordinator)
                 for worker, split in zip(workers, splits, strict=True):
                     worker[name] = split
         return workers

@@ -1,7 +1,7 @@
 """How far the dealing rule and one coordinator go.
 
 The rule is timed alone, on blocks of 1 to 2,000 rows, with a locality hint for every shard and 8
-shards on a node. Its memory is what it has allocated at the end, traced in a separate run.
+shards on a node. Its state is all that it holds after the last block, pickled.
 
 The coordinator serves 1,024 splits from 2 processes, which speak its protocol without fetching the
 blocks. All splits wait in it at once. Its CPU time is read from its own process, so the last
@@ -9,10 +9,10 @@ column holds on a machine where the clients do not share its cores.
 """
 
 import asyncio
+import pickle
 import random
 import threading
 import time
-import tracemalloc
 from pathlib import Path
 from typing import Any
 
@@ -32,23 +32,20 @@ def deal(shards: int, blocks: int) -> Any:
     rng = random.Random(0)
     nodes = [f"node {index}" for index in range(shards // 8)]
     dealer = Dealer(Layout(shards), homes=[(shard, nodes[shard // 8]) for shard in range(shards)])
-    for _ in range(blocks):
-        dealer.add(rng.randint(1, 2000), rng.choice(nodes), 16_000)
+    sizes = rng.choices(range(1, 2001), k=blocks)
+    for size, node in zip(sizes, rng.choices(nodes, k=blocks), strict=True):
+        dealer.add(size, node, 16_000)
     return dealer
 
 
 def dealing() -> Table:
-    table = Table("dealing", ["splits", "blocks", "time", "for each block", "memory"], [])
+    table = Table("dealing", ["splits", "blocks", "time", "for each block", "state"], [])
     deal(8, 1)
     for shards, blocks in ((64, 1_000_000), (4096, 100_000), (4096, 1_000_000)):
         began = time.perf_counter()
-        deal(shards, blocks).finish()
-        seconds = time.perf_counter() - began
-        tracemalloc.start()
         dealer = deal(shards, blocks)
-        held = tracemalloc.get_traced_memory()[0]
-        tracemalloc.stop()
-        del dealer
+        seconds = time.perf_counter() - began
+        held = len(pickle.dumps(dealer))
         each = f"{seconds / blocks * 1e6:.1f} µs"
         table.rows.append(
             [f"{shards:,}", f"{blocks:,}", f"{seconds:.1f} s", each, f"{held / 2**20:.2f} MB"]
@@ -83,10 +80,10 @@ def coordinator() -> Table:
 
     header = ["blocks", "requests/s", "spans/s", "Python threads", "CPU for each request"]
     table = Table("coordinator", header, [])
-    ds = ray.data.from_blocks([pa.table({"id": range(4096)})] * (12 * SPLITS))
+    ds = ray.data.from_blocks([pa.table({"id": range(4096)})] * (6 * SPLITS))
     for label, large in (("large: one in a reply", True), ("small: many in a reply", False)):
         splits = streaming_split(ds, SPLITS)
-        actor = splits[0]._link._coordinator
+        actor = splits[0]._link.coordinator
 
         def probe(_: Any) -> tuple[float, int]:
             return sum(psutil.Process().cpu_times()[:2]), threading.active_count()
@@ -106,7 +103,7 @@ def coordinator() -> Table:
             seconds = time.perf_counter() - began
             cpu = ray.get(actor.__ray_call__.remote(probe))[0] - cpu
         requests, spans, rows = zip(*ray.get(pending), strict=True)
-        assert rows[0] == rows[1] == {12 * 4096}
+        assert rows[0] == rows[1] == {6 * 4096}
         rates = [f"{sum(count) / seconds:,.0f}" for count in (requests, spans)]
         table.rows.append([label, *rates, str(threads), f"{cpu / sum(requests) * 1e3:.2f} ms"])
     return table

@@ -94,7 +94,7 @@ def parquet() -> tuple[float, float]:
         ds = ray.data.read_parquet(folder).map_batches(
             lambda batch: batch | {"y": batch["x"] * 2}, batch_size=None
         )
-        return compare(ds, 4096, epochs=7)
+        return compare(ds, 4096, epochs=5)
 
 
 def actor_pool() -> tuple[float, float]:

@@ -70,7 +70,7 @@ def settled(measure, seconds=3):
 
 
 def coordinator_of(split):
-    return split._link._coordinator
+    return split._link.coordinator
 
 
 def in_coordinator(split, function):

@@ -38,10 +38,9 @@ def test_every_public_name_resolves():
 
 def test_docstring_examples_run(cluster):
     found = pkgutil.walk_packages(ray_equal_split.__path__, "ray_equal_split.")
-    results = [
-        doctest.testmod(importlib.import_module(module.name), extraglobs={"ray": ray})
-        for module in found
-    ]
+    names = {"ray": ray, "streaming_split": ray_equal_split.streaming_split}
+    modules = (importlib.import_module(module.name) for module in found)
+    results = [doctest.testmod(module, extraglobs=names) for module in modules]
     assert sum(result.failed for result in results) == 0
     assert sum(result.attempted for result in results) > 10
 

@@ -14,7 +14,7 @@ from .execution import Execution, allow_blocking_calls, check_fit
 from .fit import internals
 from .notes import read_note, take_keys, write_note
 from .tasks import tag_tasks, task_tag
-from .train import configure_unsplit, dataset_of, trainer_datasets
+from .train import configure_unsplit, dataset_of, end_with_workers, trainer_datasets
 
 with internals():
     from ray.data._internal.execution.execution_callback import ExecutionCallback
@@ -31,6 +31,7 @@ __all__ = [
     "concat",
     "configure_unsplit",
     "dataset_of",
+    "end_with_workers",
     "hand_over",
     "known_rows",
     "materialized",

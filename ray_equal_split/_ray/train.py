@@ -22,10 +22,21 @@ def dataset_of(iterator: Any) -> Dataset:
     return iterator._base_dataset
 
 
+def _manager() -> Any:
+    """The object of Train's dataset manager, if this process is that actor."""
+    worker = ray._private.worker.global_worker
+    actor = worker.actors.get(worker.actor_id) if worker.connected else None
+    return actor if type(actor).__name__ == "DatasetManager" else None
+
+
 def trainer_datasets() -> list[str] | None:
     """All of the trainer's dataset names. Its manager calls `configure` with one at a time."""
-    worker = ray._private.worker.global_worker
-    manager = worker.actors.get(worker.actor_id) if worker.connected else None
-    if type(manager).__name__ != "DatasetManager":
-        return None
-    return list(getattr(manager, "_datasets", ())) or None
+    return list(getattr(_manager(), "_datasets", ())) or None
+
+
+def end_with_workers(coordinator: Any) -> None:
+    """Have Train call `shutdown_executor` on it when the workers stop.
+
+    Ownership is not enough: after `fit()`, the driver's signal handler keeps Train's actors alive.
+    """
+    getattr(_manager(), "_coordinator_actors", []).append(coordinator)

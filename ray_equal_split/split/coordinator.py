@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import replace
 from typing import Any
 
+import ray
 from ray.data import DataContext, Dataset
 
 from .. import _ray
@@ -34,6 +35,16 @@ class Coordinator:
     def __ray_shutdown__(self) -> None:
         for execution in list(self._source.running):
             execution.stop()
+
+    async def shutdown_executor(self) -> None:
+        """Ray Train calls this when its workers have stopped. It expects an answer."""
+        actor = ray.get_runtime_context().current_actor
+
+        def end() -> None:
+            self.__ray_shutdown__()
+            ray.kill(actor)
+
+        asyncio.get_running_loop().call_later(0.5, in_thread, end)
 
     # Reading an epoch: claim, take until the last reply, then finish or leave.
 

@@ -58,9 +58,9 @@ class Dealer:
         self._frontier = start.frontier  # No row from here on has been dealt.
         self._blocks = 0
         self._tail: deque[int] = deque()  # Where the last blocks start: padding repeats their rows.
-        self._hands: list[deque[range]] = [deque() for _ in range(layout.shards)]
+        self._hands: list[list[range]] = [[] for _ in range(layout.shards)]
         self._loads = [self.level] * layout.shards
-        self._total = sum(self._loads)
+        self._total, self._lowest = sum(self._loads), self.level
         self._heaps: dict[str | None, list[tuple[int, int]]] = defaultdict(list)
         for shard, node in sorted(set(homes)):
             self._heaps[node].append((0, shard))
@@ -73,6 +73,7 @@ class Dealer:
             for shard, hand in enumerate(start.pending):
                 for rows in hand:
                     self._give(shard, rows)
+            self._lowest = min(self._loads)
         else:
             for rows in sorted((r for hand in start.pending for r in hand), key=lambda r: r.start):
                 self._deal(rows)
@@ -98,10 +99,10 @@ class Dealer:
         if rows := range(self._frontier, self.seen)[: self._room()]:
             self._frontier = rows.stop
             if self._ledger:
-                self._ledger.block(self._lowest(), rows.stop)
+                self._ledger.block(self._lowest, rows.stop)
             self._deal(rows, node, slack)
 
-        level = self._lowest() // self.layout.multiple_of * self.layout.multiple_of
+        level = self._lowest // self.layout.multiple_of * self.layout.multiple_of
         level = level if self.limit is None else min(level, self.limit)
         # A release visits every shard, so it waits until it is worth half an average block each.
         eager = self.layout.interleave or self.level < self._first_level + self._opening
@@ -116,7 +117,7 @@ class Dealer:
 
     def finish(self) -> list[Deal]:
         """Even out the hands, then drop or pad the remainder, and release everything."""
-        shards, lowest = self.layout.shards, self._lowest()
+        shards = self.layout.shards
         quota = self.layout.share(self._total) if self.limit is None else self.limit
         real = min(self._total, shards * quota)
         if self.seen < self.start.frontier:
@@ -128,14 +129,14 @@ class Dealer:
             raise too_short(self.layout, self.seen)
 
         targets = [real // shards + (shard < real % shards) for shard in range(shards)]
-        spare: deque[range] = deque()
+        spare: list[range] = []
         for shard, hand in enumerate(self._hands):
-            self._hands[shard] = deque(pop_rows(hand, targets[shard] - self.level))
+            self._hands[shard] = pop_rows(hand, targets[shard] - self.level)
             spare += hand
         for hand, load, target in zip(self._hands, self._loads, targets, strict=True):
             hand += pop_rows(spare, target - load)
         if self._ledger:
-            self._ledger.close(lowest, self.level, self._hands, spare)
+            self._ledger.close(self._lowest, self.level, self._hands, spare)
 
         deals: list[Deal] = []
         for shard, hand in enumerate(self._hands):
@@ -159,7 +160,7 @@ class Dealer:
         return None if self.limit is None else max(0, self.layout.shards * self.limit - self._total)
 
     def _deal(self, rows: range, node: str | None = None, slack: float = 0) -> None:
-        shards, lowest = self.layout.shards, self._lowest()
+        shards, lowest = self.layout.shards, self._lowest
         if self.layout.interleave:
             for first in range(min(shards, len(rows))):
                 self._give((rows[first] - self.earlier) % shards, rows[first::shards])
@@ -172,6 +173,7 @@ class Dealer:
         else:
             shard = self._lightest(node if node in self._heaps else None)
             self._give(shard if self._loads[shard] - lowest <= slack else self._lightest(), rows)
+        self._lowest = self._loads[self._lightest()]
 
     def _give(self, shard: int, rows: range) -> None:
         if self._ledger:
@@ -186,9 +188,6 @@ class Dealer:
         while heap[0][0] != self._loads[shard := heap[0][1]]:
             heapq.heapreplace(heap, (self._loads[shard], shard))
         return shard
-
-    def _lowest(self) -> int:
-        return self._loads[self._lightest()]
 
     def _padding(self, shard: int, load: int, quota: int) -> Iterator[Deal]:
         """Each slot repeats a row chosen by the slot alone, so a resumed epoch picks the same."""

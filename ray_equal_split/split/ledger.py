@@ -6,7 +6,6 @@ is why a position is small, and why it does not depend on how far the dealer has
 """
 
 from bisect import bisect_left, bisect_right
-from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
@@ -61,6 +60,6 @@ def _unread(gifts: list[tuple[int, range]], level: int, frontier: int) -> tuple[
 
 
 def _rest(hand: Iterable[range], consumed: int) -> tuple[range, ...]:
-    rest = deque(hand)
+    rest = list(hand)
     pop_rows(rest, consumed)
     return tuple(rest)

@@ -24,13 +24,13 @@ NOT_FOR_WORKERS = (
 class Link:
     def __init__(self, coordinator: Any, split: int, options: SplitOptions) -> None:
         self.split, self.options = split, options
-        self._coordinator = coordinator
+        self.coordinator = coordinator
         self._pid = os.getpid()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if get_spawning_popen():
             raise SplitError(NOT_FOR_WORKERS)
-        return Link, (self._coordinator, self.split, self.options)
+        return Link, (self.coordinator, self.split, self.options)
 
     @property
     def forked(self) -> bool:
@@ -40,7 +40,7 @@ class Link:
     def send(self, method: str, *args: Any) -> Any:
         if self.forked:
             raise SplitError(NOT_FOR_WORKERS)
-        return getattr(self._coordinator, method).remote(*args)
+        return getattr(self.coordinator, method).remote(*args)
 
     def call(self, method: str, *args: Any) -> Any:
         return self._get(self.send(method, *args))

@@ -1,6 +1,5 @@
 """A place inside an epoch, in terms of rows of the stream and never of blocks."""
 
-from collections import deque
 from dataclasses import dataclass
 
 from .options import Layout
@@ -21,13 +20,17 @@ class Position:
         return self.frontier - sum(len(rows) for hand in self.pending for rows in hand)
 
 
-def pop_rows(hand: deque[range], count: int) -> list[range]:
+def pop_rows(hand: list[range], count: int) -> list[range]:
     """Remove and return the first `count` rows of `hand`, or all if it has fewer."""
-    taken = []
-    while hand and count > 0:
-        rows = hand.popleft()
+    whole = 0
+    for rows in hand:
         if len(rows) > count:
-            hand.appendleft(rows[count:])
-        taken.append(rows[:count])
+            break
         count -= len(rows)
+        whole += 1
+    taken = hand[:whole]
+    del hand[:whole]
+    if hand and count > 0:
+        taken.append(hand[0][:count])
+        hand[0] = hand[0][count:]
     return taken

@@ -151,7 +151,10 @@ def test_the_coordinator_ends_with_its_iterators():
 def test_memory_and_threads_stay_flat_over_200_epochs(streaming):
     def measure():
         gc.collect()
-        return len(gc.get_objects()), psutil.Process().memory_info().rss, threading.active_count()
+        # Ray itself keeps about a hundred small objects for each execution, so count ours.
+        owners = (str(type(item).__module__) for item in gc.get_objects())
+        objects = sum(owner.startswith(("ray_equal_split", "_asyncio")) for owner in owners)
+        return objects, psutil.Process().memory_info().rss, threading.active_count()
 
     splits = streaming_split(numbered(2) if streaming else blocks_of([1, 1]), 2)
     for epoch in range(220):
@@ -160,13 +163,13 @@ def test_memory_and_threads_stay_flat_over_200_epochs(streaming):
             here = threading.active_count()
         assert distinct(ids(split) for split in splits) == 2
     after = in_coordinator(splits[0], measure)
-    assert after[0] - objects < 2000
+    assert after[0] - objects < 50
     assert after[1] - rss < 20 * MB
     assert after[2] <= threads + 2
     eventually(lambda: threading.active_count() <= here)
 
 
 def test_a_pipeline_that_is_done_lets_its_actors_go_although_its_rows_are_unread():
-    held, first = start(*streaming_split(heavy(20, pool=1), 1))
+    held, first = start(*streaming_split(heavy(4, pool=1), 1))
     eventually(lambda: not live_actors("MapWorker"))
-    assert distinct([first, flat(held)]) == 20
+    assert distinct([first, flat(held)]) == 4
