@@ -19,6 +19,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import ray
+
 
 @functools.cache
 def _home() -> tempfile.TemporaryDirectory[str]:
@@ -43,7 +45,9 @@ def no_cloud_probe() -> Iterator[None]:
     }
     if sys.platform != "win32":
         environment["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # Loopback.
-    with mock.patch.dict(os.environ, environment):
+    # This process may have imported Ray already, and read the loopback setting then.
+    loopback = mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+    with mock.patch.dict(os.environ, environment), loopback:
         yield
 
 
@@ -51,8 +55,6 @@ def no_cloud_probe() -> Iterator[None]:
 def local_ray(address: str | None = None, **init_options: Any) -> Iterator[None]:
     """Run a quiet local cluster for this block, or join the one at `address`."""
     with contextlib.nullcontext() if address else no_cloud_probe():
-        import ray
-
         if not address:
             # Each training worker reserves a CPU, and Ray Data needs some of its own.
             init_options.setdefault("num_cpus", max(8, os.cpu_count() or 1))

@@ -1,5 +1,12 @@
 import pytest
-from local_ray import local_ray
+from local_ray import local_ray, no_cloud_probe
+
+
+@pytest.fixture(scope="session", autouse=True)
+def offline():
+    """Ray starts a cluster by itself if a test uses it without `cluster`. That must not probe."""
+    with no_cloud_probe():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Running a dataset from an actor."""
 
+import gc
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -38,6 +39,7 @@ class Execution:
         self._ds, self._epoch, self._ordered = ds, epoch, ordered
         self._executor: Any = None
         self._bundles: Any = None
+        self._final_stats: Any = None
         self._stopped = self._pulling = False
         self._lock = threading.Lock()
         self._on_freed: dict[bytes, Callable[[bytes], None]] = {}
@@ -96,16 +98,16 @@ class Execution:
         The fastest consumer has passed the first `passed` rows. Only laggards hold those, so they
         stop counting against the pipeline's memory budget, or a laggard would slow its peers.
         """
-        if self._stopped:
-            return [], True
+        executor, bundles = self._executor, self._bundles
+        self._check_not_stopped()
         while self._billed and self._billed[0][0] <= passed:
             _, block_id, nbytes = self._billed.popleft()
             self._billed_bytes -= nbytes
             if forget := self._on_freed.get(block_id):
                 forget(block_id)
-        self._executor.set_external_consumer_bytes(self._billed_bytes)
+        executor.set_external_consumer_bytes(self._billed_bytes)
 
-        output = self._executor._output_node[1]
+        output = executor._output_node[1]
         blocks: list[Block] = []
         before = self._billed_bytes
         self._pulling = True
@@ -115,7 +117,7 @@ class Execution:
                 and (len(output.output_queue) or output._finished)
                 and not enough(len(blocks), self._billed_bytes - before)
             ):
-                bundle = self._bundles.get_next()
+                bundle = bundles.get_next()
                 for block in blocks_in(bundle):
                     self.schema = bundle.schema
                     self._rows += block.rows
@@ -123,18 +125,25 @@ class Execution:
                     self._billed_bytes += block.nbytes
                     blocks.append(block)
         except StopIteration:
+            self._check_not_stopped()  # To Ray's iterator, a stop looks like the end.
             return blocks, True
         finally:
             self._pulling = False
-        self._executor.set_external_consumer_bytes(self._billed_bytes)
+        executor.set_external_consumer_bytes(self._billed_bytes)
         return blocks, False
+
+    def _check_not_stopped(self) -> None:
+        if self._stopped:
+            raise RuntimeError("the pipeline was stopped before its end")
 
     def has_run(self) -> bool:
         """Whether all the work is done, although blocks may still wait to be pulled."""
-        return self._executor is not None and not self._executor.is_alive()
+        executor = self._executor
+        return executor is not None and not executor.is_alive()
 
     def _operators(self) -> list[Any]:
-        return [] if self._executor is None or self.has_run() else list(self._executor._topology)
+        executor = self._executor
+        return list(executor._topology) if executor and executor.is_alive() else []
 
     @internals()
     def holds_processors(self) -> bool:
@@ -156,14 +165,21 @@ class Execution:
 
     @internals()
     def stats(self) -> str:
-        return self._executor.get_stats().to_summary().to_string() if self._executor else ""
+        executor = self._executor
+        stats = executor.get_stats() if executor else self._final_stats
+        return stats.to_summary().to_string() if stats else ""
 
     @internals()
     def stop(self) -> None:
         with self._lock:
             self._stopped = True
             if self._executor:
+                cut_short = not self.has_run()
                 self._executor.shutdown(force=True)
+                self._final_stats = self._executor.get_stats()
+                self._executor = self._bundles = None
+                if cut_short:  # Blocks in flight hang on cycles, and an idle actor never collects.
+                    gc.collect()
 
 
 def allow_blocking_calls() -> None:

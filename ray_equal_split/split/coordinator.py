@@ -84,8 +84,7 @@ class Coordinator:
             epoch.number, epoch.taken[split], dealer.dropped + cut_off, dealer.padded, waited_s
         )
         self._schedule.finish(split, epoch)
-        if epoch.claims == len(epoch.readers) + 1:  # The first to finish.
-            self._check_laggards()
+        self._check_laggards()
 
     async def set_epoch(self, split: int, number: int) -> None:
         self._schedule.set_epoch(split, number)

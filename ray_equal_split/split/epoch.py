@@ -34,9 +34,7 @@ class Epoch:
         self.readers: set[int] = set()  # Members that have begun.
         self.claims = 0
         self.only_reader: int | None = None  # The one split that has begun, until it finishes.
-        self.staggered = (
-            False  # Some split's turn was over before it could train beside the others.
-        )
+        self.staggered = False  # Some split left it without having trained beside the others.
         self.seed = number if options.deterministic else secrets.randbits(63)
         self.taken = dict.fromkeys(self.members, 0)
 
@@ -100,6 +98,7 @@ class Epoch:
             self._end()
             if self._pump:
                 self._pump.cancel()
+                self._pump = None  # Its traceback would keep this epoch, and so blocks, alive.
 
     async def state(self, rows: int) -> State:
         position = self._ledger.position(rows)

@@ -174,7 +174,7 @@ class SplitIterator(DataIterator):
         if self._reading and self._reading.open:
             return self._reading.state().to_dict()
         state: State = self._link.call("state_between", self._link.split)
-        if self._reading and not self._reading.read_all:
+        if self._reading and not self._reading.read_all and state.epoch > self._reading.epoch:
             warn(
                 [
                     "the last loop was left early, which gave up the rest of its epoch, so this "

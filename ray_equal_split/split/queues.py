@@ -76,6 +76,8 @@ class EqualQueues:
 
     def drop(self, split: int) -> None:
         self._backlog[split] -= sum(span.nbytes for span in self._queues.pop(split))
+        if not self._queues:
+            self._shelf.clear()
 
     def _slack(self, block: Block) -> float:
         blocks = self._budget.lead / max(1, block.nbytes)

@@ -57,7 +57,7 @@ class Reading:
         self._began = time.perf_counter()
         self._link, self._batching, self._tally = link, batching, tally
         self._claim: Claim = link.call("claim", link.split, batching.batch_size or 1)
-        self._warnings = self._claim.warnings
+        self.epoch, self._warnings = self._claim.epoch, self._claim.warnings
         self._rows = self._items = 0
         self._length: int | None = None  # Known from the last reply on.
         self._waited_s = 0.0

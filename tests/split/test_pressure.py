@@ -128,10 +128,11 @@ def test_an_unfinished_epoch_does_not_starve_the_next():
     assert distinct([first, ids(absent, batch_size=1)]) == 61
 
 
-def test_an_epoch_that_all_have_left_frees_everything(used_before):
-    splits = streaming_split(heavy(600, pool=2, rows_per_task=4), 2)
+@pytest.mark.parametrize("pool", [None, 2])
+def test_an_epoch_that_all_have_left_frees_everything(used_before, pool):
+    splits = streaming_split(heavy(600, pool, rows_per_task=4), 2)
     held = [start(split)[0] for split in splits]
-    assert live_actors("MapWorker")
+    assert bool(live_actors("MapWorker")) == bool(pool)
     del held
     eventually(lambda: not live_actors("MapWorker"))
     eventually(lambda: ray.available_resources().get("CPU") == 8)

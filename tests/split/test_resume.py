@@ -170,9 +170,11 @@ def test_what_cannot_resume_exactly_is_refused():
     ds = blocks_of(SIZES)
     (split,) = splits_of(ds, 1)
     state = record([split], 4)[1][2]
-    for _ in split.iter_batches(batch_size=40, local_shuffle_buffer_size=8):
-        with pytest.raises(StateError, match="local_shuffle_buffer_size=8"):
-            split.state_dict()
+    held = iter(split.iter_batches(batch_size=40, local_shuffle_buffer_size=8))
+    next(held)
+    with pytest.raises(StateError, match="local_shuffle_buffer_size=8"):
+        split.state_dict()
+    assert len(list(held)) == 1
     assert split.state_dict()["epoch"] == 2
 
     with pytest.raises(StateError, match="saved mid-epoch with interleave=False"):
@@ -215,3 +217,15 @@ def test_a_look_at_a_resumed_epoch_is_undone_by_naming_it():
     for split in splits:
         split.set_epoch(0)
     assert record(splits, 4)[0] == steps[3:]
+
+
+def test_interleaved_global_batches_survive_a_change_of_world_size():
+    def job(n, state=None):
+        splits = splits_of(blocks_of(SIZES), n, state, interleave=True, multiple_of=8 // n)
+        steps, states = record(splits, 8 // n)
+        return [sorted(real([step])) for step in steps], states
+
+    whole, states = job(2)
+    assert whole == [list(range(start, start + 8)) for start in range(0, 64, 8)]
+    rest, later = job(8, states[3])
+    assert (rest, job(4, later[2])[0]) == (whole[3:], whole[5:])
