@@ -1,6 +1,5 @@
 """Running a dataset from an actor."""
 
-import gc
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -174,12 +173,9 @@ class Execution:
         with self._lock:
             self._stopped = True
             if self._executor:
-                cut_short = not self.has_run()
                 self._executor.shutdown(force=True)
                 self._final_stats = self._executor.get_stats()
                 self._executor = self._bundles = None
-                if cut_short:  # Blocks in flight hang on cycles, and an idle actor never collects.
-                    gc.collect()
 
 
 def allow_blocking_calls() -> None:

@@ -6,6 +6,7 @@ finds no free processor *calls for room*, by changing a note that idle pipelines
 """
 
 import asyncio
+import gc
 import os
 import time
 from collections import deque
@@ -111,9 +112,13 @@ class Pipeline(Stream):
     def stop(self) -> None:
         super().stop()
         self._watch.cancel()
-        self._ended.set()
         self._source.running.discard(self._execution)
-        _threads.submit(self._execution.stop)
+        stopping = in_thread(self._execution.stop)
+        if self._error or not self._ended.is_set():
+            # Blocks that were in flight hang on the executor's reference cycles, and an idle actor
+            # never collects those by itself. The delay lets a pull that was under way unwind.
+            stopping.add_done_callback(lambda done: done.get_loop().call_later(1, gc.collect))
+        self._ended.set()
 
     async def _fill(self, passed: float) -> None:
         """Wait for at least one more block, the end, or an error."""
