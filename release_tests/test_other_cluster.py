@@ -45,5 +45,6 @@ def test_no_row_is_repeated_or_missed(tmp_path, reader, packed):
 
     before, state, blocks = job(cpus=2, n=4, steps=7)
     after, _, other_blocks = job(cpus=8, n=3, state=state)
-    print(blocks, other_blocks)
+    if reader == "v1":  # The newer reader cuts by size, so it may give both clusters the same.
+        assert blocks != other_blocks
     assert sorted(before + after) == list(range(ROWS))

@@ -26,6 +26,7 @@ class Link:
         self.split, self.options = split, options
         self.coordinator = coordinator
         self._pid = os.getpid()
+        self._told: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         if get_spawning_popen():
@@ -42,7 +43,13 @@ class Link:
             raise SplitError(NOT_FOR_WORKERS)
         return getattr(self.coordinator, method).remote(*args)
 
+    def tell(self, method: str, *args: Any) -> None:
+        """Do not wait for the answer. The next call does, since an async actor keeps no order."""
+        self._told = self.send(method, *args)
+
     def call(self, method: str, *args: Any) -> Any:
+        if (told := self._told) is not None and not self.forked:
+            self._get(told)
         return self._get(self.send(method, *args))
 
     def fetch(self, spans: list[Span]) -> list[Any]:

@@ -123,7 +123,7 @@ class Reading:
             self.open, self._given_up = False, reason
             if not self._link.forked and ray.is_initialized():
                 outcome = self._waited_s, self.read_all, self._items == 1
-                self._link.send("leave", self._link.split, self._claim.ticket, *outcome)
+                self._link.tell("leave", self._link.split, self._claim.ticket, *outcome)
 
     def state(self) -> State:
         emptied = self._rows == 0 or self._rows == self._length

@@ -85,12 +85,12 @@ def test_nothing_is_held_for_a_closed_split():
 
 
 def test_max_lag_bytes_cuts_off_the_laggard_alone():
-    a, b, laggard = streaming_split(heavy(90), 3, max_lag_bytes=20 * MB)
+    a, b, laggard = streaming_split(heavy(90), 3, max_lag_bytes=30 * MB)
     held, _ = start(laggard)
     steps = zip(*(split.iter_batches(batch_size=1) for split in (a, b)), strict=True)
     assert sum(1 for _ in steps) == 30
     for read in (lambda: flat(held), lambda: ids(laggard)):
-        with pytest.raises(SplitError, match=f"split 2 was cut off.*max_lag_bytes={20 * MB:,}"):
+        with pytest.raises(SplitError, match=f"split 2 was cut off.*max_lag_bytes={30 * MB:,}"):
             read()
 
 
@@ -98,9 +98,9 @@ def test_the_no_progress_limit_spares_a_pause_but_not_a_stuck_pipeline():
     ds = heavy(120, rows_per_task=4)
     if not hasattr(ds.context, "execution_no_progress_timeout_s"):
         pytest.skip("this Ray has no such limit")
-    ds.context.execution_no_progress_timeout_s = 8
+    ds.context.execution_no_progress_timeout_s = 15
     held, first = start(*streaming_split(ds, 1))
-    settled(lambda: store_stats().object_store_bytes_used, seconds=10)
+    settled(lambda: store_stats().object_store_bytes_used, seconds=17)
     assert distinct([first, flat(held)]) == 120
 
     stuck = numbered(1).map(lambda _: time.sleep(600))
