@@ -198,7 +198,7 @@ def test_what_cannot_resume_exactly_is_refused():
 
 def test_a_stored_version_1_state_still_resumes():
     """Never regenerate this file: it stands for the states that users have on disk."""
-    stored = json.loads(Path(__file__).with_name("state_v1.json").read_text())
+    stored = json.loads((Path(__file__).parents[1] / "released/state_v1.json").read_text())
     rows = [
         {"id": i, "text": f"é{i}", "ids": [i] * (i % 3), "blob": bytes([i]), "weight": i / 4}
         for i in range(67)
