@@ -11,7 +11,6 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-
 from ray_equal_split.packing.files import find_files
 
 _BLANK = object()

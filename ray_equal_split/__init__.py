@@ -1,12 +1,16 @@
 """Equal, resumable splits and fast sequence packing for Ray Data."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from ._lazy import lazy_names
+from ._moved import keep_old_paths
 
 if TYPE_CHECKING:
     from .packing import Estimate, Packer, PackPlan, estimate, pack, plan_packs
     from .split import EpochSummary, SplitError, SplitIterator, StateError, streaming_split
     from .train import EqualSplitConfig
+
+__version__ = "0.2.0"
 
 __all__ = [
     "EpochSummary",
@@ -23,19 +27,14 @@ __all__ = [
     "streaming_split",
 ]
 
-# Each half loads on first use: the splitter never pays for Numba, nor the packer for Ray Train.
-_MODULES = {
-    ".packing": ("Estimate", "PackPlan", "Packer", "estimate", "pack", "plan_packs"),
-    ".split": ("EpochSummary", "SplitError", "SplitIterator", "StateError", "streaming_split"),
-    ".train": ("EqualSplitConfig",),
+# Each part loads on first use: the splitter never pays for Numba, nor the packer for Ray Train.
+_PARTS = {
+    "packing": ("Estimate", "PackPlan", "Packer", "estimate", "pack", "plan_packs"),
+    "split": ("EpochSummary", "SplitError", "SplitIterator", "StateError", "streaming_split"),
+    "train": ("EqualSplitConfig",),
 }
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(import_module(module, __name__), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_names(__name__, {name: part for part in _PARTS for name in _PARTS[part]})
+keep_old_paths()
 
 
 def __dir__() -> list[str]:

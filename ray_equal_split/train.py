@@ -6,8 +6,7 @@ from ray.data import DataIterator, Dataset, ExecutionOptions
 from ray.train import DataConfig
 
 from . import _ray
-from .split import streaming_split
-from .split.options import SplitOptions
+from .split import SplitOptions, start_splits
 
 
 class EqualSplitConfig(DataConfig):
@@ -67,13 +66,13 @@ class EqualSplitConfig(DataConfig):
         )
         for name in datasets:
             if self._split is None or name in self._split:
-                splits = streaming_split(
-                    _ray.dataset_of(workers[0][name]),
+                options = SplitOptions(
                     world_size,
                     locality_hints=worker_node_ids if self._local else None,
                     **self._per_dataset.get(name, self._options),
                 )
-                _ray.end_with_workers(splits[0]._link.coordinator)
+                coordinator, splits = start_splits(_ray.dataset_of(workers[0][name]), options)
+                _ray.end_with_workers(coordinator)
                 for worker, split in zip(workers, splits, strict=True):
                     worker[name] = split
         return workers

@@ -1,5 +1,15 @@
 import pytest
+import ray
 from local_ray import local_ray, no_cloud_probe
+
+from ray_equal_split.split.consumer import start
+from tests.shared_process import Host, Starter
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cluster" in item.fixturenames:
+            item.add_marker("cluster")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -12,5 +22,23 @@ def offline():
 @pytest.fixture(scope="session")
 def cluster():
     """One local Ray cluster for every test that needs one. Its object store is small on purpose."""
-    with local_ray(num_cpus=8, object_store_memory=300 * 2**20):
+    # Idle workers stay, since a new one spends seconds on its imports.
+    keep_workers = {"idle_worker_killing_time_threshold_ms": 600_000}
+    with local_ray(num_cpus=8, object_store_memory=300 * 2**20, _system_config=keep_workers):
         yield
+
+
+@pytest.fixture(scope="session")
+def host(cluster):
+    return Host.remote()
+
+
+@pytest.fixture(autouse=True)
+def shared_coordinator_process(request, monkeypatch):
+    if "cluster" not in request.fixturenames or request.node.get_closest_marker("own_process"):
+        yield
+        return
+    starter = Starter(request.getfixturevalue("host"))
+    monkeypatch.setattr(start, "_CoordinatorActor", starter)
+    yield
+    ray.get(starter.host.end.remote(starter.keys))

@@ -1,19 +1,33 @@
 """Every private Ray name that we use, and each difference between Ray versions."""
 
-from .data import (
+from .blocks import (
     Block,
     concat,
-    hand_over,
+    is_on_this_node,
+    iter_rows,
+    pick_rows,
+    rebatch,
+    slice_rows,
+    to_arrow,
+    unwrap_finalized,
+)
+from .data import (
+    block_dependent_stage,
+    check_dataset,
+    copy_for_epoch,
+    input_files,
     known_rows,
     materialized,
     private_copy,
     schema_of,
     stored_blocks,
 )
-from .execution import Execution, allow_blocking_calls, check_fit
+from .execution import Execution, allow_blocking_calls, check_fit, on_this_node
 from .fit import internals
-from .notes import read_note, take_keys, write_note
-from .tasks import tag_tasks, task_tag
+from .operators import chunk_dataset, chunks_in, map_blocks, seek, seekable_stream, streams_in
+from .steering import Steering
+from .store import delete_key, list_keys, read_key, write_key
+from .tasks import tag_tasks, task_number, task_option_names, task_tag
 from .train import configure_unsplit, dataset_of, end_with_workers, trainer_datasets
 
 with internals():
@@ -26,23 +40,44 @@ __all__ = [
     "Execution",
     "ExecutionCallback",
     "Reiterable",
+    "Steering",
     "allow_blocking_calls",
+    "block_dependent_stage",
+    "check_dataset",
     "check_fit",
+    "chunk_dataset",
+    "chunks_in",
     "concat",
     "configure_unsplit",
+    "copy_for_epoch",
     "dataset_of",
+    "delete_key",
     "end_with_workers",
-    "hand_over",
+    "input_files",
+    "is_on_this_node",
+    "iter_rows",
     "known_rows",
+    "list_keys",
+    "map_blocks",
     "materialized",
+    "on_this_node",
+    "pick_rows",
     "private_copy",
-    "read_note",
+    "read_key",
+    "rebatch",
     "resolve_batch_format",
     "schema_of",
+    "seek",
+    "seekable_stream",
+    "slice_rows",
     "stored_blocks",
+    "streams_in",
     "tag_tasks",
-    "take_keys",
+    "task_number",
+    "task_option_names",
     "task_tag",
+    "to_arrow",
     "trainer_datasets",
-    "write_note",
+    "unwrap_finalized",
+    "write_key",
 ]

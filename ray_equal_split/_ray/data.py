@@ -1,7 +1,6 @@
-"""Datasets and blocks."""
+"""Datasets, and what their plans say without being run."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,41 +8,39 @@ import pyarrow as pa
 import ray
 from ray.data import DataContext, Dataset
 from ray.data.block import BlockAccessor
+from ray.data.datasource import FileBasedDatasource
 
-from .fit import internals
+from .blocks import Block, blocks_in
+from .fit import internals, newer_attribute, replace_attribute
 
 with internals():
-    from ray.data._internal.delegating_block_builder import DelegatingBlockBuilder
+    from ray.data._internal.datasource.parquet_datasource import ParquetDatasource
     from ray.data._internal.execution.interfaces.ref_bundle import BlockEntry, RefBundle
+    from ray.data._internal.execution.interfaces.task_context import TaskContext
+    from ray.data._internal.logical import operators
     from ray.data._internal.logical.interfaces import LogicalPlan, SourceOperator
-    from ray.data._internal.logical.operators import InputData
     from ray.data._internal.pandas_block import PandasBlockSchema
     from ray.data._internal.stats import DatasetStats
     from ray.data.dataset import MaterializedDataset, Schema
 
 
-@dataclass(frozen=True)
-class Block:
-    """What the coordinator knows of a block. The data stays in the object store."""
-
-    ref: Any
-    rows: int
-    nbytes: int
-    node: str | None = None
-
-
-def blocks_in(bundle: Any) -> list[Block]:
-    return [
-        Block(entry.ref, entry.metadata.num_rows, entry.metadata.size_bytes)
-        for entry in bundle.blocks
-        if entry.metadata.num_rows != 0
-    ]
+def check_dataset(ds: object) -> None:
+    if not isinstance(ds, Dataset):
+        raise TypeError(f"expected a ray.data.Dataset, not a {type(ds).__name__}")
 
 
 @internals()
 def private_copy(ds: Dataset) -> Dataset:
     """A copy with its own plan and context."""
     return Dataset.copy(ds, _deep_copy=True)
+
+
+def copy_for_epoch(ds: Dataset, epoch: int, ordered: bool) -> Dataset:
+    """A private copy whose next run has the per-epoch shuffles of `epoch`."""
+    ds = private_copy(ds)
+    replace_attribute(ds.context, "_execution_idx", epoch)
+    ds.context.execution_options.preserve_order |= ordered
+    return ds
 
 
 @internals()
@@ -62,6 +59,54 @@ def known_rows(ds: Dataset) -> int | None:
     return ds._logical_plan.dag.infer_metadata().num_rows
 
 
+@internals()
+def block_dependent_stage(ds: Dataset) -> str | None:
+    """The name of a stage whose order of rows depends on how its input is cut into blocks."""
+    for op in ds._logical_plan.dag.post_order_iter():
+        if isinstance(op, operators.RandomShuffle):
+            return "random_shuffle"
+        if isinstance(op, operators.RandomizeBlocks):
+            return "randomize_block_order"
+        if isinstance(op, operators.Mix):
+            return "mix"
+        if isinstance(op, operators.Repartition) and op.shuffle:
+            return "repartition(shuffle=True)"
+    return None
+
+
+@internals()
+def input_files(ds: Dataset) -> list[tuple[Any, str]]:
+    """The file system and path of each file that Ray's readers will read, before any shuffle."""
+    files: list[tuple[Any, str]] = []
+    for op in ds._logical_plan.dag.post_order_iter():
+        reader: Any = op.datasource if isinstance(op, operators.Read) else None
+        if isinstance(reader, ParquetDatasource):
+            files += ((reader._filesystem, path) for path in reader._pq_paths)
+        elif isinstance(reader, FileBasedDatasource):
+            files += ((reader._filesystem, path) for path in reader._paths())
+        elif isinstance(op, operators.ListFiles) and op.filesystem is not None:
+            files += ((op.filesystem, path) for path in _listed(op))
+    return files
+
+
+def _listed(op: Any) -> Iterable[str]:
+    from ray.data._internal.planner import plan_list_files_op as listing
+
+    # An indexer that splits files would read each footer. Only the names are wanted here.
+    whole_files = newer_attribute(op.file_indexer, "as_whole_file_indexer")
+    roots = pa.table({listing.PATH_COLUMN_NAME: op.paths})
+    blocks = listing.list_files_for_each_block(
+        [roots],
+        TaskContext(0, op.name),
+        indexer=(whole_files and whole_files()) or op.file_indexer,
+        filesystem=op.filesystem,
+        file_extensions=op.file_extensions,
+        partition_filter=op.partition_filter,
+        preserve_order=True,
+    )
+    return dict.fromkeys(p for b in blocks for p in b[listing.PATH_COLUMN_NAME].to_pylist())
+
+
 def schema_of(base: Any, context: DataContext, flag: str | None) -> Schema:
     """The public form of a block schema, with the boolean column `flag` added."""
     if flag and isinstance(base, PandasBlockSchema):
@@ -71,35 +116,17 @@ def schema_of(base: Any, context: DataContext, flag: str | None) -> Schema:
     return Schema(base, data_context=context)
 
 
-def concat(blocks: list[Any]) -> Any:
-    """One block of the rows of `blocks`, in order, whatever their kinds and schemas."""
-    if len(blocks) == 1:
-        return blocks[0]
-    if len({type(block) for block in blocks}) > 1:
-        blocks = [BlockAccessor.for_block(block).to_arrow() for block in blocks]
-    builder = DelegatingBlockBuilder()
-    for block in blocks:
-        builder.add_block(block)
-    return builder.build()
+def bundle_of(block: Any) -> Any:
+    """Put a block into the object store."""
+    accessor = BlockAccessor.for_block(block)
+    ref: Any = ray.put(block)
+    entry = BlockEntry(ref, accessor.get_metadata())
+    return RefBundle((entry,), owns_blocks=False, schema=accessor.schema())
 
 
 @internals()
 def materialized(blocks: Iterable[Any], context: DataContext) -> MaterializedDataset:
     """A dataset that this process owns, so that it outlives the coordinator."""
-    bundles = []
-    for block in blocks:
-        accessor = BlockAccessor.for_block(block)
-        ref: Any = ray.put(block)
-        entry = BlockEntry(ref, accessor.get_metadata())
-        bundles.append(RefBundle((entry,), owns_blocks=False, schema=accessor.schema()))
-    plan = LogicalPlan(InputData(input_data=bundles), context)
-    return MaterializedDataset(plan, context, DatasetStats(metadata={}, parent=None))
-
-
-def hand_over(finalized: Any) -> Any:
-    """The batch in a `_finalize_fn` result. Newer Rays add a hook for the caller's thread."""
-    if not hasattr(finalized, "on_consume"):
-        return finalized
-    if finalized.on_consume:
-        finalized.on_consume()
-    return finalized.data
+    source = operators.InputData(input_data=list(map(bundle_of, blocks)))
+    stats = DatasetStats(metadata={}, parent=None)
+    return MaterializedDataset(LogicalPlan(source, context), context, stats)

@@ -8,8 +8,14 @@ from typing import Any
 import ray
 from ray.data import DataContext, DataIterator, Dataset
 
-from .data import Block, blocks_in, private_copy
-from .fit import internals
+from .blocks import Block, blocks_in
+from .data import copy_for_epoch
+from .fit import internals, newer_attribute, replace_attribute
+from .steering import Steering
+
+with internals():
+    from ray.data._internal.logical.interfaces import SourceOperator
+    from ray.data._internal.logical.operators import Read
 
 
 @internals()
@@ -19,65 +25,43 @@ def check_fit() -> None:
     _bundle_iterator()
 
 
+@internals()
+def on_this_node() -> dict[str, Any]:
+    """Options that hold an actor to the caller's node. Soft affinity does not, if it has no CPU."""
+    node = ray.get_runtime_context().get_node_id()
+    return {"label_selector": {ray._raylet.RAY_NODE_ID_KEY: node}}  # type: ignore[attr-defined]
+
+
+def allow_blocking_calls() -> None:
+    """Ray warns of any `ray.get` in an async actor. Executors make theirs off the event loop."""
+    replace_attribute(ray._private.worker, "blocking_get_inside_async_warned", True)
+
+
 def _bundle_iterator() -> Callable[[Dataset, Any], Any]:
     """Starts an executor and returns before its first bundle, so start-up can be cancelled."""
-    if hasattr(Dataset, "_build_bundle_iterator"):
-        return Dataset._build_bundle_iterator
+    if build := newer_attribute(Dataset, "_build_bundle_iterator"):
+        return build
     from ray.data._internal.execution import legacy_compat as old  # type: ignore[attr-defined]
 
     return lambda ds, executor: old.execute_to_legacy_bundle_iterator(executor, ds._plan)  # type: ignore[attr-defined]
 
 
-class Execution:
-    """One run of a dataset. `pull` blocks; `stop` may come from another thread at any time."""
+class _HeldBytes:
+    """The blocks that count against a pipeline's memory budget after they have left it.
 
-    _planning = threading.Lock()  # Planners read the process's global context, and runs overlap.
+    Ray counts every block that is alive. A laggard's backlog would then use up the budget and
+    stall its peers, so a block stops counting once the fastest consumer has passed it.
+    """
 
-    def __init__(self, ds: Dataset, epoch: int, ordered: bool) -> None:
-        self.schema: Any = None
-        self._ds, self._epoch, self._ordered = ds, epoch, ordered
-        self._executor: Any = None
-        self._bundles: Any = None
-        self._final_stats: Any = None
-        self._stopped = self._pulling = False
-        self._lock = threading.Lock()
+    def __init__(self, executor: Any) -> None:
+        self.total = self._rows = 0
+        self._blocks: deque[tuple[int, bytes, int]] = deque()  # (end row, block id, bytes)
         self._on_freed: dict[bytes, Callable[[bytes], None]] = {}
-        self._billed: deque[tuple[int, bytes, int]] = deque()  # (end row, block id, bytes)
-        self._rows = self._billed_bytes = 0
+        if counter := newer_attribute(executor, "_block_ref_counter"):
+            self._keep_callbacks(counter)
 
-    @internals()
-    def start(self) -> None:
-        with self._lock:
-            if self._stopped:
-                return
-            with self._planning:
-                ds = private_copy(self._ds)
-                ds.context._execution_idx = self._epoch  # Per-epoch shuffles are seeded by it.
-                ds.context.execution_options.preserve_order |= self._ordered
-                DataContext._set_current(ds.context)
-                executor = ds._create_executor()
-                self._bundles = _bundle_iterator()(ds, executor)
-            self._executor = executor
-            executor.set_external_consumer_bytes(0)
-            if hasattr(executor, "_no_progress_guard"):
-                self._excuse_pauses(executor._no_progress_guard)
-            if hasattr(executor, "_block_ref_counter"):
-                self._watch_bills(executor._block_ref_counter)
-
-    def _excuse_pauses(self, guard: Any) -> None:
-        """Let Ray's no-progress limit count only the time in which someone waits for a block."""
-        check, clock = guard.check, guard._clock
-
-        def check_while_pulling() -> None:
-            if self._pulling:
-                check()
-            else:
-                guard._last_progress_time = clock()
-
-        guard.check = check_while_pulling
-
-    def _watch_bills(self, counter: Any) -> None:
-        """Keep the callback by which Ray takes each block off its producer's memory budget."""
+    def _keep_callbacks(self, counter: Any) -> None:
+        """Keep the callback by which Ray takes each block off its producer's budget."""
         register, on_freed = counter._add_callback_fn, self._on_freed
 
         def remember(ref: Any, callback: Callable[[bytes], None]) -> bool:
@@ -90,45 +74,104 @@ class Execution:
 
         counter._add_callback_fn = remember
 
+    def add(self, block: Block) -> None:
+        self._rows += block.rows
+        self.total += block.nbytes
+        self._blocks.append((self._rows, block.ref.binary(), block.nbytes))
+
+    def forget_before(self, row: float) -> None:
+        while self._blocks and self._blocks[0][0] <= row:
+            _, block_id, nbytes = self._blocks.popleft()
+            self.total -= nbytes
+            if forget := self._on_freed.get(block_id):
+                forget(block_id)
+
+
+class Execution:
+    """One run of a dataset. `pull` blocks; `stop` may come from another thread at any time."""
+
+    _planning = threading.Lock()  # Planners read the process's global context, and runs overlap.
+
+    def __init__(self, ds: Dataset, epoch: int, ordered: bool) -> None:
+        self.schema: Any = None
+        self.steering: Steering | None = None  # From its start to its stop.
+        self.source_blocks: tuple[int, ...] = ()  # How many blocks each reader was asked for.
+        self._ds, self._epoch, self._ordered = ds, epoch, ordered
+        self._executor: Any = None
+        self._bundles: Any = None
+        self._final_stats: Any = None
+        self._stopped = self._pulling = False
+        self._lock = threading.Lock()
+
+    @internals()
+    def start(self) -> None:
+        with self._lock:
+            if self._stopped:
+                return
+            with self._planning:
+                ds = copy_for_epoch(self._ds, self._epoch, self._ordered)
+                DataContext._set_current(ds.context)
+                executor = ds._create_executor()
+                self._bundles = _bundle_iterator()(ds, executor)  # Dropping it ends the run.
+            self._executor = executor
+            executor.set_external_consumer_bytes(0)
+            self._held = _HeldBytes(executor)
+            self.steering = Steering(executor)
+            self.source_blocks = _source_blocks(executor)
+            if guard := newer_attribute(executor, "_no_progress_guard"):
+                self._excuse_pauses(guard)
+
+    def _excuse_pauses(self, guard: Any) -> None:
+        """Let Ray's no-progress limit count only the time in which someone waits for a block."""
+        check, clock = guard.check, guard._clock
+
+        def check_while_pulling() -> None:
+            if self._pulling:
+                check()
+            else:
+                replace_attribute(guard, "_last_progress_time", clock())
+
+        guard.check = check_while_pulling
+
     @internals()
     def pull(self, enough: Callable[[int, int], bool], passed: float) -> tuple[list[Block], bool]:
         """Wait for a block, then take ready ones until `enough`. Also says if the stream ended.
 
-        The fastest consumer has passed the first `passed` rows. Only laggards hold those, so they
-        stop counting against the pipeline's memory budget, or a laggard would slow its peers.
+        The fastest consumer has passed the first `passed` rows of this run.
         """
-        executor, bundles = self._executor, self._bundles
+        executor, steering = self._executor, self.steering
         self._check_not_stopped()
-        while self._billed and self._billed[0][0] <= passed:
-            _, block_id, nbytes = self._billed.popleft()
-            self._billed_bytes -= nbytes
-            if forget := self._on_freed.get(block_id):
-                forget(block_id)
-        executor.set_external_consumer_bytes(self._billed_bytes)
-
-        output = executor._output_node[1]
+        assert steering
+        held, output = self._held, executor._output_node[1]
+        held.forget_before(passed)
+        executor.set_external_consumer_bytes(before := held.total)
         blocks: list[Block] = []
-        before = self._billed_bytes
         self._pulling = True
         try:
             while not blocks or (
                 output._exception is None
                 and (len(output.output_queue) or output._finished)
-                and not enough(len(blocks), self._billed_bytes - before)
+                and not enough(len(blocks), held.total - before)
             ):
-                bundle = bundles.get_next()
+                if not len(output.output_queue):
+                    steering.resume()
+                # Ray's own iterator would shut the executor down at the end, running tasks or not.
+                bundle = output.get_output_blocking(None)
                 for block in blocks_in(bundle):
                     self.schema = bundle.schema
-                    self._rows += block.rows
-                    self._billed.append((self._rows, block.ref.binary(), block.nbytes))
-                    self._billed_bytes += block.nbytes
+                    held.add(block)
                     blocks.append(block)
         except StopIteration:
-            self._check_not_stopped()  # To Ray's iterator, a stop looks like the end.
+            self._check_not_stopped()  # To Ray, a stop looks like the end.
+            if not any(op.num_active_tasks() for op in executor._topology):
+                executor.shutdown(force=False)
             return blocks, True
+        except Exception as error:
+            executor.shutdown(force=False, exception=error)
+            raise
         finally:
             self._pulling = False
-        executor.set_external_consumer_bytes(self._billed_bytes)
+        executor.set_external_consumer_bytes(held.total)
         return blocks, False
 
     def _check_not_stopped(self) -> None:
@@ -140,27 +183,16 @@ class Execution:
         executor = self._executor
         return executor is not None and not executor.is_alive()
 
-    def _operators(self) -> list[Any]:
+    @internals()
+    def has_output(self) -> bool:
         executor = self._executor
-        return list(executor._topology) if executor and executor.is_alive() else []
+        return executor is not None and len(executor._output_node[1].output_queue) > 0
 
     @internals()
-    def holds_processors(self) -> bool:
-        """Whether it has actors, or tasks that may be waiting for room to put their output."""
-        usages = [op.current_logical_usage() for op in self._operators()]
-        return any(usage.cpu or usage.gpu for usage in usages)
-
-    @internals()
-    def lacks_processors(self) -> bool:
-        """Whether an operator with work left and no running actor finds no room in the cluster."""
-        free = ray.available_resources()
-        needs = [
-            op.min_scheduling_resources()
-            for op in self._operators()
-            if not op.has_completed()
-            and not any(pool.num_running_actors() for pool in op.get_autoscaling_actor_pools())
-        ]
-        return any(n.cpu > free.get("CPU", 0) or n.gpu > free.get("GPU", 0) for n in needs)
+    def estimated_rows(self) -> int | None:
+        """Ray's guess at the length of the whole run, from the tasks that have finished."""
+        executor = self._executor
+        return executor._output_node[0].num_output_rows_total() if executor else None
 
     @internals()
     def stats(self) -> str:
@@ -169,15 +201,21 @@ class Execution:
         return stats.to_summary().to_string() if stats else ""
 
     @internals()
-    def stop(self) -> None:
+    def stop(self, force: bool = True) -> None:
+        """End the run. `force` cancels tasks and kills actors, so lost blocks stay lost."""
         with self._lock:
             self._stopped = True
             if self._executor:
-                self._executor.shutdown(force=True)
+                self._executor.shutdown(force=force)
                 self._final_stats = self._executor.get_stats()
-                self._executor = self._bundles = None
+                self._executor = self._bundles = self.steering = None
 
 
-def allow_blocking_calls() -> None:
-    """Ray warns of any `ray.get` in an async actor. Executors make theirs off the event loop."""
-    ray._private.worker.blocking_get_inside_async_warned = True
+def _source_blocks(executor: Any) -> tuple[int, ...]:
+    counts = []
+    for op in dict.fromkeys(op for ops in executor._topology for op in ops._logical_operators):
+        if isinstance(op, Read):
+            counts.append(op.get_detected_parallelism())
+        elif isinstance(op, SourceOperator) and (bundles := op.output_data()) is not None:
+            counts.append(len(bundles))
+    return tuple(counts)

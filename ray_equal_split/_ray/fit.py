@@ -1,6 +1,7 @@
 """A private name that a Ray release has moved becomes an error that says so."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,3 +25,23 @@ def internals() -> Iterator[None]:
             f"tested with Ray {OLDEST} to {NEWEST}: install one of those, or a newer "
             "ray_equal_split"
         ) from error
+
+
+@internals()
+def replace_attribute(owner: Any, name: str, value: Any) -> Any:
+    """Set an attribute that must exist, or nothing would ever read it. Returns the old value."""
+    old = getattr(owner, name)
+    setattr(owner, name, value)
+    return old
+
+
+@internals()
+def newer_attribute(owner: Any, name: str) -> Any:
+    """An attribute that the newest tested Ray has. Only an older Ray may lack it, giving None."""
+    if _release(ray.__version__) < _release(NEWEST):
+        return getattr(owner, name, None)
+    return getattr(owner, name)
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]

@@ -1,10 +1,14 @@
-"""Telling the tasks of one execution from those of another."""
+"""The tasks of an execution."""
 
+import inspect
 from typing import Any
+
+from ray.data import Dataset
 
 from .fit import internals
 
 with internals():
+    from ray._common.ray_option_utils import task_options
     from ray.data._internal.execution.interfaces.task_context import TaskContext
     from ray.data._internal.execution.operators.map_operator import MapOperator
 
@@ -21,3 +25,18 @@ def tag_tasks(executor: Any, name: str, value: str) -> None:
 def task_tag(name: str) -> str | None:
     task = TaskContext.get_current()
     return task.kwargs.get(name) if task else None
+
+
+@internals()
+def task_number() -> int:
+    """The running task's place among those of its operator. A task that is run again keeps it."""
+    task: Any = TaskContext.get_current()
+    return task.task_idx
+
+
+@internals()
+def task_option_names() -> list[str]:
+    """The keywords of `map_batches` that say how its tasks run."""
+    ours = {"self", "fn", "batch_size", "batch_format", "udf_modifying_row_count"}
+    named = set(inspect.signature(Dataset.map_batches).parameters) - {"ray_remote_args"}
+    return sorted((named | set(task_options)) - ours)

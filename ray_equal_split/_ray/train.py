@@ -6,14 +6,14 @@ from typing import Any
 import ray
 from ray.data import Dataset
 
-from .fit import internals
+from .fit import internals, replace_attribute
 
 
 @internals()
 def configure_unsplit(config: Any, configure: Any, *args: Any, **kwargs: Any) -> Any:
     """Ray's own `configure` with nothing to split: each dataset gets its execution options."""
     config = copy.copy(config)
-    config._datasets_to_split = []
+    replace_attribute(config, "_datasets_to_split", [])
     return configure(config, *args, **kwargs)
 
 
@@ -24,19 +24,24 @@ def dataset_of(iterator: Any) -> Dataset:
 
 def _manager() -> Any:
     """The object of Train's dataset manager, if this process is that actor."""
+    from ray.train.v2._internal.data_integration.dataset_manager import DatasetManager
+
     worker = ray._private.worker.global_worker
     actor = worker.actors.get(worker.actor_id) if worker.connected else None
-    return actor if type(actor).__name__ == "DatasetManager" else None
+    return actor if type(actor).__name__ == DatasetManager.__name__ else None
 
 
+@internals()
 def trainer_datasets() -> list[str] | None:
     """All of the trainer's dataset names. Its manager calls `configure` with one at a time."""
-    return list(getattr(_manager(), "_datasets", ())) or None
+    return list(manager._datasets) if (manager := _manager()) else None
 
 
+@internals()
 def end_with_workers(coordinator: Any) -> None:
     """Have Train call `shutdown_executor` on it when the workers stop.
 
     Ownership is not enough: after `fit()`, the driver's signal handler keeps Train's actors alive.
     """
-    getattr(_manager(), "_coordinator_actors", []).append(coordinator)
+    if manager := _manager():
+        manager._coordinator_actors.append(coordinator)

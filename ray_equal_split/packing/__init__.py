@@ -1,13 +1,29 @@
 """Sequence packing: many short sequences become few full rows.
 
-`plan` and `window` decide from lengths alone, `packer` moves the tokens, and `stage` runs it on
-Ray. Numba is imported only when a kernel is first needed.
+`planning` decides from lengths alone, and `arrow` moves the tokens. Neither imports Ray, which
+`pack` and `estimate` bring in when they are first used. Numba comes with the first kernel.
 """
 
-from .counts import Counts
-from .estimation import Estimate, estimate
-from .packer import Packer
-from .plan import PackPlan, plan_packs
-from .stage import pack
+from typing import TYPE_CHECKING
 
-__all__ = ["Counts", "Estimate", "PackPlan", "Packer", "estimate", "pack", "plan_packs"]
+from .._lazy import lazy_names
+from .arrow import Packer
+from .counts import Counts
+from .options import PackOptions
+from .planning import Estimate, PackPlan, plan_packs
+
+if TYPE_CHECKING:
+    from .estimation import estimate
+    from .stage import pack
+
+__all__ = [
+    "Counts",
+    "Estimate",
+    "PackOptions",
+    "PackPlan",
+    "Packer",
+    "estimate",
+    "pack",
+    "plan_packs",
+]
+__getattr__ = lazy_names(__name__, {"estimate": "packing.estimation", "pack": "packing.stage"})

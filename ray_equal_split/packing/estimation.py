@@ -1,74 +1,15 @@
-"""Exact pack and step counts, from lengths alone."""
+"""What `pack` will make of a Dataset, found by one pass over it."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from ray.data import Dataset
 
-from .._ray import private_copy
-from . import columns
-from .balance import cost, idle_share
-from .counts import Counts
-from .options import PackOptions, check_choice, check_count
-from .packer import Packer
+from .. import _ray
+from .._arrow import lengths_of
+from .arrow import Packer
+from .planning import Estimate, Job, estimate_windows
 from .stage import check_dataset
-from .window import lay_out
-
-
-@dataclass(frozen=True)
-class Job:
-    """How the packs will be dealt and consumed."""
-
-    world_size: int = 1
-    batch_size: int = 1
-    grad_accum: int = 1
-    remainder: str = "drop"
-
-    def __post_init__(self) -> None:
-        for name in ("world_size", "batch_size", "grad_accum"):
-            check_count(name, getattr(self, name))
-        check_choice("remainder", self.remainder, ("drop", "pad"))
-
-    def steps(self, rows: int) -> int:
-        whole, rest = divmod(rows, self.world_size * self.batch_size * self.grad_accum)
-        return whole + (rest > 0 and self.remainder == "pad")
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """What `pack` will make of a Dataset, and how many steps that is."""
-
-    sequences: int  # In the packs. Each piece of a split sequence counts.
-    tokens: int  # In the packs.
-    packs: int
-    efficiency: float  # The share of `packs * max_length` positions that hold a token.
-    steps_per_epoch: int  # Optimizer steps.
-    rows_per_split: int  # The packs that each rank reads, as `streaming_split` takes it.
-    overlong: int  # Sequences that are dropped, truncated or split.
-    lost_tokens: int  # Dropped or cut off.
-    empty: int
-    idle_share: float  # Of the time of all ranks, waiting for the slowest, under `interleave=True`.
-    idle_share_unbalanced: float  # The same without `balance`.
-    idle_share_balanced: float  # The same with the `balance` given, or else `balance=world_size`.
-    warnings: list[str] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        rows = {
-            "sequences": f"{self.sequences:,} ({self.overlong:,} overlong, {self.empty:,} empty)",
-            "tokens": f"{self.tokens:,} ({self.lost_tokens:,} lost)",
-            "packs": f"{self.packs:,} ({self.efficiency:.2%} full)",
-            "steps per epoch": f"{self.steps_per_epoch:,} ({self.rows_per_split:,} packs a rank)",
-        }
-        if self.idle_share_unbalanced:
-            rows["idle share"] = (
-                f"{self.idle_share_unbalanced:.1%} without balance, "
-                f"{self.idle_share_balanced:.1%} with it"
-            )
-        notes = [("warning", warning) for warning in self.warnings]
-        return "\n".join(f"{name:<17}{value}" for name, value in [*rows.items(), *notes])
 
 
 def estimate(
@@ -97,43 +38,9 @@ def estimate(
 
     def measure(table: pa.Table) -> pa.Table:
         tokens = packer.prepare(table)[packer.options.column]
-        return pa.table({"length": columns.lengths_of(tokens)})
+        return pa.table({"length": lengths_of(tokens)})
 
-    ds = private_copy(ds)
-    ds.context.execution_options.preserve_order = True
+    ds = _ray.copy_for_epoch(ds, 0, ordered=True)
     lengths = ds.map_batches(measure, batch_size=None, batch_format="pyarrow")
     batches = lengths.iter_batches(batch_size=packer.options.window)
     return estimate_windows((batch["length"] for batch in batches), packer.options, job)
-
-
-def estimate_windows(windows: Iterable[np.ndarray], options: PackOptions, job: Job) -> Estimate:
-    """The estimate for a stream whose windows have these lengths."""
-    # With several ranks, the stream is also laid out with `balance` the other way, to compare.
-    other = None if options.balance else min(job.world_size, options.window)
-    variants = [options, replace(options, balance=other)] if job.world_size > 1 else [options]
-    costs = [[np.zeros(0, np.int64)] for _ in variants]
-    counts = Counts()
-    for lengths in windows:
-        layouts = [lay_out(lengths, variant) for variant in variants]
-        counts = counts.plus(layouts[0].counts)
-        for found, layout in zip(costs, layouts, strict=True):
-            found.append(layout.plan.totals(cost(layout.positions)))
-
-    per_rank = job.batch_size * job.grad_accum
-    idle = [idle_share(np.concatenate(found), job.world_size, per_rank) for found in costs]
-    steps = job.steps(counts.packs)
-    return Estimate(
-        sequences=counts.sequences,
-        tokens=counts.tokens,
-        packs=counts.packs,
-        efficiency=counts.tokens / (counts.packs * options.max_length) if counts.packs else 1.0,
-        steps_per_epoch=steps,
-        rows_per_split=steps * per_rank,
-        overlong=counts.overlong,
-        lost_tokens=counts.lost_tokens,
-        empty=counts.empty,
-        idle_share=idle[0],
-        idle_share_unbalanced=idle[-1 if options.balance else 0],
-        idle_share_balanced=idle[0 if options.balance else -1],
-        warnings=counts.warnings(options),
-    )

@@ -1,23 +1,20 @@
 """The packing options, checked once."""
 
-import numbers
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from .._checks import column_name, column_names, one_of, true_or_false, whole_number
+from .._lazy import lazy_names
 
 ALGORITHMS = ("ffd", "tight")
 OVERLONG = ("error", "drop", "truncate", "split")
 
 
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
-
-
-def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+# Released under these names.
+__getattr__ = lazy_names(
+    __name__, {"check_count": "_checks:whole_number", "check_choice": "_checks:one_of"}
+)
 
 
 @dataclass(frozen=True)
@@ -37,14 +34,22 @@ class PackOptions:
     per_sequence: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        for name in ("max_length", "window", "align"):
-            check_count(name, getattr(self, name))
+        checked = {
+            "max_length": whole_number("max_length", self.max_length),
+            "column": column_name("column", self.column),
+            "algorithm": one_of("algorithm", self.algorithm, ALGORITHMS),
+            "overlong": one_of("overlong", self.overlong, OVERLONG),
+            "window": whole_number("window", self.window, most=sys.maxsize),
+            "align": whole_number("align", self.align, most=2**31 - 1),
+            "shuffle": self.shuffle is not None and true_or_false("shuffle", self.shuffle),
+            "seed": whole_number("seed", self.seed, least=0),
+            "per_sequence": column_names("per_sequence", self.per_sequence),
+        }
         for name in ("max_sequences", "balance"):
             if getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
-        check_count("seed", self.seed, least=0)
-        check_choice("algorithm", self.algorithm, ALGORITHMS)
-        check_choice("overlong", self.overlong, OVERLONG)
+                checked[name] = whole_number(name, getattr(self, name), most=sys.maxsize)
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
         if self.align > self.max_length:
             raise ValueError(f"align={self.align} exceeds max_length={self.max_length}")
         if self.balance and self.balance > self.window:
@@ -52,8 +57,6 @@ class PackOptions:
                 f"a window of {self.window} sequences cannot fill a run of balance={self.balance} "
                 "packs; raise window"
             )
-        if isinstance(self.per_sequence, str):
-            raise TypeError(f"per_sequence takes a list of names, such as [{self.per_sequence!r}]")
         if self.column in self.per_sequence:
             raise ValueError(f"the token column {self.column!r} cannot be in per_sequence")
 

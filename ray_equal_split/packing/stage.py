@@ -1,14 +1,17 @@
 """Packing as a stage of a Ray Dataset."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
 from typing import Any
 
 import pyarrow as pa
 from ray.data import Dataset
 
-from .._ray import private_copy
-from .packer import Packer
-from .tally import Tally
+from .. import _ray
+from .._checks import known_options
+from .arrow import Packer
+from .options import PackOptions
+from .totals import Totals
 
 
 def pack(
@@ -43,7 +46,7 @@ def pack(
         column: The column of token ids.
         algorithm: `"ffd"` (first-fit decreasing) or `"tight"`, which is slower and never worse.
         overlong: For a sequence that fits no pack: `"error"`, `"drop"`, `"truncate"` or `"split"`.
-        window: Each run of this many consecutive sequences is packed together, in one task.
+        window: Each run of this many consecutive sequences is packed together.
         align: Each sequence takes up a multiple of this many positions.
         max_sequences: The most sequences that a pack may hold.
         shuffle: Whether a window's packs leave in random order. Otherwise the longest lead.
@@ -67,31 +70,25 @@ def pack(
     )
     for name in ("batch_size", "batch_format", "udf_modifying_row_count"):
         if name in map_batches_options:
-            raise TypeError(f"pack sets {name} itself; window= says how many rows a task packs")
+            raise TypeError(f"pack sets {name} itself; window= says how many rows it packs at once")
+    own = [field.name for field in fields(PackOptions)]
+    known_options(map_batches_options, own, _ray.task_option_names())
     check_dataset(ds, packer)
-    tally = Tally(packer.options)
-    ds = private_copy(ds)
-    tally.attach(ds.context)
+    totals, window = Totals(packer.options), packer.options.window
+    ds = _ray.private_copy(ds)
+    totals.attach(ds.context)
 
-    def pack_window(table: pa.Table) -> pa.Table:
-        packs, counts = packer.pack(table)
-        tally.add(counts)
-        return packs
+    def pack_windows(blocks: Iterable[Any]) -> Iterator[pa.Table]:
+        # `prepare` gives all blocks one form, so that they can be joined.
+        tables = (packer.prepare(_ray.to_arrow(block)) for block in blocks if len(block))
+        return totals.counted(map(packer.pack, _ray.rebatch(tables, window)))
 
-    # `prepare` gives all blocks one form, so that they can be joined. It also keeps Ray from fusing
-    # the repartition into a `map_batches` before it, which cuts inexact windows if that drops rows.
-    blocks: dict[str, Any] = {"batch_size": None, "batch_format": "pyarrow"}
-    return (
-        ds.map_batches(packer.prepare, **blocks)
-        .repartition(target_num_rows_per_block=window, strict=True)
-        .map_batches(pack_window, udf_modifying_row_count=True, **blocks, **map_batches_options)
-    )
+    return _ray.map_blocks(ds, pack_windows, map_batches_options, rows_per_task=window)
 
 
 def check_dataset(ds: Dataset, packer: Packer) -> None:
     """Raise what can be known to go wrong without running the pipeline."""
-    if not isinstance(ds, Dataset):
-        raise TypeError(f"expected a ray.data.Dataset, got {type(ds).__name__}")
+    _ray.check_dataset(ds)
     schema = ds.schema(fetch_if_missing=False)
     if schema is not None and schema.names:
         packer.check_names(schema.names)

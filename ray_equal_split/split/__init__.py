@@ -1,7 +1,17 @@
-"""Equal splits of a stream of blocks. docs/design.md explains how the modules fit together."""
+"""Equal splits of a stream of blocks. docs/design.md explains how the parts fit together."""
 
+from .consumer import Batching, SplitIterator, start_splits, streaming_split
 from .errors import SplitError, StateError
-from .iterator import SplitIterator, streaming_split
 from .messages import EpochSummary
+from .options import SplitOptions
 
-__all__ = ["EpochSummary", "SplitError", "SplitIterator", "StateError", "streaming_split"]
+__all__ = [
+    "Batching",
+    "EpochSummary",
+    "SplitError",
+    "SplitIterator",
+    "SplitOptions",
+    "StateError",
+    "start_splits",
+    "streaming_split",
+]

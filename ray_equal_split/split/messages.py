@@ -1,4 +1,4 @@
-"""What the coordinator tells a split."""
+"""What the coordinator and a split tell each other."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,15 +18,25 @@ class Claim(NamedTuple):
     """The right to read one epoch."""
 
     epoch: int
-    ticket: int  # Tells this iteration from a later one of the same split.
+    id: int  # Tells this iteration from a later one of the same split.
     seed: tuple[int, ...]  # For a local shuffle. Replicas get the same.
     warnings: list[str]
 
 
 class Reply(NamedTuple):
+    """A split's next spans, and whether they are its last."""
+
     spans: list[Span]
     last: bool
     warnings: list[str]
+
+
+class Outcome(NamedTuple):
+    """How a split's loop ended."""
+
+    waited_s: float
+    read_all: bool = True
+    only_looked: bool = False  # It was left after one batch.
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """The options of `streaming_split`, checked once."""
 
-import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
+
+from .._checks import column_name, known_options, one_of, true_or_false, whole_number
+from .dealing import Layout
 
 _NEED_EQUALITY = (
     "remainder",
@@ -14,30 +16,6 @@ _NEED_EQUALITY = (
     "deterministic",
     "interleave",
 )
-
-
-def whole_number(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
-    return operator.index(value)
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The options that decide which shard gets which row."""
-
-    shards: int
-    multiple_of: int = 1
-    remainder: str = "drop"
-    rows_per_split: int | None = None
-    interleave: bool = False
-
-    def share(self, rows: int) -> int:
-        """What each shard gets of so many rows."""
-        rounds, rest = divmod(rows, self.shards * self.multiple_of)
-        return (rounds + (rest > 0 and self.remainder == "pad")) * self.multiple_of
 
 
 @dataclass(frozen=True)
@@ -60,16 +38,14 @@ class SplitOptions:
             name, value = field.name, getattr(self, field.name)
             if field.type is int or (field.type == int | None and value is not None):
                 object.__setattr__(self, name, whole_number(name, value))
-            elif field.type is bool and not isinstance(value, bool):
-                raise TypeError(f"{name} must be True or False, not {value!r}")
+            elif field.type is bool:
+                object.__setattr__(self, name, true_or_false(name, value))
             if not self.equal and name in _NEED_EQUALITY and value != field.default:
                 raise ValueError(f"{name}={value!r} needs equal splits; pass equal=True")
 
-        if self.remainder not in ("drop", "pad"):
-            raise ValueError(f'remainder must be "drop" or "pad", not {self.remainder!r}')
+        one_of("remainder", self.remainder, ("drop", "pad"))
         if self.padding_column is not None:
-            if not (isinstance(self.padding_column, str) and self.padding_column):
-                raise TypeError(f"padding_column must be a name, not {self.padding_column!r}")
+            column_name("padding_column", self.padding_column)
             if self.remainder != "pad":
                 raise ValueError('padding_column marks repeated rows; pass remainder="pad" too')
         if self.n % self.replicas:
@@ -79,20 +55,27 @@ class SplitOptions:
                 f"rows_per_split={self.rows_per_split} must be a multiple of "
                 f"multiple_of={self.multiple_of}"
             )
-        if isinstance(self.locality_hints, str):
-            raise TypeError("locality_hints must be a list of node ids, not one string")
-        if self.locality_hints is not None and len(self.locality_hints) != self.n:
+        if self.locality_hints is not None:
+            self._check_hints(self.locality_hints)
+
+    def _check_hints(self, hints: Any) -> None:
+        if isinstance(hints, str) or not isinstance(hints, Collection):
+            raise TypeError(f"locality_hints must be a list of node ids, not {hints!r}")
+        if len(hints) != self.n:
             raise ValueError(
-                f"locality_hints has {len(self.locality_hints)} node ids for n={self.n} splits; "
-                "pass one for each split"
+                f"locality_hints has {len(hints)} node ids for n={self.n} splits; pass one for "
+                "each split"
             )
+        try:
+            set(hints)
+        except TypeError:
+            raise TypeError(f"locality_hints must be node ids, not {hints!r:.80}") from None
 
     @classmethod
     def check_without_n(cls, options: dict[str, Any]) -> None:
         """Check options for which Ray Train will give the number and places of the splits."""
         known = [field.name for field in fields(cls) if field.name not in ("n", "locality_hints")]
-        if unknown := sorted(set(options) - set(known)):
-            raise TypeError(f"unknown options {unknown}; the options are {', '.join(known)}")
+        known_options(options, known)
         cls(whole_number("replicas", options.get("replicas", 1)), **options)
 
     @property

@@ -8,10 +8,11 @@ import pyarrow as pa
 import torch
 from ray.data.collate_fn import ArrowBatchCollateFn
 
-from ..packing import columns
-from ..packing.columns import IGNORED, LABELS, SEQ_ALIGN, SEQ_LENGTHS
-from ..packing.options import check_count
-from ..packing.runs import offsets_of, ranges
+from .._arrow import is_list, lengths_of, values_of
+from .._checks import whole_number
+from .._runs import offsets_of, ranges
+from ..packing.arrow import columns
+from ..packing.arrow.columns import IGNORED, LABELS, SEQ_ALIGN, SEQ_LENGTHS
 
 
 @dataclass
@@ -44,9 +45,9 @@ class PackedCollator(ArrowBatchCollateFn):
     extra_columns: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        check_count("pad_token_id", self.pad_token_id, least=0)
+        whole_number("pad_token_id", self.pad_token_id, least=0)
         if self.pad_to is not None:
-            check_count("pad_to", self.pad_to)
+            whole_number("pad_to", self.pad_to)
 
     def __call__(self, batch: pa.Table) -> dict[str, torch.Tensor]:  # type: ignore[override]
         if not isinstance(batch, pa.Table):
@@ -56,8 +57,8 @@ class PackedCollator(ArrowBatchCollateFn):
                 f"the batch has no column {SEQ_LENGTHS!r}, only {batch.column_names}; call pack() "
                 "first, and keep the columns that it adds"
             )
-        lengths = columns.values_of(batch[SEQ_LENGTHS]).to_numpy().astype(np.int64)
-        per_pack = columns.lengths_of(batch[SEQ_LENGTHS])
+        lengths = values_of(batch[SEQ_LENGTHS]).to_numpy().astype(np.int64)
+        per_pack = lengths_of(batch[SEQ_LENGTHS])
         bounds = offsets_of(per_pack)
         pack_tokens = np.diff(offsets_of(lengths)[bounds])
         align = batch[SEQ_ALIGN].to_numpy() if SEQ_ALIGN in batch.column_names else 1
@@ -139,9 +140,11 @@ def _per_token(batch: pa.Table, name: str, pack_tokens: np.ndarray) -> np.ndarra
     """The column's values for all packs, end to end."""
     columns.check_present(batch.column_names, name)
     column = batch[name]
-    if not columns.is_list(column.type) or (columns.lengths_of(column) != pack_tokens).any():
+    if not is_list(column.type) or (lengths_of(column) != pack_tokens).any():
         raise ValueError(f"column {name!r} does not have a value for each token in {SEQ_LENGTHS!r}")
-    values = columns.values_of(column)
+    values = values_of(column)
     columns.check_no_null(values, name)
+    if name == LABELS:
+        columns.check_labels(values)
     array = values.to_numpy()
     return np.stack(array) if array.dtype == object else array  # A vector for each token.

@@ -13,9 +13,11 @@ from transformers import Trainer
 from transformers.trainer_utils import has_length, seed_worker
 
 from ..split import SplitIterator, StateError
+from ._compat import check_hooks
 from .loader import ResumableSplitLoader, SplitLoader, SplitRows, data_loader
 
 STATE_FILE = "split_state.json"
+_HOOKS = "_get_dataloader", "get_resumed_dataloader", "_save_rng_state", "_init_training_state"
 
 
 class SplitTrainer(Trainer):
@@ -37,6 +39,7 @@ class SplitTrainer(Trainer):
         *others: Any,
         **options: Any,
     ) -> None:
+        check_hooks(Trainer, *_HOOKS)
         if isinstance(train_dataset, SplitIterator):
             train_dataset = SplitRows(train_dataset)  # `Trainer` asks for its length.
         super().__init__(model, args, data_collator, train_dataset, *others, **options)

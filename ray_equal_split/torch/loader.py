@@ -8,11 +8,10 @@ from typing import Any, NoReturn
 
 import pyarrow as pa
 import torch
-from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..split import SplitError, SplitIterator, StateError
-from ..split.reading import Batching
+from ..split import Batching, SplitError, SplitIterator, StateError
+from ._compat import tree_map
 from .tensors import to_tensors
 from .workers import Workers
 
@@ -58,7 +57,7 @@ def data_loader(
     if not loader_options.get("in_order", True):
         raise ValueError("in_order=False would let the batches depend on the workers' timing")
     batching = Batching(batch_size, drop_last, 1, local_shuffle_buffer_size, local_shuffle_seed)
-    kind = ResumableSplitLoader if split._link.options.deterministic else SplitLoader
+    kind = ResumableSplitLoader if split.options.deterministic else SplitLoader
     return kind(
         SplitRows(split, batching, None if device is None else torch.device(device)),
         batch_size,
@@ -98,8 +97,7 @@ class SplitRows(IterableDataset[Any]):
         Lightning stops at a loader's length, so its end-of-epoch state lies inside that epoch, and
         a resume has to be moved on. Without a length, it has begun the epoch before it names it.
         """
-        reading = self.split._reading
-        if reading and reading.open and self.split.num_rows() is None:
+        if self.split.is_reading and self.split.num_rows() is None:
             self.read_ahead = True
         else:
             self.split.set_epoch(epoch)
@@ -116,7 +114,7 @@ class SplitLoader(DataLoader[Any]):
     _is_accelerate_prepared = True  # `Accelerator.prepare` would shard it again.
 
     def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
-        return self.dataset.split._read(self.dataset.batching, self._prepare)
+        return self.dataset.split.read_epoch(self.dataset.batching, self._prepare)
 
     def set_epoch(self, epoch: int) -> None:
         """Name the epoch that the next iteration reads."""
@@ -163,6 +161,8 @@ class ResumableSplitLoader(SplitLoader):
             )
         return state
 
-    def load_state_dict(self, state: Mapping[str, Any], *, check_stream: bool = True) -> None:
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, check_stream: bool = True, remix: bool = False
+    ) -> None:
         """Go on from `state`, with any number of ranks and of workers."""
-        self.dataset.split.load_state_dict(state, check_stream=check_stream)
+        self.dataset.split.load_state_dict(state, check_stream=check_stream, remix=remix)

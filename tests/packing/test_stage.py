@@ -45,12 +45,12 @@ def test_windows_are_exact_behind_a_map_batches_that_drops_rows():
     assert in_order(pack(ds, 64, window=100)) == Packer(64, window=100)(thin(TABLE)).to_pylist()
 
 
-def test_each_window_is_a_task_and_the_users_settings_stay_as_they_were():
+def test_each_window_is_a_block_and_the_users_settings_stay_as_they_were():
     ds = in_blocks(TABLE, 600)
     before = ds.context.copy()
     packs = pack(ds, 64, window=100, num_cpus=0.5).materialize()
     estimate(ds, 64)
-    assert "MapBatches(pack_window): 6 tasks executed" in packs.stats()
+    assert packs.num_blocks() == 6
     assert not ds.context.execution_options.preserve_order
     assert ds.context.custom_execution_callback_classes == before.custom_execution_callback_classes
     assert not ray.data.DataContext.get_current().custom_execution_callback_classes

@@ -7,7 +7,6 @@ import threading
 import pandas as pd
 import pyarrow as pa
 import pytest
-
 from ray_equal_split.split.batching import rebatch, shuffle
 from ray_equal_split.split.prefetch import ahead, mapped
 

@@ -6,12 +6,12 @@ import tracemalloc
 from dataclasses import replace
 
 import pytest
+from ray_equal_split.split.ledger import Ledger
+from ray_equal_split.split.state import State
 
 from ray_equal_split import SplitError
 from ray_equal_split.split.dealing import Dealer
-from ray_equal_split.split.ledger import Ledger
 from ray_equal_split.split.options import Layout
-from ray_equal_split.split.state import State
 
 SEEDS = range(40)  # Each seed tries many cases.
 

@@ -51,6 +51,7 @@ def test_every_way_to_read():
             split.iter_batches(**bad)
 
 
+@pytest.mark.own_process
 def test_a_materialized_split_holds_its_own_rows_and_outlives_the_coordinator():
     splits = streaming_split(streamed(SKEWED), 2, deterministic=True)
     parts = [split.materialize() for split in splits]
@@ -86,6 +87,7 @@ def test_num_rows_is_never_a_guess(tmp_path):
     assert streaming_split(some, 2)[0].num_rows() is None
 
 
+@pytest.mark.own_process
 def test_an_iterator_pickles_small():
     ds = ray.data.from_items([{"blob": bytes([i]) * 2**20} for i in range(100)])
     splits = streaming_split(ds, 2)
@@ -113,6 +115,7 @@ def test_an_upstream_error_reaches_every_split_in_every_epoch():
     assert splits[0].summary() is None
 
 
+@pytest.mark.own_process
 def test_a_dead_coordinator_is_an_error_that_says_so():
     reading, idle = streaming_split(blocks_of(SKEWED), 2)
     held = iter(reading.iter_batches(batch_size=10))

@@ -139,6 +139,7 @@ def test_an_epoch_that_all_have_left_frees_everything(used_before, pool):
     eventually(lambda: store_stats().object_store_bytes_used < used_before + MB)
 
 
+@pytest.mark.own_process
 def test_the_coordinator_ends_with_its_iterators():
     splits = streaming_split(heavy(600, pool=1, rows_per_task=4), 2)
     held, _ = start(splits[0])
@@ -149,6 +150,7 @@ def test_the_coordinator_ends_with_its_iterators():
 
 
 @pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.own_process
 def test_memory_and_threads_stay_flat_over_200_epochs(streaming):
     def measure():
         gc.collect()

@@ -187,7 +187,7 @@ def test_what_cannot_resume_exactly_is_refused():
     for damaged, message in (
         (json.dumps(state), "not a str"),
         ({}, "damaged.*version is None"),
-        (state | {"version": 2}, "version 2.*up to version 1"),
+        (state | {"version": 3}, "version 3.*up to version 2"),
         (state | {"rows": 9}, "damaged.*checksum"),
         (state | {"pending": None}, "damaged.*checksum"),
         ({k: v for k, v in state.items() if k != "frontier"}, "damaged.*lacks.*frontier"),

@@ -1,0 +1,164 @@
+"""Two operators that Ray Data lacks.
+
+`BlockMap` runs a function from blocks to blocks, in tasks that get exact multiples of a row count,
+and leaves the output blocks as they are. Ray's own stages need three operators for that, and copy
+the data in each. `ChunkSource` feeds it the chunks of a seekable stream a few at a time, where
+Ray's readers list all their tasks before the first one starts.
+
+Unpickling a Dataset that has one of them imports this module, which tells the planner of both.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+from ray import cloudpickle
+from ray.data import DataContext, Dataset
+from ray.data.block import BlockMetadata
+
+from .._seekable import Seekable
+from .data import bundle_of
+from .fit import internals, replace_attribute
+
+with internals():
+    from ray.data._internal.compute import get_compute
+    from ray.data._internal.execution.bundle_queue import ExactMultipleSize, RebundleQueue
+    from ray.data._internal.execution.operators.input_data_buffer import InputDataBuffer
+    from ray.data._internal.execution.operators.map_operator import MapOperator
+    from ray.data._internal.execution.operators.map_transformer import (
+        BlockMapTransformFn,
+        MapTransformer,
+    )
+    from ray.data._internal.logical.interfaces import LogicalOperator, LogicalPlan, SourceOperator
+    from ray.data._internal.logical.operators import MapBatches
+    from ray.data._internal.planner.planner import Planner
+    from ray.data._internal.stats import DatasetStats
+
+_QUEUED_CHUNKS = 64  # Waiting for a task. A scheduling step starts at most this many.
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class BlockMap(MapBatches):
+    rows_per_task: int | None = None
+    known_schema: pa.Schema | None = None
+    known_rows: int | None = None
+
+    def infer_schema(self) -> pa.Schema | None:
+        return self.known_schema
+
+    def infer_metadata(self) -> BlockMetadata:
+        return BlockMetadata(self.known_rows, None, None, None)
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class ChunkSource(LogicalOperator, SourceOperator):
+    stream: Seekable = dataclasses.field(kw_only=True)
+    first: int = 0
+
+    @property
+    def num_outputs(self) -> int:
+        return max(0, self.stream.num_chunks(0) - self.first)
+
+    def output_data(self) -> None:
+        return None
+
+
+class _ChunkFeed(InputDataBuffer):
+    def __init__(self, context: DataContext, chunks: Iterator[Any], count: int) -> None:
+        super().__init__(context, input_data=[])
+        self._chunks, self._count, self._fed = chunks, count, 0
+
+    def num_outputs_total(self) -> int:
+        return self._count
+
+    def has_next(self) -> bool:
+        (reader,) = self.output_dependencies
+        started = reader.metrics.num_inputs_received
+        wanted = self._count if reader.has_execution_finished() else 0
+        self._fed = max(self._fed, wanted)  # After a `limit`, the rest is never made.
+        return self._fed < min(self._count, started + min(_QUEUED_CHUNKS, 2 + started))
+
+    def has_completed(self) -> bool:
+        return self._fed == self._count
+
+    def _get_next_inner(self) -> Any:
+        self._fed += 1
+        return bundle_of(pa.table({"chunk": [cloudpickle.dumps(next(self._chunks))]}))
+
+
+@internals()
+def _plan_chunk_source(op: ChunkSource, inputs: list[Any], context: DataContext) -> Any:
+    epoch = context._execution_idx
+    count = max(0, op.stream.num_chunks(epoch) - op.first)
+    return _ChunkFeed(context, op.stream.chunks(epoch, op.first), count)
+
+
+@internals()
+def _plan_block_map(op: Any, inputs: list[Any], context: DataContext) -> Any:
+    function = op.fn
+    step = BlockMapTransformFn(lambda blocks, _: function(blocks), disable_block_shaping=True)
+    return MapOperator.create(
+        MapTransformer([step]),
+        inputs[0],
+        context,
+        name=op.name,
+        compute_strategy=get_compute(op.compute),
+        ref_bundler=op.rows_per_task and RebundleQueue(ExactMultipleSize(op.rows_per_task)),
+        supports_fusion=False,  # A fused operator would bundle and cut blocks in Ray's way.
+        ray_remote_args_fn=op.ray_remote_args_fn,
+        ray_remote_args=op.ray_remote_args,
+    )
+
+
+with internals():  # The first match wins, so ours go before `MapBatches`.
+    _OURS = {BlockMap: _plan_block_map, ChunkSource: _plan_chunk_source}
+    replace_attribute(Planner, "_DEFAULT_PLAN_FNS", _OURS | Planner._DEFAULT_PLAN_FNS)
+
+
+@internals()
+def map_blocks(
+    ds: Dataset,
+    function: Callable[[Iterable[Any]], Iterator[Any]],
+    task_options: dict[str, Any],
+    **fields: Any,
+) -> Dataset:
+    """`ds` followed by a `BlockMap` with these `fields`."""
+    fn: Any = function
+    plain = ds.map_batches(fn, batch_size=None, udf_modifying_row_count=True, **task_options)
+    op: Any = plain._logical_plan.dag
+    usual = {field.name: getattr(op, field.name) for field in dataclasses.fields(op) if field.init}
+    return Dataset._from_parent(plain, LogicalPlan(BlockMap(**usual, **fields), plain.context))
+
+
+@internals()
+def chunk_dataset(stream: Seekable, context: DataContext) -> Dataset:
+    """One row for each chunk. `chunks_in` reads them in the next stage's tasks."""
+    plan = LogicalPlan(ChunkSource(stream=stream), context)
+    return Dataset(plan, context, DatasetStats(metadata={}, parent=None))
+
+
+def chunks_in(blocks: Iterable[pa.Table]) -> Iterator[Any]:
+    return (cloudpickle.loads(chunk.as_py()) for block in blocks for chunk in block["chunk"])
+
+
+@internals()
+def streams_in(ds: Dataset) -> list[Seekable]:
+    ops = ds._logical_plan.dag.post_order_iter()
+    return [op.stream for op in ops if isinstance(op, ChunkSource)]
+
+
+@internals()
+def seekable_stream(ds: Dataset) -> Seekable | None:
+    """The stream that `ds` is, if no other stage follows it."""
+    inputs = ds._logical_plan.dag.input_dependencies
+    return inputs[0].stream if inputs and isinstance(inputs[0], ChunkSource) else None
+
+
+@internals()
+def seek(ds: Dataset, stream: Seekable, first: int) -> Dataset:
+    """A seekable `ds`, with `stream` as its source, from chunk `first` on."""
+    op: Any = ds._logical_plan.dag
+    source = ChunkSource(stream=stream, first=first)
+    moved = dataclasses.replace(op, input_dependencies=[source], known_rows=None)
+    return Dataset._from_parent(ds, LogicalPlan(moved, ds.context))

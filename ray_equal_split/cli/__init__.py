@@ -1,0 +1,26 @@
+"""The `ray-equal-split` command. Each subcommand has a file."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from . import plan
+
+PROGRESS_EVERY_S = 2.0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="ray-equal-split")
+    plan.add_parser(parser.add_subparsers(dest="command", required=True))
+    args = parser.parse_args(argv)
+    try:
+        args.run(args, PROGRESS_EVERY_S)
+    except ValueError as error:
+        print("ray-equal-split: error:", *str(error).split(), file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        return 130
+    return 0

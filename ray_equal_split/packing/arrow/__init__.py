@@ -1,0 +1,6 @@
+"""Packs as Arrow tables."""
+
+from . import columns
+from .packer import Packer
+
+__all__ = ["Packer", "columns"]

@@ -1,0 +1,60 @@
+"""Attention cost, and runs of packs that cost nearly the same."""
+
+import dataclasses
+import heapq
+
+import numpy as np
+
+from ..._runs import offsets_of
+from .plan import PackPlan
+
+# At this length attention costs as much as the rest of a transformer that is 4,096 wide.
+BREAK_EVEN = 49_152
+
+
+def cost(lengths: np.ndarray) -> np.ndarray:
+    """`len + len² / BREAK_EVEN`, scaled to integers so that every machine sorts it alike."""
+    return lengths * (lengths + BREAK_EVEN)
+
+
+def idle_share(costs: np.ndarray, world_size: int, packs_per_step: int = 1) -> float:
+    """The share of time that ranks wait for the slowest, with pack `j` on rank `j % world_size`."""
+    steps = len(costs) // (world_size * packs_per_step)
+    if not steps:
+        return 0.0
+    dealt = costs[: steps * packs_per_step * world_size].reshape(steps, packs_per_step, world_size)
+    work = dealt.sum(axis=1, dtype=np.float64)
+    return float(max(0, 1 - work.mean() / work.max(axis=1).mean()))
+
+
+def round_up(plan: PackPlan, lengths: np.ndarray, run: int, max_sequences: int | None) -> PackPlan:
+    """Spread the plan over a multiple of `run` packs, if it has enough sequences for that.
+
+    The new packs are filled from the cheapest old ones. At least a whole run of those give, so
+    that no step is left nearly empty.
+    """
+    extra = -plan.num_packs % run
+    if not extra or plan.num_packs + extra > len(lengths):
+        return plan
+    costs = cost(lengths)
+    pack_costs = plan.totals(costs)
+    sizes = np.diff(plan.offsets)
+    by_cost = np.argsort(pack_costs, kind="stable")
+    can_give = by_cost[sizes[by_cost] > 1][: 2 * run - extra]
+
+    # The dearest giver hands its last sequence, a short one, to the cheapest taker, until that
+    # no longer helps. Empty takers are the cheapest, so each of them gets a sequence.
+    givers = sorted((-int(pack_costs[p]), int(p), int(plan.offsets[p + 1]) - 1) for p in can_give)
+    takers = [(0, plan.num_packs + i, 0, 0) for i in range(extra)]
+    pack_at = np.repeat(np.arange(plan.num_packs), sizes)
+    while givers:
+        debt, giver, last = heapq.heappop(givers)
+        load, taker, filled, held = takers[0]
+        sequence = plan.order[last]
+        moved, filled = int(costs[sequence]), filled + int(lengths[sequence])
+        if load + moved < -debt and filled <= plan.max_length and held != max_sequences:
+            pack_at[last] = taker
+            heapq.heapreplace(takers, (load + moved, taker, filled, held + 1))
+            heapq.heappush(givers, (debt + moved, giver, last - 1))
+    order = plan.order[np.argsort(pack_at, kind="stable")]
+    return dataclasses.replace(plan, order=order, offsets=offsets_of(np.bincount(pack_at)))

@@ -1,0 +1,216 @@
+"""The iterator that `streaming_split` returns."""
+
+import logging
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+from ray.data import DataContext, DataIterator
+from ray.data.block import BlockAccessor
+
+from ... import _ray
+from ..._checks import true_or_false, whole_number
+from ..coordinator import Coordinator
+from ..errors import SUPERSEDED, SplitError, StateError
+from ..messages import EpochSummary
+from ..options import SplitOptions
+from ..resume import State
+from .link import NOT_FOR_WORKERS, Link, warn
+from .prefetch import ahead, mapped
+from .reading import Batching, Reading, Usage
+
+if TYPE_CHECKING:
+    from ray.data.dataset import MaterializedDataset, Schema
+
+logger = logging.getLogger("ray_equal_split")
+
+T = TypeVar("T")
+
+
+class SplitIterator(DataIterator):
+    """One split of a dataset. An iteration claims its next epoch at the first `next()`."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._reading: Reading | None = None
+        self._usage = Usage()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._link,)
+
+    def __repr__(self) -> str:
+        return f"SplitIterator(split {self._link.split} of {self.world_size()})"
+
+    def __len__(self) -> NoReturn:
+        # The first thing that `DataLoader(split)` asks, so this is where it can be told.
+        raise TypeError(f"{NOT_FOR_WORKERS}. For its length, call num_rows()")
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def options(self) -> SplitOptions:
+        """What `streaming_split` was called with, less the locality hints."""
+        return self._link.options
+
+    @property
+    def is_reading(self) -> bool:
+        """Whether a loop over this copy of the split is under way."""
+        return self._reading is not None and self._reading.open
+
+    # Epochs
+
+    def set_epoch(self, epoch: int) -> None:
+        """Name the epoch that the next iteration reads. A loaded state's keeps its position."""
+        self._link.call(
+            Coordinator.set_epoch, self._link.split, whole_number("epoch", epoch, least=0)
+        )
+
+    def close(self) -> None:
+        """Read no more, so that nothing is held for this split."""
+        if self._reading:
+            self._reading.give_up(f"split {self._link.split} was closed during this iteration")
+        self._link.call(Coordinator.close, self._link.split)
+
+    def summary(self) -> EpochSummary | None:
+        """This split's last finished epoch, or None before there is one."""
+        return self._link.call(Coordinator.summary, self._link.split)
+
+    # Questions that use up no epoch
+
+    def num_rows(self) -> int | None:
+        """This split's rows in a whole epoch, or None if only running the pipeline could tell."""
+        options = self.options
+        if options.rows_per_split or not options.equal:
+            return options.rows_per_split
+        total = self._link.call(Coordinator.total_rows)
+        return None if total is None else options.layout.share(total)
+
+    def peek(self, rows: int = 1) -> list[dict[str, Any]]:
+        """The first rows of the stream, as `Dataset.take` gives them. They are not one split's."""
+        spans = self._link.call(Coordinator.peek, self._link.split, whole_number("rows", rows))
+        return list(_ray.iter_rows(self._link.fetch(spans)))
+
+    def schema(self) -> "Schema | None":
+        return self._link.call(Coordinator.schema, self._link.split)
+
+    def stats(self) -> str:
+        """Timing of the pipeline's latest run, and of this iterator."""
+        usage = self._usage
+        return (
+            f"{self._link.call(Coordinator.stats).rstrip()}\n\n{self!r}:\n"
+            f"* Rows handed out: {usage.rows}\n"
+            f"* Time spent waiting for batches: {usage.waited_s:.3f}s\n"
+        ).lstrip()
+
+    def get_context(self) -> DataContext:
+        return self._link.call(Coordinator.context)
+
+    def world_size(self) -> int:
+        return self.options.n
+
+    # Resume
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the job is if every split has consumed as many rows as this one has handed out.
+
+        >>> (split,) = streaming_split(ray.data.range(10), 1, deterministic=True)
+        >>> for batch in split.iter_batches(batch_size=4):
+        ...     print(split.state_dict()["rows"])
+        4
+        8
+        10
+        """
+        self._need_determinism("state_dict()")
+        if self._reading and self._reading.open:
+            return self._reading.state().to_dict()
+        state, warnings = self._link.call(Coordinator.state_between, self._link.split)
+        warn(warnings)
+        return state.to_dict()
+
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, check_stream: bool = True, remix: bool = False
+    ) -> None:
+        """Go on from `state`, at any world size. Every rank loads the same one before it iterates.
+
+        `check_stream=False` accepts a stream whose rows do not look like the saved one's.
+        `remix=True` accepts a corpus with other weights, and with sources added or removed.
+        """
+        self._need_determinism("load_state_dict()")
+        how = true_or_false("check_stream", check_stream), true_or_false("remix", remix)
+        link = self._link
+        for text in link.call(Coordinator.load, link.split, State.from_dict(state), *how):
+            logger.warning(text)
+        self._supersede()
+
+    def _need_determinism(self, call: str) -> None:
+        if not self.options.deterministic:
+            raise StateError(
+                f"{call} needs deterministic=True, and these splits have deterministic=False: "
+                "another run would deal other rows"
+            )
+
+    # Iteration. Ray's `iter_batches`, `iter_torch_batches` and the like all call `_iter_batches`.
+
+    def read_epoch(
+        self, batching: Batching, prepare: Callable[[Iterator[Any]], Iterable[tuple[T, int]]]
+    ) -> Generator[T, None, None]:
+        """Read one epoch, for a loader that does its own work on the batches.
+
+        `prepare` turns the batches, as blocks, into pairs of an item and its row count. It may run
+        ahead: rows count as consumed only when their item is yielded.
+        """
+        self._supersede()
+        self._reading = reading = Reading(self._link, batching, self._usage)
+        try:
+            yield from reading.deliver(prepare(reading.batches()))
+        finally:
+            reading.give_up()
+
+    def _supersede(self) -> None:
+        if self._reading and not self._link.forked:
+            self._reading.give_up(SUPERSEDED)
+        self._reading = None
+
+    def _iter_batches(
+        self,
+        *,
+        batch_size: int | None = 256,
+        batch_format: str | None = "default",
+        _collate_fn: Callable[[Any], Any] | None = None,
+        _finalize_fn: Callable[[Any], Any] | None = None,
+        **how: Any,
+    ) -> Iterable[Any]:
+        batching = Batching(batch_size, **how)
+        batch_format = _ray.resolve_batch_format(batch_format)
+        depth = batching.prefetch_batches
+
+        def convert(block: Any) -> tuple[Any, int]:
+            batch = BlockAccessor.for_block(block).to_batch_format(batch_format)
+            return _collate_fn(batch) if _collate_fn else batch, len(block)
+
+        def prepare(blocks: Iterator[Any]) -> Iterable[tuple[Any, int]]:
+            batches = mapped(convert, blocks, depth)
+            if not _finalize_fn:
+                return ahead(batches, min(1, depth))
+            # Finalizing copies to the GPU, so it runs at most one batch ahead.
+            moved = ahead(((_finalize_fn(batch), rows) for batch, rows in batches), min(1, depth))
+            return ((_ray.unwrap_finalized(batch), rows) for batch, rows in moved)
+
+        return _ray.Reiterable(lambda: self.read_epoch(batching, prepare))
+
+    def iter_rows(self) -> Iterable[dict[str, Any]]:
+        return _ray.Reiterable(
+            lambda: self.read_epoch(
+                Batching(), lambda blocks: ((row, 1) for row in _ray.iter_rows(blocks))
+            )
+        )
+
+    def materialize(self) -> "MaterializedDataset":
+        """This split's next epoch as a dataset."""
+        blocks = self.read_epoch(
+            Batching(), lambda blocks: ((block, len(block)) for block in blocks)
+        )
+        return _ray.materialized(blocks, self.get_context())
+
+    def _to_ref_bundle_iterator(self) -> NoReturn:
+        raise SplitError("a split holds parts of blocks, not bundles; use materialize()")

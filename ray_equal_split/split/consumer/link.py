@@ -1,0 +1,105 @@
+"""A split's connection to its coordinator, and to the blocks that it is dealt."""
+
+import os
+import warnings
+from collections.abc import Awaitable, Callable, Iterable
+from multiprocessing.context import get_spawning_popen
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+import ray
+from ray.data.block import BlockAccessor
+from ray.exceptions import OwnerDiedError, RayActorError, RayTaskError
+
+from ..._ray import pick_rows, slice_rows
+from ..coordinator import Coordinator
+from ..errors import SplitError
+from ..messages import Span
+from ..options import SplitOptions
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Method = Callable[Concatenate[Coordinator, P], Awaitable[T]]
+
+NOT_FOR_WORKERS = (
+    "a SplitIterator cannot be read by a plain DataLoader or its worker processes, which would "
+    "hang or repeat rows; use ray_equal_split.torch.data_loader(split, ...) instead"
+)
+
+
+class Link:
+    """Calls name a method of `Coordinator` itself, so that their types are checked."""
+
+    def __init__(self, coordinator: Any, split: int, options: SplitOptions) -> None:
+        self.split, self.options = split, options
+        self.coordinator = coordinator
+        self._pid = os.getpid()
+        self._told: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if get_spawning_popen():
+            raise SplitError(NOT_FOR_WORKERS)
+        return Link, (self.coordinator, self.split, self.options)
+
+    @property
+    def forked(self) -> bool:
+        """A forked child has a copy of Ray's client but not its threads, so a call would hang."""
+        return os.getpid() != self._pid
+
+    def send(self, method: Method[P, T], *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
+        if self.forked:
+            raise SplitError(NOT_FOR_WORKERS)
+        return getattr(self.coordinator, method.__name__).remote(*args, **kwargs)
+
+    def tell(self, method: Method[P, None], *args: P.args, **kwargs: P.kwargs) -> None:
+        """Do not wait for the answer. The next call does, since an async actor keeps no order."""
+        self._told = self.send(method, *args, **kwargs)
+
+    def call(self, method: Method[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        if (told := self._told) is not None and not self.forked:
+            self._get(told)
+        return self._get(self.send(method, *args, **kwargs))
+
+    def fetch(self, spans: list[Span]) -> list[Any]:
+        """The rows of each span, as a block. Consecutive rows are not copied."""
+        refs = list(dict.fromkeys(span.ref for span in spans))
+        blocks = dict(zip(refs, self._get(refs), strict=True))
+        return [self._cut(blocks[span.ref], span) for span in spans]
+
+    def _cut(self, block: Any, span: Span) -> Any:
+        rows = span.rows
+        if len(block) != span.block_rows:
+            raise SplitError(
+                f"a block of {span.block_rows:,} rows was lost and rebuilt with {len(block):,}; "
+                "equal splits need stages that give the same rows when Ray runs them again"
+            )
+        if rows.step != 1:
+            block = pick_rows(block, np.arange(rows.start, rows.stop, rows.step))
+        elif len(rows) < len(block):
+            block = slice_rows(block, rows.start, rows.stop)
+        if name := self.options.padding_column:
+            accessor: Any = BlockAccessor.for_block(block)
+            if name in accessor.column_names():
+                raise SplitError(f"padding_column={name!r} is already a column; pick another name")
+            block = accessor.fill_column(name, span.padding)
+        return block
+
+    def _get(self, refs: Any) -> Any:
+        try:
+            return ray.get(refs)
+        except RayTaskError as error:
+            if isinstance(error.cause, SplitError):
+                # Ray's error sits in a reference cycle, which must not keep this split alive.
+                error.__traceback__ = None
+                raise type(error.cause)(*error.cause.args) from None
+            raise
+        except (RayActorError, OwnerDiedError) as error:
+            raise SplitError(
+                f"the coordinator of split {self.split} has died, or the process that made the "
+                f"splits has, so the rest of its rows are gone. Ray says: {error}"
+            ) from error
+
+
+def warn(texts: Iterable[str]) -> None:
+    for text in texts:
+        warnings.warn(text, stacklevel=2)

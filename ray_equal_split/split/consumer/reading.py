@@ -1,0 +1,141 @@
+"""One split's pass over one epoch."""
+
+import time
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import ray
+
+from ..._checks import whole_number
+from ..._ray import rebatch
+from ..coordinator import Coordinator
+from ..errors import SplitError, StateError
+from ..messages import Outcome
+from ..resume import State
+from .link import Link, warn
+from .prefetch import ahead
+from .shuffle import shuffle
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How rows become batches. The names are those of `iter_batches`."""
+
+    batch_size: int | None = None
+    drop_last: bool = False
+    prefetch_batches: int = 1
+    local_shuffle_buffer_size: int | None = None
+    local_shuffle_seed: int | None = None
+
+    def __post_init__(self) -> None:
+        whole_number("prefetch_batches", self.prefetch_batches, least=0)
+        if self.batch_size is not None:
+            whole_number("batch_size", self.batch_size)
+        if self.local_shuffle_buffer_size is not None:
+            whole_number("local_shuffle_buffer_size", self.local_shuffle_buffer_size, least=0)
+            if self.batch_size is None:
+                raise ValueError("local_shuffle_buffer_size needs a batch_size, not None")
+
+
+@dataclass
+class Usage:
+    """What one copy of an iterator has done, over all its epochs."""
+
+    rows: int = 0
+    waited_s: float = 0.0
+
+
+class Reading:
+    """Claims the split's next epoch.
+
+    `batches` may run ahead in any thread. Rows count as consumed only when they pass through
+    `deliver`, in the caller's thread, and the epoch stays claimed until that ends.
+    """
+
+    def __init__(self, link: Link, batching: Batching, usage: Usage) -> None:
+        self._began = time.perf_counter()
+        self._link, self._batching, self._usage = link, batching, usage
+        self._claim = link.call(Coordinator.claim, link.split, batching.batch_size or 1)
+        self._warnings = self._claim.warnings
+        self._rows = self._items = 0
+        self._length: int | None = None  # Known from the last reply on.
+        self._waited_s = 0.0
+        self._given_up = ""
+        self.open = True
+
+    @property
+    def read_all(self) -> bool:
+        """A loop that knows its length may stop here, and never ask for the end."""
+        how = self._batching
+        least = how.batch_size if how.drop_last and how.batch_size else 1
+        return self._length is not None and self._length - self._rows < least
+
+    def batches(self) -> Iterator[Any]:
+        """The epoch's batches, each as a block."""
+        how = self._batching
+        replies = ahead(self._fetch(), min(1, how.prefetch_batches))
+        blocks: Iterator[Any] = (block for blocks in replies for block in blocks)
+        if how.batch_size is None:
+            return blocks
+        if how.local_shuffle_buffer_size is not None:
+            seed = self._claim.seed if how.local_shuffle_seed is None else how.local_shuffle_seed
+            blocks = shuffle(blocks, max(how.local_shuffle_buffer_size, how.batch_size), seed)
+        blocks = rebatch(blocks, how.batch_size)
+        return (block for block in blocks if len(block) == how.batch_size or not how.drop_last)
+
+    def _fetch(self) -> Iterator[list[Any]]:
+        dealt = 0
+        while self._length is None:
+            reply = self._link.call(Coordinator.take, self._link.split, self._claim.id)
+            self._warnings += reply.warnings
+            dealt += sum(len(span.rows) for span in reply.spans)
+            self._length = dealt if reply.last else None
+            yield self._link.fetch(reply.spans)
+
+    def deliver(self, items: Iterable[tuple[T, int]]) -> Generator[T, None, None]:
+        """Yield each item, and count the rows that are paired with it."""
+        since = self._began
+        for item, rows in items:
+            self._count(rows, since)
+            self._items += 1
+            yield item
+            if self._given_up:
+                raise SplitError(self._given_up)
+            since = time.perf_counter()
+        self._count(0, since)
+        outcome = Outcome(self._waited_s)
+        warnings = self._link.call(Coordinator.finish, self._link.split, self._claim.id, outcome)
+        self.open = False
+        warn(warnings)
+
+    def _count(self, rows: int, waiting_since: float) -> None:
+        wait = time.perf_counter() - waiting_since
+        self._waited_s += wait
+        self._usage.waited_s += wait
+        self._rows += rows
+        self._usage.rows += rows
+        while self._warnings:
+            warn([self._warnings.pop(0)])
+
+    def give_up(self, reason: str = "") -> None:
+        """Leave the rest of the epoch. This can run in a finalizer, so it waits for nothing."""
+        if self.open:
+            self.open, self._given_up = False, reason
+            if not self._link.forked and ray.is_initialized():
+                outcome = Outcome(self._waited_s, self.read_all, only_looked=self._items == 1)
+                self._link.tell(Coordinator.leave, self._link.split, self._claim.id, outcome)
+
+    def state(self) -> State:
+        emptied = self._rows == 0 or self._rows == self._length
+        if self._batching.local_shuffle_buffer_size is not None and not emptied:
+            raise StateError(
+                "a state cannot be taken mid-epoch with local_shuffle_buffer_size="
+                f"{self._batching.local_shuffle_buffer_size}, because the rows in the buffer would "
+                "be lost; take it between epochs, or shuffle in the pipeline with a seed"
+            )
+        return self._link.call(
+            Coordinator.state_within, self._link.split, self._claim.id, self._rows
+        )

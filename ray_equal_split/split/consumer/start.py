@@ -1,0 +1,79 @@
+"""Starts a coordinator, and makes its splits."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import ray
+from ray.data import Dataset
+
+from ... import _ray
+from ..coordinator import Coordinator
+from ..options import SplitOptions
+from .iterator import SplitIterator
+from .link import Link
+
+_CoordinatorActor: Any = ray.remote(num_cpus=0)(Coordinator)
+
+
+def streaming_split(
+    ds: Dataset,
+    n: int,
+    *,
+    equal: bool = True,
+    locality_hints: Sequence[str] | None = None,
+    remainder: Literal["drop", "pad"] = "drop",
+    padding_column: str | None = None,
+    multiple_of: int = 1,
+    replicas: int = 1,
+    rows_per_split: int | None = None,
+    deterministic: bool = False,
+    interleave: bool = False,
+    prefetch_next_epoch: bool = False,
+    max_lag_bytes: int | None = None,
+) -> list[SplitIterator]:
+    """Split `ds` into `n` iterators with equal row counts, none of which waits for another.
+
+    >>> splits = streaming_split(ray.data.range(10), 4, remainder="pad")
+    >>> [len(list(split.iter_rows())) for split in splits]
+    [3, 3, 3, 3]
+
+    Args:
+        equal: If false, blocks go first come, first served, and no row is dropped.
+        locality_hints: Each split's node id. Blocks stay on their node where equality allows.
+        remainder: Whether rows that do not divide are dropped, or filled up with repeats.
+        padding_column: The name of an added boolean column that is true on the repeats.
+        multiple_of: Each split's row count is a multiple of this.
+        replicas: Each run of this many iterators gets the same rows in the same order.
+        rows_per_split: A fixed epoch length. A longer stream is cut off.
+        deterministic: Deal the same on every run. Needed for `state_dict`; overrides locality.
+        interleave: Deal row `j` to shard `j % shards`. Every split then fetches every block.
+        prefetch_next_epoch: Start the next epoch's pipeline as soon as this one's has finished.
+        max_lag_bytes: Cut off a split that falls further behind than this.
+    """
+    options = SplitOptions(
+        n,
+        equal=equal,
+        locality_hints=locality_hints,
+        remainder=remainder,
+        padding_column=padding_column,
+        multiple_of=multiple_of,
+        replicas=replicas,
+        rows_per_split=rows_per_split,
+        deterministic=deterministic,
+        interleave=interleave,
+        prefetch_next_epoch=prefetch_next_epoch,
+        max_lag_bytes=max_lag_bytes,
+    )
+    return start_splits(ds, options)[1]
+
+
+def start_splits(ds: Dataset, options: SplitOptions) -> tuple[Any, list[SplitIterator]]:
+    """The coordinator's handle, and its splits."""
+    _ray.check_dataset(ds)
+    _ray.check_fit()
+    # The caller owns the actor, so on the caller's node it adds no new way for the job to fail.
+    actor = _CoordinatorActor.options(**_ray.on_this_node(), max_concurrency=4 * options.n + 1000)
+    coordinator = actor.remote(ds, options)
+    options = replace(options, locality_hints=None)  # A pickled split need not grow with n.
+    return coordinator, [SplitIterator(Link(coordinator, i, options)) for i in range(options.n)]

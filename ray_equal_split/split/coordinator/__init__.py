@@ -1,0 +1,5 @@
+"""The actor behind a set of splits, and the epochs that it runs."""
+
+from .actor import Coordinator
+
+__all__ = ["Coordinator"]

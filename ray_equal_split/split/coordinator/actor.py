@@ -1,0 +1,226 @@
+"""The coordinator. It turns calls into lifecycle events, and keeps an `Epoch` for each run."""
+
+import asyncio
+import math
+from collections import Counter
+from typing import Any
+
+import ray
+from ray.data import DataContext, Dataset
+
+from ... import _ray
+from ..._seekable import Seekable
+from ..errors import StateError
+from ..messages import Claim, EpochSummary, Outcome, Reply, Span
+from ..options import SplitOptions
+from ..resume import State
+from .alerts import Alerts
+from .epoch import Epoch
+from .lifecycle import Lifecycle, Phase, Run
+from .pipeline import first_blocks
+from .source import Source
+from .threads import in_thread
+
+_NO_SEEK = (
+    "This resume computes the consumed part of its epoch again, because another Ray stage follows "
+    "read_corpus. To resume at once, do that work in read_corpus(transform=), and let only "
+    "tokenize and pack follow."
+)
+
+
+class Coordinator:
+    """It passes out references to blocks. It is async, so a waiting split costs no thread."""
+
+    def __init__(self, ds: Dataset, options: SplitOptions) -> None:
+        _ray.allow_blocking_calls()
+        self._options = options
+        self._source = Source(ds, options)
+        self._lifecycle = Lifecycle(options.n, repeatable=options.deterministic)
+        self._epochs: dict[Run, Epoch] = {}
+        self._alerts = Alerts()
+        self._summaries: dict[int, EpochSummary] = {}
+        self._peeks: dict[tuple[int, int], asyncio.Task[list[_ray.Block]]] = {}
+        self._prefetch: asyncio.Task[None] | None = None
+        self._adoption: tuple[Any, asyncio.Task[tuple[State, Seekable | None]]] | None = None
+        self._explain_no_seek = bool(_ray.streams_in(ds)) and not self._source.seekable
+
+    def __ray_shutdown__(self) -> None:
+        for execution in list(self._source.running):
+            execution.stop()
+
+    async def shutdown_executor(self) -> None:
+        """Ray Train calls this when its workers have stopped. It expects an answer."""
+        actor = ray.get_runtime_context().current_actor
+
+        def end() -> None:
+            self.__ray_shutdown__()
+            ray.kill(actor)
+
+        asyncio.get_running_loop().call_later(0.5, in_thread, end)
+
+    # Reading an epoch: claim, take until the last reply, then finish or leave.
+
+    async def claim(self, split: int, batch_size: int) -> Claim:
+        run = self._lifecycle.claim(split)
+        self._follow_lifecycle(batch_size)
+        epoch, loop = self._epochs[run], self._lifecycle.splits[split].loop
+        assert loop
+        self._source.stats = epoch.stats
+        if self._options.prefetch_next_epoch and run.claims == 1:
+            self._prefetch = asyncio.create_task(self._prefetch_after(run, batch_size))
+        self._alerts.check_side_by_side(self._lifecycle.runs)
+        seed = (epoch.seed, split // self._options.replicas)
+        return Claim(run.epoch, loop.id, seed, self._alerts.take())
+
+    async def take(self, split: int, loop: int) -> Reply:
+        epoch = self._epoch_of(split, loop)
+        spans, last = await epoch.take(split)
+        run = self._lifecycle.run_of(split, loop)  # The split may have left while it waited.
+        if epoch.stream_rows is not None:
+            exact = self._source.total is not None
+            self._alerts.check_length(run.epoch, epoch.dealer, epoch.stream_rows, exact)
+        return Reply(spans, last, self._alerts.take())
+
+    async def finish(self, split: int, loop: int, outcome: Outcome) -> list[str]:
+        self._end_loop(split, loop, outcome)
+        return self._alerts.take()
+
+    async def leave(self, split: int, loop: int, outcome: Outcome) -> None:
+        """The loop was left. Nobody waits for the answer, and the split may have moved on."""
+        if self._lifecycle.is_current(split, loop):
+            self._end_loop(split, loop, outcome)
+
+    async def set_epoch(self, split: int, epoch: int) -> None:
+        self._lifecycle.set_epoch(split, epoch)
+        self._follow_lifecycle()
+
+    async def close(self, split: int) -> None:
+        self._lifecycle.close(split)
+        self._follow_lifecycle()
+
+    def _epoch_of(self, split: int, loop: int) -> Epoch:
+        return self._epochs[self._lifecycle.run_of(split, loop)]
+
+    def _end_loop(self, split: int, loop: int, outcome: Outcome) -> None:
+        if not outcome.read_all:
+            self._lifecycle.leave(split, loop, outcome.only_looked)
+            return self._follow_lifecycle()
+        run = self._lifecycle.run_of(split, loop)
+        epoch, total = self._epochs[run], self._source.total
+        dealer = epoch.dealer
+        dropped = dealer.dropped + (total - dealer.seen if total is not None and dealer.full else 0)
+        self._summaries[split] = EpochSummary(
+            run.epoch, epoch.taken[split], dropped, dealer.padded, outcome.waited_s
+        )
+        self._lifecycle.finish(split, loop, outcome.only_looked)
+        self._follow_lifecycle()
+        self._check_laggards()
+
+    def _follow_lifecycle(self, opening: int = 1) -> None:
+        """Free what the last event released, and start the runs that it began."""
+        released = self._lifecycle.take_released()
+        for run, split in released:
+            self._epochs[run].release(split)
+        for run in {run for run, _ in released if not run.members}:
+            self._epochs.pop(run).stop()
+        for run in self._lifecycle.runs:
+            if run not in self._epochs:
+                self._epochs[run] = Epoch(self._source, run, opening, self._check_laggards)
+
+    async def _prefetch_after(self, run: Run, opening: int) -> None:
+        if run in self._epochs and await self._epochs[run].pipeline_has_run():
+            self._lifecycle.begin_early(run.epoch + 1)
+            self._follow_lifecycle(opening)
+
+    def _check_laggards(self) -> None:
+        """Called when some split has nothing left to read, so that a backlog is a lag behind it."""
+        limit = self._options.max_lag_bytes or math.inf
+        store = self._source.store_bytes if self._source.stored is None else math.inf
+        bound, backlog = min(limit, store / 4), Counter[int]()
+        if sum(max(epoch.backlog.values(), default=0) for epoch in self._epochs.values()) <= bound:
+            return
+        for epoch in self._epochs.values():
+            backlog.update(epoch.backlog)
+        for split in (split for split, nbytes in backlog.items() if nbytes > bound):
+            owed = self._lifecycle.owed(split)
+            nbytes = sum(self._epochs[run].backlog.get(split, 0) for run in owed)
+            if backlog[split] - nbytes > bound:
+                self._lifecycle.release_unowed(split)
+            if nbytes > limit:
+                self._lifecycle.cut_off(
+                    split,
+                    f"split {split} was cut off: its {nbytes:,} unread bytes passed "
+                    f"max_lag_bytes={limit:,}; read it sooner, or raise the limit",
+                )
+            elif nbytes > store:
+                self._alerts.spilling(split, nbytes, store)
+        self._follow_lifecycle()
+
+    # Resume
+
+    async def state_within(self, split: int, loop: int, rows: int) -> State:
+        return await self._epoch_of(split, loop).state(rows)
+
+    async def state_between(self, split: int) -> tuple[State, list[str]]:
+        """The state of a split whose caller has no loop open, and warnings about it."""
+        status = self._lifecycle.splits[split]
+        if status.phase is Phase.READING:
+            raise StateError(
+                f"another copy of split {split} is in the middle of an epoch, and only that copy "
+                "knows how many rows it has handed out; call state_dict() on the one that iterates"
+            )
+        warnings = []
+        if status.gave_up and status.loop and status.next_epoch > status.loop.epoch:
+            warnings.append(
+                "the last loop was left early, which gave up the rest of its epoch, so this state "
+                f"resumes at the start of epoch {status.next_epoch}; to resume mid-epoch, call "
+                "state_dict() inside the loop"
+            )
+        return status.next_resume or await self._source.state_before(status.next_epoch), warnings
+
+    async def load(self, split: int, state: State, check_stream: bool, remix: bool) -> list[str]:
+        """Returns what the caller should log."""
+        request = state, check_stream, remix
+        if not (self._adoption and self._adoption[0] == request):  # All ranks share the work.
+            self._adoption = request, asyncio.create_task(self._source.adopt(*request))
+        state, stream = await asyncio.shield(self._adoption[1])
+        self._lifecycle.load(split, state)
+        self._source.seekable = stream
+        self._follow_lifecycle()
+        if self._explain_no_seek and state.position.frontier:
+            self._explain_no_seek = False
+            return [_NO_SEEK]
+        return []
+
+    # Questions that use up no epoch
+
+    async def summary(self, split: int) -> EpochSummary | None:
+        return self._summaries.get(split)
+
+    async def total_rows(self) -> int | None:
+        return self._source.total
+
+    async def context(self) -> DataContext:
+        return self._source.ds.context
+
+    async def stats(self) -> str:
+        return await in_thread(self._source.stats)
+
+    async def schema(self, split: int) -> Any:
+        if self._source.schema is None:
+            await self.peek(split, 1)
+        if self._source.schema is None:
+            return None
+        context, flag = self._source.ds.context, self._options.padding_column
+        return _ray.schema_of(self._source.schema, context, flag)
+
+    async def peek(self, split: int, rows: int) -> list[Span]:
+        key = self._lifecycle.splits[split].next_epoch, rows
+        if key not in self._peeks:  # Ranks that ask at the same time share one run.
+            self._peeks[key] = asyncio.create_task(first_blocks(self._source, *key))
+            self._peeks[key].add_done_callback(lambda _: self._peeks.pop(key))
+        spans = []
+        for block in await self._peeks[key]:
+            spans.append(Span(block.ref, block.rows, range(block.rows)[:rows], False, block.nbytes))
+            rows -= block.rows
+        return spans

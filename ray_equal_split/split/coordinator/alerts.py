@@ -1,0 +1,81 @@
+"""Warnings about jobs that run, but not as their author thinks."""
+
+from collections.abc import Hashable, Sequence
+
+from ..dealing import Dealer
+from .lifecycle import Run
+
+_NOTABLE_SHARE = 0.25  # Of a stream that is dropped, or of an epoch that is padding.
+
+
+class Alerts:
+    """Each is given once. It goes out with the next reply to any split: a laggard asks for none."""
+
+    def __init__(self) -> None:
+        self._given: set[Hashable] = set()
+        self._new: list[str] = []
+
+    def take(self) -> list[str]:
+        new, self._new = self._new, []
+        return new
+
+    def _warn(self, key: Hashable, text: str) -> None:
+        if key not in self._given:
+            self._given.add(key)
+            self._new.append(text)
+
+    def check_length(self, epoch: int, dealer: Dealer, rows: int, exact: bool) -> None:
+        """Compare an epoch that is fully dealt with its stream of `rows` rows."""
+        layout = dealer.layout
+        used = dealer.earlier + layout.shards * dealer.level - dealer.padded
+        fixed = layout.rows_per_split is not None
+        cause = f"{layout.shards} shards with " + (
+            f"rows_per_split={layout.rows_per_split:,}"
+            if fixed
+            else f"multiple_of={layout.multiple_of}"
+        )
+        most_repeats = -(-dealer.padded // max(1, len(dealer.padding_pool)))
+        if not rows:
+            self._warn("empty", f"epoch {epoch} is empty: the dataset gave 0 rows")
+        elif dealer.dropped and not used:
+            self._warn(
+                "dropped",
+                f"all {dealer.dropped:,} rows were dropped: they are too few for {cause}; pass "
+                'remainder="pad" to keep them',
+            )
+        elif dealer.seen and rows - used > _NOTABLE_SHARE * rows:
+            about = "" if exact or not fixed else "about "
+            way_out = "raise it" if fixed else 'pass remainder="pad" to keep them'
+            self._warn(
+                "dropped",
+                f"epoch {epoch} uses {used:,} of {about}{rows:,} rows, and {rows - used:,} are "
+                f"dropped, for {cause}; {way_out}",
+            )
+        elif dealer.padded > _NOTABLE_SHARE * (used + dealer.padded) or most_repeats > 2:
+            self._warn(
+                "padded",
+                f"epoch {epoch} has {used:,} rows and {dealer.padded:,} of padding, for {cause}. "
+                f"Padding repeats the last {len(dealer.padding_pool):,} rows, about "
+                f"{most_repeats:,} x each; lower it, or skip the repeats by their padding_column",
+            )
+
+    def check_side_by_side(self, runs: Sequence[Run]) -> None:
+        """Ranks in lockstep are in two epochs for a moment too, but those are not staggered."""
+        live = sorted((run for run in runs if run.readers), key=lambda run: run.epoch)
+        for behind in live[:-1]:
+            if behind.staggered and behind.epoch < live[-1].epoch:
+                self._warn(
+                    "side by side",
+                    f"split {min(live[-1].readers)} reads epoch {live[-1].epoch} while split "
+                    f"{min(behind.readers)} reads epoch {behind.epoch}, so their rows overlap. "
+                    "Every iteration uses up an epoch, even one that takes a single batch: look "
+                    "at rows with peek(), or call set_epoch() on every rank",
+                )
+
+    def spilling(self, split: int, nbytes: int, store_bytes: float) -> None:
+        self._warn(
+            split,
+            f"split {split} has {nbytes:,} unread bytes, more than the object store's "
+            f"{store_bytes:,.0f}, so Ray spills them to disk. If it will read no more, call "
+            "close() on it; max_lag_bytes sets a limit",
+        )

@@ -1,0 +1,315 @@
+"""Which split reads which epoch, as a state machine with no Ray, no asyncio and no clock.
+
+Each split is in one `Phase`, and `TRANSITIONS` says where each `Event` takes it. An event that is
+missing from the table is an error. Splits move on by themselves, so several epochs can be live.
+
+A `Run` is one pass over an epoch, and holds rows for its `members`. A split stops being a member
+when it finishes the run, leaves it, claims the same or a later epoch elsewhere, or is closed. The
+actor learns of that from `take_released`, and stops a run that has no member left.
+"""
+
+import itertools
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
+
+from ..errors import SUPERSEDED, SplitError, StateError
+from ..resume import State
+
+
+class Phase(Enum):
+    NEW = "new"  # It has neither read nor loaded anything.
+    LOADED = "loaded"  # It has loaded a state, and not read since.
+    READING = "reading"
+    FINISHED = "finished"  # Its last loop had all its rows.
+    LEFT = "left"  # Its last loop gave up some.
+    CLOSED = "closed"
+    CUT_OFF = "cut off"
+
+
+class Event(Enum):
+    CLAIM = "claim"
+    FINISH = "finish"
+    LEAVE = "leave"
+    SET_EPOCH = "set_epoch"
+    LOAD = "load"
+    CLOSE = "close"
+    CUT_OFF = "cut off"
+
+
+def _while_open(phase: Phase) -> dict[Event, Phase]:
+    return {
+        Event.CLAIM: Phase.READING,
+        Event.SET_EPOCH: phase,
+        Event.LOAD: Phase.LOADED,
+        Event.CLOSE: Phase.CLOSED,
+        Event.CUT_OFF: Phase.CUT_OFF,
+    }
+
+
+TRANSITIONS: dict[Phase, dict[Event, Phase]] = {
+    Phase.NEW: _while_open(Phase.NEW),
+    Phase.LOADED: _while_open(Phase.LOADED),
+    Phase.READING: {
+        **_while_open(Phase.READING),
+        Event.FINISH: Phase.FINISHED,
+        Event.LEAVE: Phase.LEFT,
+    },
+    Phase.FINISHED: _while_open(Phase.FINISHED),
+    Phase.LEFT: _while_open(Phase.LEFT),
+    Phase.CLOSED: {Event.CLOSE: Phase.CLOSED},
+    Phase.CUT_OFF: {Event.CLOSE: Phase.CUT_OFF},
+}
+
+
+@dataclass(eq=False)
+class Run:
+    epoch: int
+    resume: State | None
+    members: set[int]
+    readers: set[int] = field(default_factory=set)  # Members that have begun.
+    claims: int = 0
+    only_reader: int | None = None  # The one split that has begun it, until that one finishes.
+    staggered: bool = False  # Some split left it without having trained beside the others.
+
+
+class Loop(NamedTuple):
+    """One iteration of one split."""
+
+    id: int
+    epoch: int
+
+
+@dataclass
+class SplitStatus:
+    """It lives in the coordinator, so that every copy of an iterator agrees on it."""
+
+    phase: Phase = Phase.NEW
+    next_epoch: int = 0
+    resume: State | None = None  # A loaded state whose epoch it has not finished or passed.
+    loop: Loop | None = None  # Its latest.
+    run: Run | None = None  # While it is reading.
+    gave_up: bool = False  # Its latest loop has not had all its rows, and no state replaced it.
+    end: str = ""  # Why it may read no more.
+
+    @property
+    def next_resume(self) -> State | None:
+        return self.resume if self.resume and self.resume.epoch == self.next_epoch else None
+
+
+class Lifecycle:
+    """`repeatable` says that a second run of an epoch deals the same rows as the first."""
+
+    def __init__(self, n: int, repeatable: bool) -> None:
+        self.splits = [SplitStatus() for _ in range(n)]
+        self.runs: list[Run] = []  # Those with members, oldest first.
+        self._repeatable = repeatable
+        self._ids = itertools.count(1)
+        self._released: list[tuple[Run, int]] = []
+        self._begun: set[int] = set()  # Epochs of which some split may have used rows.
+        self._looks: dict[int, int] = {}  # For epochs whose run is over: its `only_reader`.
+        self._state: State | None = None  # The one that every split must load.
+        self._loaded: set[int] = set()
+
+    # Events. One that raises has changed nothing.
+
+    def claim(self, split: int) -> Run:
+        """Begin the split's next epoch, and give up whatever it was reading or has skipped."""
+        status = self._accept(split, Event.CLAIM)
+        self._check_loads(split)
+        epoch, resume = status.next_epoch, status.next_resume
+        if not (run := self._awaiting(split, epoch, resume)):
+            self._check_can_begin(split, epoch)
+        for other in list(self.runs):
+            if other is not run and (other is status.run or other.epoch <= epoch):
+                self._release(other, split)
+        run = run or self._begin(epoch, resume)
+        run.staggered |= run.claims > len(run.readers)
+        run.only_reader = None if run.claims else split
+        run.claims += 1
+        run.readers.add(split)
+        self._begun.add(epoch)
+        self._looks.pop(epoch, None)
+        status.run, status.loop, status.next_epoch = run, Loop(next(self._ids), epoch), epoch + 1
+        if status.resume and status.resume.epoch < epoch:
+            status.resume = None
+        self._move(status, Event.CLAIM)
+        return run
+
+    def finish(self, split: int, loop: int, only_looked: bool = False) -> None:
+        run = self.run_of(split, loop)
+        if not only_looked:  # A look can be undone, even if that one batch was the whole epoch.
+            run.only_reader = None
+            if run.resume:
+                self.splits[split].resume = None
+        self._end_loop(split, Event.FINISH, only_looked)
+
+    def leave(self, split: int, loop: int, only_looked: bool = False) -> None:
+        self.run_of(split, loop)
+        self._end_loop(split, Event.LEAVE, only_looked)
+
+    def set_epoch(self, split: int, epoch: int) -> None:
+        status = self._accept(split, Event.SET_EPOCH)
+        looked = [r for r in self.runs if r.only_reader == split and r.epoch >= epoch]
+        looked = [run for run in looked if run.epoch == epoch or run is not status.run]
+        undone = {run.epoch for run in looked}
+        undone |= {e for e, reader in self._looks.items() if reader == split and e >= epoch}
+        if epoch not in undone and not self._awaiting(split, epoch, None):
+            self._check_can_begin(split, epoch)
+        for run in looked:  # No peer has a row of these, so they can start afresh.
+            if run is status.run:
+                self._end_loop(split, Event.LEAVE)
+            for member in list(run.members):
+                self._release(run, member)
+        self._begun -= undone
+        self._looks = {e: reader for e, reader in self._looks.items() if e not in undone}
+        status.next_epoch = epoch
+        self._move(status, Event.SET_EPOCH)
+
+    def load(self, split: int, state: State) -> None:
+        """Every split must load the same state. Once one has, it may start over with another."""
+        status = self._accept(split, Event.LOAD)
+        if state != self._state:
+            if self._state and split not in self._loaded:
+                raise self._other_state(
+                    f"split {split} loaded {state}; give every rank a copy of rank 0's state"
+                )
+            self._state, self._loaded = state, set()
+            for run in list(self.runs):
+                for member in run.members - run.readers:
+                    self._release(run, member)
+        if status.run:
+            self._release(status.run, split)
+        self._loaded.add(split)
+        status.next_epoch, status.resume = state.epoch, state
+        self._move(status, Event.LOAD)
+
+    def close(self, split: int) -> None:
+        self._end_split(split, Event.CLOSE, f"split {split} is closed: close() was called on it")
+
+    def cut_off(self, split: int, reason: str) -> None:
+        self._end_split(split, Event.CUT_OFF, reason)
+
+    # Runs that no event of a split's asks for
+
+    def begin_early(self, epoch: int) -> Run | None:
+        """Run `epoch` before any claim, if it has never run and some split may read it."""
+        if epoch in self._begun or any(run.epoch == epoch for run in self.runs):
+            return None
+        wanted = any(not status.end and status.next_epoch <= epoch for status in self.splits)
+        return self._begin(epoch, None) if wanted else None
+
+    def owed(self, split: int) -> list[Run]:
+        """The runs that the split is reading or headed for. Others hold its rows just in case."""
+        status, runs = self.splits[split], dict[int, Run]()
+        for run in self.runs:
+            if split in run.members and split not in run.readers and run.epoch >= status.next_epoch:
+                resumes = status.resume is not None and status.resume.epoch == run.epoch
+                if run.resume == (status.resume if resumes else None):
+                    runs.setdefault(run.epoch, run)
+        return [status.run, *runs.values()] if status.run else list(runs.values())
+
+    def release_unowed(self, split: int) -> None:
+        """Stop holding rows just in case. If the split comes back for them, they run again."""
+        owed = self.owed(split)
+        for run in list(self.runs):
+            if run not in owed:
+                self._release(run, split)
+
+    # Questions
+
+    def is_current(self, split: int, loop: int) -> bool:
+        status = self.splits[split]
+        return status.phase is Phase.READING and status.loop is not None and status.loop.id == loop
+
+    def run_of(self, split: int, loop: int) -> Run:
+        status = self.splits[split]
+        if not (self.is_current(split, loop) and status.run):
+            raise SplitError(status.end or SUPERSEDED)
+        return status.run
+
+    def take_released(self) -> list[tuple[Run, int]]:
+        """Each run and split that have parted since the last call."""
+        released, self._released = self._released, []
+        return released
+
+    # Steps that the events share
+
+    def _accept(self, split: int, event: Event) -> SplitStatus:
+        status = self.splits[split]
+        if event not in TRANSITIONS[status.phase]:
+            raise SplitError(status.end or SUPERSEDED)
+        return status
+
+    def _move(self, status: SplitStatus, event: Event) -> None:
+        status.phase = TRANSITIONS[status.phase][event]
+        if status.phase is not Phase.READING:
+            status.run = None
+        if not status.end:
+            status.gave_up = status.phase in (Phase.READING, Phase.LEFT)
+
+    def _end_loop(self, split: int, event: Event, only_looked: bool = False) -> None:
+        status = self._accept(split, event)
+        assert status.run
+        status.run.staggered |= only_looked
+        self._release(status.run, split)
+        self._move(status, event)
+
+    def _end_split(self, split: int, event: Event, reason: str) -> None:
+        status = self._accept(split, event)
+        for run in list(self.runs):
+            self._release(run, split)
+        status.end = status.end or reason
+        self._move(status, event)
+
+    def _release(self, run: Run, split: int) -> None:
+        if split in run.members:
+            run.members.remove(split)
+            run.readers.discard(split)
+            self._released.append((run, split))
+            if not run.members:
+                self.runs.remove(run)
+                if run.only_reader is not None:
+                    self._looks[run.epoch] = run.only_reader
+
+    def _begin(self, epoch: int, resume: State | None) -> Run:
+        # When one split goes back to an epoch, its peers are likely to do the same.
+        back = resume or (self._begun and epoch <= max(self._begun))
+        members = {
+            split
+            for split, status in enumerate(self.splits)
+            if not status.end and (back or status.next_epoch <= epoch)
+        }
+        self.runs.append(run := Run(epoch, resume, members))
+        return run
+
+    def _awaiting(self, split: int, epoch: int, resume: State | None) -> Run | None:
+        for run in self.runs:
+            awaited = split in run.members and split not in run.readers
+            if awaited and (run.epoch, run.resume) == (epoch, resume):
+                return run
+        return None
+
+    def _check_can_begin(self, split: int, epoch: int) -> None:
+        if epoch in self._begun and not self._repeatable:
+            raise SplitError(
+                f"epoch {epoch} is already released for split {split}, and a second run could "
+                "deal it other rows; name a later epoch on every rank, or pass deterministic=True"
+            )
+
+    def _check_loads(self, split: int) -> None:
+        if self._state is None:
+            return
+        missing = [] if split in self._loaded else [split]
+        if not self.splits[split].loop and len(self._loaded) < len(self.splits):
+            begun = (peer for peer, status in enumerate(self.splits) if status.loop)
+            missing += (peer for peer in begun if peer not in self._loaded)
+        if missing:
+            raise self._other_state(
+                f"split {missing[0]} began to read without it; call load_state_dict() on every "
+                "rank before it iterates"
+            )
+
+    def _other_state(self, other: str) -> StateError:
+        first = f"split {min(self._loaded)} loaded {self._state}"
+        return StateError(f"ranks loaded different states: {first}, and {other}")

@@ -1,0 +1,36 @@
+"""Work that must not block the coordinator's event loop."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import ray
+
+from ... import _ray
+
+T = TypeVar("T")
+
+_SMALL_BYTES = 2**20
+
+# A thread starts only when none is idle. With a tight limit, one epoch could wait for another.
+_threads = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="ray_equal_split")
+
+
+def in_thread(function: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
+    return asyncio.get_running_loop().run_in_executor(_threads, function, *args)
+
+
+async def on_block(function: Callable[..., T], block: _ray.Block, *args: Any) -> T:
+    """`function(the block's data, *args)`, without moving a large block to this node.
+
+    A task would do for any block, but it may have to start a worker process, which takes seconds.
+    """
+    if block.nbytes <= _SMALL_BYTES or _ray.is_on_this_node(block):
+        return await in_thread(lambda: function(ray.get(block.ref), *args))
+    return await _call.remote(function, block.ref, *args)
+
+
+@ray.remote(num_cpus=0)
+def _call(function: Callable[..., T], *args: Any) -> T:
+    return function(*args)

@@ -1,0 +1,92 @@
+"""What a deterministic epoch keeps of its blocks, so that a state can name its stream."""
+
+import asyncio
+from bisect import bisect_left, bisect_right
+from collections.abc import Coroutine
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from ... import _ray
+from ..._seekable import Seekable
+from ..dealing import Position
+from ..resume import Sampler, Seek, hash_rows
+from .threads import on_block
+
+T = TypeVar("T")
+
+
+def _in_background(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+    """A task whose error matters only if a state needs its result."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return task
+
+
+class Fingerprint:
+    """A running hash of a stream's sampled rows."""
+
+    def __init__(self) -> None:
+        self._sampler = Sampler()
+        self._hashes: list[tuple[asyncio.Task[list[str]], int]] = []  # A task, and a place in it.
+
+    def add(self, block: _ray.Block) -> None:
+        if rows := self._sampler.add(block.rows):
+            earlier = self._hashes[-1][0] if self._hashes else None
+            task = _in_background(self._extend(earlier, block, rows))
+            self._hashes += ((task, place) for place in range(len(rows)))
+
+    @staticmethod
+    async def _extend(
+        earlier: "asyncio.Task[list[str]] | None", block: _ray.Block, rows: list[int]
+    ) -> list[str]:
+        return await on_block(partial(hash_block, await earlier if earlier else [""]), block, rows)
+
+    async def before(self, row: int) -> str:
+        if not (count := bisect_left(self._sampler.rows, row)):
+            return ""
+        task, place = self._hashes[count - 1]
+        return (await asyncio.shield(task))[place]
+
+
+def hash_block(earlier: list[str], block: Any, rows: list[int]) -> list[str]:
+    """Go on from the `earlier` hashes with these rows of a block."""
+    return hash_rows(earlier[-1], _ray.iter_rows([_ray.pick_rows(block, np.array(rows))]))
+
+
+class _ChunkStart(NamedTuple):
+    row: int
+    chunk: int
+    summary: "asyncio.Task[str]"
+
+
+class ChunkLog:
+    """Where each chunk of a seekable stream began, in a run that starts at `chunk` and `row`."""
+
+    def __init__(self, stream: Seekable, epoch: int, chunk: int, row: int) -> None:
+        self._stream, self._epoch, self._first, self._row = stream, epoch, chunk, row
+        self._starts: list[_ChunkStart] = []
+
+    def add(self, block: _ray.Block) -> None:
+        assert block.task is not None
+        chunk = self._first + block.task
+        if not self._starts or self._starts[-1].chunk != chunk:
+            summary = _in_background(on_block(self._stream.summarize, block))
+            self._starts.append(_ChunkStart(self._row, chunk, summary))
+        self._row += block.rows
+
+    async def seek_for(self, position: Position) -> Seek:
+        layout = position.layout
+        # Padding repeats the stream's last rows, so a resume near the end must make those again.
+        repeatable = layout.shards * layout.multiple_of if layout.remainder == "pad" else 1
+        first = self._holding(min(position.first_unconsumed, position.frontier - repeatable))
+        begun = self._holding(position.frontier - 1).chunk + 1
+        described = self._stream.describe(self._epoch, first.chunk)
+        return Seek(first.chunk, first.row, begun, await asyncio.shield(first.summary), described)
+
+    async def first_summary(self) -> str:
+        return await asyncio.shield(self._starts[0].summary)
+
+    def _holding(self, row: int) -> _ChunkStart:
+        return self._starts[max(0, bisect_right(self._starts, row, key=lambda s: s.row) - 1)]

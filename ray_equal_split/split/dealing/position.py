@@ -1,0 +1,40 @@
+"""A place inside an epoch, in terms of rows of the stream and never of blocks."""
+
+from dataclasses import dataclass
+
+from .layout import Layout
+
+
+@dataclass(frozen=True)
+class Position:
+    """Consumed are all rows before `frontier`, except those in `pending`."""
+
+    layout: Layout
+    rows: int = 0  # Rows that each shard has consumed under this layout, padding included.
+    earlier: int = 0  # Rows of the stream that were consumed under other layouts.
+    frontier: int = 0
+    pending: tuple[tuple[range, ...], ...] = ()  # For each shard, what it would read next.
+
+    @property
+    def stream_rows(self) -> int:
+        return self.frontier - sum(len(rows) for shard in self.pending for rows in shard)
+
+    @property
+    def first_unconsumed(self) -> int:
+        return min((rows.start for shard in self.pending for rows in shard), default=self.frontier)
+
+
+def pop_rows(queue: list[range], count: int) -> list[range]:
+    """Remove and return the first `count` rows of `queue`, or all if it has fewer."""
+    whole = 0
+    for rows in queue:
+        if len(rows) > count:
+            break
+        count -= len(rows)
+        whole += 1
+    taken = queue[:whole]
+    del queue[:whole]
+    if queue and count > 0:
+        taken.append(queue[0][:count])
+        queue[0] = queue[0][count:]
+    return taken

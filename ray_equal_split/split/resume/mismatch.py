@@ -1,0 +1,56 @@
+"""The errors for a state that does not fit its stream. Each names a way out that is safe."""
+
+from ..errors import StateError
+from .state import Files, State
+
+_DIFFERS = "the stream differs from the saved one"
+
+
+def check_before_run(state: State, total: int | None, files: Files | None) -> None:
+    """Compare what is known of a stream before it runs."""
+    if None not in (state.total, total) and state.total != total:
+        difference = f"it has {total:,} rows, and the saved one had {state.total:,}"
+    elif state.files and files and state.files.number != files.number:
+        difference = f"it has {files.number:,} files, and the saved one had {state.files.number:,}"
+    elif state.files and files and state.files != files:
+        difference = f"its {files.number:,} files have another order, or other content"
+    else:
+        return
+    way_out = (
+        "Use the saved files in their order. check_stream=False would repeat and skip rows of this "
+        "epoch, unless every row before the saved position is still in its place"
+        if state.position.frontier
+        else "If that is intended, pass check_stream=False: the state lies between two epochs"
+    )
+    raise StateError(f"{_DIFFERS}: {difference}. {way_out}")
+
+
+def other_rows(
+    state: State, fingerprint: str, stage: str | None, blocks: tuple[int, ...]
+) -> StateError:
+    """The error for another fingerprint. `stage` orders rows by the readers' `blocks`."""
+    found = (
+        f"{_DIFFERS}: its first {state.position.frontier:,} rows have the fingerprint "
+        f"{fingerprint}, and the saved fingerprint is {state.fingerprint}."
+    )
+    skip = f"Or give up the rest of the epoch: call set_epoch({state.epoch + 1}) after loading"
+    if stage and (blocks != state.blocks or not blocks):
+        cause = (
+            f"The order that Ray's {stage} gives depends on its seed, and on the number of blocks, "
+            "which readers choose from the cluster's CPUs"
+        )
+        if not state.blocks:
+            return StateError(
+                f"{found} {cause}. Use the saved job's seed and number of CPUs, or pass its number "
+                f"of blocks to the reader as override_num_blocks. {skip}"
+            )
+        saved, now = (" and ".join(map(str, counts)) for counts in (state.blocks, blocks))
+        return StateError(
+            f"{found} {cause}: the saved job had {saved} blocks, and this one has {now}. Pass "
+            f"override_num_blocks={saved} to the reader. {skip}"
+        )
+    return StateError(
+        f"{found} Use the same files, seeds and packing options. {skip}. Only if the rows keep "
+        "their order and just their content changes, as with random augmentation, pass "
+        "check_stream=False to load_state_dict()"
+    )
