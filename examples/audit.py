@@ -10,7 +10,7 @@ from ray_equal_split.torch import segment_ids
 
 
 @ray.remote(num_cpus=0)
-class Ledger:
+class TrainingLog:
     """Every batch of each rank, as a list of sequences. It outlives a restart of the workers."""
 
     def __init__(self) -> None:
@@ -28,10 +28,10 @@ class Ledger:
         return self.ranks, self.restarts
 
 
-def watch(model: torch.nn.Module, ledger: Any) -> None:
+def watch(model: torch.nn.Module, log: Any) -> None:
     """Record the scored sequences of each batch that `model` trains on."""
     rank = ray.train.get_context().get_world_rank()
-    ray.get(ledger.begin.remote(rank))
+    ray.get(log.begin.remote(rank))
 
     def record(module: torch.nn.Module, args: Any, batch: dict[str, Any]) -> None:
         if module.training:
@@ -42,14 +42,14 @@ def watch(model: torch.nn.Module, ledger: Any) -> None:
                 for tokens, labels, ids in rows
                 for segment in ids[labels != -100].unique()
             ]
-            ray.get(ledger.add.remote(rank, sequences))
+            ray.get(log.add.remote(rank, sequences))
 
     model.register_forward_pre_hook(record, with_kwargs=True)
 
 
-def check(ledger: Any, sequences: list[bytes], epochs: int, batches: int) -> None:
+def check(log: Any, sequences: list[bytes], epochs: int, batches: int) -> None:
     """Exit with an error unless each rank took `batches` an epoch, and they held each sequence."""
-    ranks, restarts = ray.get(ledger.read.remote())
+    ranks, restarts = ray.get(log.read.remote())
     for epoch, done in (divmod(count, batches) for count in sorted(restarts)):
         print(f"the workers restarted in epoch {epoch}, after {done} of {batches} batches")
     if (counts := [len(seen) for seen in ranks.values()]) != [epochs * batches] * len(ranks):

@@ -1,19 +1,13 @@
 """Text for the examples: Python's own standard library, or the user's files."""
 
 import ast
-import io
-import json
 import sysconfig
 import tokenize
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-from ray_equal_split.packing.files import find_files
-
-_BLANK = object()
+from ray_equal_split.corpus import Wanted, list_files, read_tables
 
 
 def stdlib_functions() -> Iterator[str]:
@@ -26,39 +20,18 @@ def stdlib_functions() -> Iterator[str]:
                 yield "".join(lines[node.lineno - 1 : node.end_lineno])
 
 
-def read_documents(path: Path, column: str | None) -> Iterator[str | list[int]]:
-    """The texts or token ids in a Parquet or JSON Lines file, or in a folder of them."""
-    for file in find_files([path])[0]:
-        done = 0
-        try:
-            for row in _rows(file):
-                if row is not _BLANK:
-                    yield _document(row, column)
-                done += 1
-        except (OSError, ValueError, pa.ArrowException) as error:
-            raise ValueError(f"{file}, row {done + 1}: {error}") from error
-
-
-def _rows(file: Path) -> Iterator[Any]:
-    """Each row of the file. Blank lines count, so that rows are numbered as lines are."""
-    with io.BufferedReader(pa.input_stream(file)) as stream:  # Decompresses by the suffix.
-        if stream.peek(4).startswith(b"PAR1"):
-            for batch in pq.ParquetFile(file).iter_batches(1024):
-                yield from batch.to_pylist()
-            return
-        for line in stream:
+def read_documents(path: str, column: str | None) -> Iterator[str | list[int]]:
+    """The texts or token ids in whatever `read_corpus` takes as a source."""
+    for file in list_files([path]).files:
+        tables = read_tables(file, Wanted(None, column or "input_ids"))
+        for number, row in enumerate(row for table in tables for row in table.to_pylist()):
             try:
-                text = line.decode("utf-8-sig").strip()
-                yield json.loads(text) if text else _BLANK
-            except UnicodeDecodeError:
-                raise ValueError("neither Parquet nor UTF-8 text; save it as UTF-8") from None
-            except json.JSONDecodeError as error:
-                raise ValueError(f"not JSON Lines, with one object a line ({error.msg})") from None
+                yield _document(row, column)
+            except ValueError as error:
+                raise ValueError(f"{file.name}, row {number + 1}: {error}") from error
 
 
-def _document(row: Any, column: str | None) -> str | list[int]:
-    if not isinstance(row, dict):
-        raise ValueError("not JSON Lines, with one object a line")
+def _document(row: dict[str, Any], column: str | None) -> str | list[int]:
     column = column or ("input_ids" if "input_ids" in row and "text" not in row else "text")
     if column not in row:
         raise ValueError(f"there is no column {column!r}, only {list(row)}; name it with --column")

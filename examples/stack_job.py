@@ -24,7 +24,7 @@ for module in (audit, sys.modules[__name__]):  # Other machines do not have this
     ray.cloudpickle.register_pickle_by_value(module)
 
 
-def tiny_llama(ledger: Any) -> torch.nn.Module:
+def tiny_llama(log: Any) -> torch.nn.Module:
     torch.manual_seed(0)
     sizes = LlamaConfig(
         vocab_size=256,
@@ -34,7 +34,7 @@ def tiny_llama(ledger: Any) -> torch.nn.Module:
         num_attention_heads=2,
     )
     model = LlamaForCausalLM(sizes)
-    audit.watch(model, ledger)
+    audit.watch(model, log)
     return model
 
 
@@ -54,13 +54,13 @@ def run(train: Callable[[dict[str, Any]], dict[str, int]], max_failures: int = 0
         packs = pack(ds, MAX_LENGTH).random_shuffle(
             seed=RandomSeedConfig(0, reseed_after_execution=True)
         )
-        ledger = audit.Ledger.remote()  # type: ignore[attr-defined]
+        log = audit.TrainingLog.remote()  # type: ignore[attr-defined]
         steps = fit(
             train,
             WORKERS,
             storage=args.storage,
             max_failures=max_failures,
-            train_loop_config={"ledger": ledger},
+            train_loop_config={"log": log},
             datasets={"train": packs},
             dataset_config=EqualSplitConfig(
                 rows_per_split=plan.rows_per_split,  # Gives the loader its length.
@@ -69,7 +69,7 @@ def run(train: Callable[[dict[str, Any]], dict[str, int]], max_failures: int = 0
                 deterministic=True,
             ),
         )
-        audit.check(ledger, sequences, EPOCHS, plan.steps_per_epoch * GRAD_ACCUM)
+        audit.check(log, sequences, EPOCHS, plan.steps_per_epoch * GRAD_ACCUM)
 
     steps = {"estimated": EPOCHS * plan.steps_per_epoch, **steps}
     print("steps:", ", ".join(f"{count} {name}" for name, count in steps.items()))

@@ -19,7 +19,7 @@ def train(config: dict[str, Any]) -> dict[str, int]:
     )
     split = ray.train.get_dataset_shard("train")
     loader = data_loader(split, BATCH_SIZE, collate_fn=PackedCollator(), device=accelerator.device)
-    model = tiny_llama(config["ledger"])
+    model = tiny_llama(config["log"])
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     steps = EPOCHS * len(loader) // GRAD_ACCUM
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=steps)

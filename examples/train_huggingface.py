@@ -27,7 +27,7 @@ def train(config: dict[str, Any]) -> dict[str, int]:
     saved = checkpoint.as_directory() if checkpoint else contextlib.nullcontext()
     with saved as folder, tempfile.TemporaryDirectory() as output_dir:
         trainer = SplitTrainer(
-            model=tiny_llama(config["ledger"]),
+            model=tiny_llama(config["log"]),
             args=TrainingArguments(
                 output_dir,
                 num_train_epochs=EPOCHS,

@@ -30,7 +30,7 @@ class LanguageModel(lightning.LightningModule):
 
 def train(config: dict[str, Any]) -> dict[str, int]:
     split = ray.train.get_dataset_shard("train")
-    module = LanguageModel(tiny_llama(config["ledger"]))
+    module = LanguageModel(tiny_llama(config["log"]))
     trainer = lightning.Trainer(
         max_epochs=EPOCHS,
         accumulate_grad_batches=GRAD_ACCUM,

@@ -9,7 +9,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -148,7 +147,7 @@ def parse_args() -> argparse.Namespace:
 
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--data", type=Path, help="a JSON Lines or Parquet file, or a folder of them")
+    add("--data", help="a Parquet, JSON, CSV or Arrow file, or a folder of them")
     add("--column", help="of text or token ids (default: text, or else input_ids)")
     add("--tokenizer", help="a Hugging Face name or folder (default: UTF-8 bytes)")
     add("--address", help="of a running Ray cluster (default: start one on this machine)")

@@ -6,6 +6,7 @@ from ._lazy import lazy_names
 from ._moved import keep_old_paths
 
 if TYPE_CHECKING:
+    from .corpus import read_corpus
     from .packing import Estimate, Packer, PackPlan, estimate, pack, plan_packs
     from .split import EpochSummary, SplitError, SplitIterator, StateError, streaming_split
     from .train import EqualSplitConfig
@@ -24,11 +25,13 @@ __all__ = [
     "estimate",
     "pack",
     "plan_packs",
+    "read_corpus",
     "streaming_split",
 ]
 
 # Each part loads on first use: the splitter never pays for Numba, nor the packer for Ray Train.
 _PARTS = {
+    "corpus": ("read_corpus",),
     "packing": ("Estimate", "PackPlan", "Packer", "estimate", "pack", "plan_packs"),
     "split": ("EpochSummary", "SplitError", "SplitIterator", "StateError", "streaming_split"),
     "train": ("EqualSplitConfig",),

@@ -1,10 +1,15 @@
 """Arrow operations that work on every type, and on every kind of list that Ray and Arrow have."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ._runs import offsets_of
+
+LABELS = "labels"
+JSON = pa.json_()  # The type of values that no other Arrow type fits.
 
 _LISTS = (
     pa.ListType,
@@ -13,6 +18,10 @@ _LISTS = (
     pa.ListViewType,
     pa.LargeListViewType,
 )
+
+
+def is_mask(name: str) -> bool:
+    return name.endswith(("_mask", "_masks"))
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -84,4 +93,13 @@ def take(values: pa.ChunkedArray, rows: np.ndarray) -> pa.Array:
 
 
 def take_rows(table: pa.Table, rows: np.ndarray) -> pa.Table:
+    if not table.num_columns:
+        return table[: len(rows)]
     return pa.table([take(column, rows) for column in table.columns], schema=table.schema)
+
+
+def without_nulls(value: Any) -> Any:
+    """A Python value without the keys that Arrow added to it, since other rows have them."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value

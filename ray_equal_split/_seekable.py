@@ -17,7 +17,11 @@ class Seekable(Protocol):
     def summarize(self) -> Callable[[Any], str]:
         """A small function from a block to a hash, which shows if a chunk comes out the same."""
 
-    def num_chunks(self, epoch: int) -> int: ...
+    def file_hashes(self) -> list[bytes]:
+        """One for each file that it reads, in order."""
+
+    def count_chunks(self, epoch: int, first: int) -> int:
+        """How many chunks the epoch has from chunk `first` on."""
 
     def chunks(self, epoch: int, first: int) -> Iterator[Any]:
         """The input of each chunk's task, from chunk `first` on."""

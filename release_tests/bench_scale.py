@@ -26,8 +26,7 @@ SPLITS = 1024
 
 
 def deal(shards: int, blocks: int) -> Any:
-    from ray_equal_split.split.dealing import Dealer
-    from ray_equal_split.split.options import Layout
+    from ray_equal_split.split.dealing import Dealer, Layout
 
     rng = random.Random(0)
     nodes = [f"node {index}" for index in range(shards // 8)]
@@ -55,15 +54,17 @@ def dealing() -> Table:
 
 def read_epoch(splits: list[Any]) -> tuple[int, int, set[int]]:
     """Requests made, spans received, and the row counts that the splits got."""
+    from ray_equal_split.split.coordinator import Coordinator
+    from ray_equal_split.split.messages import Outcome
 
     async def read(link: Any) -> tuple[int, int, int]:
-        ticket = (await link.send("claim", link.split, 1)).ticket
+        loop = (await link.send(Coordinator.claim, link.split, 1)).id
         requests, spans, rows, last = 2, 0, 0, False
         while not last:
-            dealt, last, _ = await link.send("take", link.split, ticket)
+            dealt, last, _ = await link.send(Coordinator.take, link.split, loop)
             requests, spans = requests + 1, spans + len(dealt)
             rows += sum(len(span.rows) for span in dealt)
-        await link.send("finish", link.split, ticket, 0.0)
+        await link.send(Coordinator.finish, link.split, loop, Outcome(0.0))
         return requests, spans, rows
 
     async def read_all() -> list[tuple[int, int, int]]:

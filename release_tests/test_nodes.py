@@ -17,7 +17,16 @@ from ray.train.torch import TorchTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_equal_split import EqualSplitConfig, SplitError, pack, streaming_split
-from tests.helpers import blocks_of, coordinator_of, distinct, flat, ids, numbered, streamed
+from tests.helpers import (
+    blocks_of,
+    coordinator_of,
+    distinct,
+    eventually,
+    flat,
+    ids,
+    numbered,
+    streamed,
+)
 
 STORE = {"object_store_memory": 200 * 2**20}
 
@@ -133,6 +142,63 @@ def test_blocks_of_a_removed_node_are_rebuilt(cluster):
     assert list(map(len, rows)) == [2000] * 3
     assert distinct([row["id"] for row in part] for part in rows) == 6000
     assert any(row["node"] != doomed.node_id for row in rows[2])
+
+
+@pytest.mark.quick
+def test_the_coordinator_runs_on_the_node_of_its_caller(cluster):
+    def both_nodes():
+        def node():
+            return ray.get_runtime_context().get_node_id()
+
+        (split,) = streaming_split(ray.data.range(1), 1)
+        return node(), ray.get(split._link.coordinator.__ray_call__.remote(lambda _: node()))
+
+    for _ in range(4):
+        caller, coordinator = both_nodes()
+        assert caller == coordinator not in cluster.workers
+    there = ray.remote(num_cpus=0, **on(cluster.workers[1]))(both_nodes)
+    assert ray.get(there.remote()) == (cluster.workers[1],) * 2
+
+
+@pytest.mark.parametrize(
+    ("stage", "cut"),
+    [
+        pytest.param("actors", "rows_per_split", marks=pytest.mark.quick),
+        ("tasks", "rows_per_split"),
+        ("actors", "limit"),
+        ("tasks", "limit"),
+    ],
+)
+def test_blocks_of_a_stream_that_was_cut_off_are_rebuilt(cluster, stage, cut):
+    """The one task that makes the blocks is still running when the epoch has all its rows."""
+
+    def inflate(batch):
+        for row in range(200):
+            yield {"id": np.array([row]), "data": np.zeros((1, 200_000), np.uint8)}
+            time.sleep(0.02 * (row > 80))
+
+    class Inflate:
+        def __call__(self, batch):
+            yield from inflate(batch)
+
+    special = {"num_cpus": 2, "resources": {"special": 1}, **STORE}
+    doomed = cluster.add_node(**special)
+    ds = ray.data.from_items([0])
+    ds.context.target_max_block_size = 100_000
+    how = {"compute": ray.data.ActorPoolStrategy(size=1)} if stage == "actors" else {}
+    ds = ds.map_batches(Inflate if how else inflate, resources={"special": 1}, **how)
+    if cut == "limit":
+        first, second = streaming_split(ds.limit(80), 2)
+    else:
+        first, second = streaming_split(ds, 2, rows_per_split=40)
+    rows = ids(first)
+    eventually(lambda: ray.available_resources().get("special") == 1)  # The pipeline has ended.
+    cluster.remove_node(doomed, allow_graceful=False)
+    replacement = cluster.add_node(**special)
+    try:
+        assert sorted(rows + ids(second)) == list(range(80))
+    finally:
+        cluster.remove_node(replacement)
 
 
 @pytest.mark.parametrize("materialized", [False, True])

@@ -1,10 +1,15 @@
 """Small datasets and probes that the splitter's tests share."""
 
 import itertools
+import json
+import logging
 import time
+from logging.handlers import BufferingHandler
 
 import pyarrow as pa
 import ray
+
+from ray_equal_split import streaming_split
 
 SKEWED = [1, 0, 500, 3, 0, 97, 2, 400]  # 1,003 rows
 
@@ -51,6 +56,29 @@ def distinct(lists):
     return len(rows)
 
 
+def splits_of(ds, n, state=None, **options):
+    splits = streaming_split(ds, n, deterministic=True, **options)
+    if state:
+        load(splits, state)
+    return splits
+
+
+def load(splits, state, **how):
+    for split in splits:
+        split.load_state_dict(json.loads(json.dumps(state)), **how)
+
+
+def record(splits, batch_size, **how):
+    """One epoch in lockstep: each split's batches, and the state before it and after each step."""
+    states, steps = [splits[0].state_dict()], []
+    loops = [s.iter_batches(batch_size=batch_size, batch_format="pyarrow", **how) for s in splits]
+    for step in zip(*loops, strict=True):
+        steps.append([batch.to_pylist() for batch in step])
+        states.append(splits[0].state_dict())
+        assert splits[-1].state_dict() == states[-1]
+    return steps, states
+
+
 def eventually(condition, seconds=60):
     """Wait for something that Ray does in the background and offers no event for."""
     deadline = time.monotonic() + seconds
@@ -75,6 +103,22 @@ def coordinator_of(split):
 
 def in_coordinator(split, function):
     return ray.get(coordinator_of(split).__ray_call__.remote(lambda _: function()))
+
+
+def keep_log(split):
+    """From now on, `logged` has what the package logs in the coordinator's process."""
+
+    def install():
+        logging.getLogger("ray_equal_split").handlers = [BufferingHandler(1000)]
+
+    in_coordinator(split, install)
+
+
+def logged(split):
+    def read():
+        return [r.getMessage() for r in logging.getLogger("ray_equal_split").handlers[0].buffer]
+
+    return "\n".join(in_coordinator(split, read))
 
 
 def live_actors(name):

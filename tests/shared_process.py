@@ -1,7 +1,7 @@
 """Runs the coordinators of many tests in one actor, since starting a process takes seconds.
 
-Only the process is shared: the coordinator, its calls and its pipelines are the real ones. A test of
-a coordinator's own life or placement is marked `own_process`.
+Only the process is shared: the coordinator, its calls and its pipelines are the real ones. A test
+of a coordinator's own life or placement is marked `own_process`.
 """
 
 import itertools

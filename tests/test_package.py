@@ -7,6 +7,8 @@ import pkgutil
 import re
 import subprocess
 import sys
+from collections import Counter
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -22,6 +24,7 @@ ROOT = Path(__file__).parents[1]
     [
         ("streaming_split, SplitIterator, EqualSplitConfig", {"torch", "numba"}),
         ("pack, estimate, plan_packs", {"torch", "ray_equal_split.split"}),
+        ("Packer, Estimate, plan_packs, __version__", {"ray", "torch"}),
     ],
 )
 def test_each_half_imports_only_what_it_needs(names, absent):
@@ -34,6 +37,17 @@ def test_each_half_imports_only_what_it_needs(names, absent):
 def test_every_public_name_resolves():
     assert all(callable(getattr(ray_equal_split, name)) for name in ray_equal_split.__all__)
     assert not hasattr(ray_equal_split, "split_evenly")
+
+
+def test_the_version_is_that_of_the_installed_package():
+    assert ray_equal_split.__version__ == version("ray-equal-split")
+
+
+def test_no_two_classes_share_a_name():
+    source = "".join(path.read_text() for path in ROOT.glob("ray_equal_split/**/*.py"))
+    names = Counter(re.findall(r"^class (\w+)", source, re.MULTILINE))
+    assert len(names) > 30
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_docstring_examples_run(cluster):

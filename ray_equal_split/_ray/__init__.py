@@ -27,7 +27,7 @@ from .fit import internals
 from .operators import chunk_dataset, chunks_in, map_blocks, seek, seekable_stream, streams_in
 from .steering import Steering
 from .store import delete_key, list_keys, read_key, write_key
-from .tasks import tag_tasks, task_number, task_option_names, task_tag
+from .tasks import plain_task_options, tag_tasks, task_number, task_option_names, task_tag
 from .train import configure_unsplit, dataset_of, end_with_workers, trainer_datasets
 
 with internals():
@@ -62,6 +62,7 @@ __all__ = [
     "materialized",
     "on_this_node",
     "pick_rows",
+    "plain_task_options",
     "private_copy",
     "read_key",
     "rebatch",

@@ -58,7 +58,7 @@ class ChunkSource(LogicalOperator, SourceOperator):
 
     @property
     def num_outputs(self) -> int:
-        return max(0, self.stream.num_chunks(0) - self.first)
+        return self.stream.count_chunks(0, self.first)
 
     def output_data(self) -> None:
         return None
@@ -90,7 +90,7 @@ class _ChunkFeed(InputDataBuffer):
 @internals()
 def _plan_chunk_source(op: ChunkSource, inputs: list[Any], context: DataContext) -> Any:
     epoch = context._execution_idx
-    count = max(0, op.stream.num_chunks(epoch) - op.first)
+    count = op.stream.count_chunks(epoch, op.first)
     return _ChunkFeed(context, op.stream.chunks(epoch, op.first), count)
 
 
@@ -107,7 +107,8 @@ def _plan_block_map(op: Any, inputs: list[Any], context: DataContext) -> Any:
         ref_bundler=op.rows_per_task and RebundleQueue(ExactMultipleSize(op.rows_per_task)),
         supports_fusion=False,  # A fused operator would bundle and cut blocks in Ray's way.
         ray_remote_args_fn=op.ray_remote_args_fn,
-        ray_remote_args=op.ray_remote_args,
+        # Its output is no larger than what it has in memory, so it need not wait to pass it on.
+        ray_remote_args={"_generator_backpressure_num_objects": -1, **op.ray_remote_args},
     )
 
 

@@ -40,3 +40,8 @@ def task_option_names() -> list[str]:
     ours = {"self", "fn", "batch_size", "batch_format", "udf_modifying_row_count"}
     named = set(inspect.signature(Dataset.map_batches).parameters) - {"ray_remote_args"}
     return sorted((named | set(task_options)) - ours)
+
+
+def plain_task_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of a stage's options that an ordinary Ray task takes too."""
+    return {name: value for name, value in options.items() if name in task_options}

@@ -1,135 +1,75 @@
-"""Reads the length of each sequence from Parquet and JSON Lines files, without a cluster."""
+"""Reads the length of each sequence from files, without a cluster."""
 
-import codecs
-import io
-import itertools
-import json
+import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from .._arrow import lengths_of, values_of
+from .._arrow import is_list, lengths_of, values_of
+from ..corpus import SUFFIXES, File, Wanted, list_files, read_tables
 from ..packing.arrow import columns
 
 Tokenizer = Callable[[list[str]], list[list[int]]]
 
-FORMATS = {".parquet", ".pq", ".jsonl", ".ndjson", ".json"}
-BATCH_ROWS = 1024
+FORMATS = SUFFIXES
+BATCH_ROWS = 1024  # For one call of the tokenizer.
 
 
 def find_files(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
-    """The files to read, each folder's in sorted order, and the files passed over."""
-    found, passed_over = [], []
-    for path in paths:
-        if not path.exists():
-            raise ValueError(f"{path}: no such file or folder")
-        if path.is_file():
-            found.append(path)
-            continue
-        if not path.is_dir():
-            raise ValueError(f"{path}: a pipe or device cannot be read; save the data to a file")
-        visible = [
-            file
-            for file in sorted(path.rglob("*"), key=str)
-            if file.is_file() and not any(p[0] in "._" for p in file.relative_to(path).parts)
-        ]
-        data = [file for file in visible if FORMATS.intersection(file.suffixes[-2:])]
-        if not data:
-            raise ValueError(f"{path}: the folder has no Parquet or JSON Lines files")
-        found += data
-        passed_over += sorted(set(visible) - set(data))
-    return found, passed_over
+    """The local files to read, each folder's in sorted order, and the files passed over."""
+    files, passed_over = list_files(list(map(os.fspath, paths)))
+    return [Path(file.path) for file in files], [Path(file.path) for file in passed_over]
 
 
-def read_lengths(path: Path, column: str, tokenizer: Tokenizer | None) -> Iterator[np.ndarray]:
+def read_lengths(
+    path: Path | File, column: str, tokenizer: Tokenizer | None
+) -> Iterator[np.ndarray]:
     """The lengths in one file, a batch at a time. With a tokenizer, the column holds text."""
+    (file,) = [path] if isinstance(path, File) else list_files([os.fspath(path)]).files
+    found = rows = 0
     try:
-        with path.open("rb") as file:
-            read = _parquet if file.read(4) == b"PAR1" or path.suffix == ".parquet" else _json_lines
-        for values in read(path, column, tokenizer is not None):
-            if tokenizer is None:
-                yield values
+        wanted = Wanted((column, columns.SEQ_LENGTHS, columns.SEQ_ALIGN), column)
+        for table in read_tables(file, wanted):
+            columns.check_unpacked(table.column_names)
+            rows, found = rows + len(table), found + (column in table.column_names)
+            if column not in table.column_names:  # JSON rows that lack the key are empty.
+                yield np.zeros(len(table), np.int64)
+            elif tokenizer:
+                yield from _text_lengths(table[column], column, tokenizer)
             else:
-                # A null stays empty, even where the tokenizer would add a start token.
-                tokens = tokenizer([text or "" for text in values])
-                yield np.array([len(ids) for ids in tokens]) * [v is not None for v in values]
-    except (OSError, TypeError, ValueError, pa.ArrowException) as error:
-        raise ValueError(f"{path}: {error}") from error
+                yield _token_lengths(table, column)
+        if rows and not found:
+            names = next(read_tables(file, Wanted(None, column))).column_names
+            raise ValueError(
+                f"there is no column {column!r}, only {names}; name it with --column, and for text "
+                "pass --tokenizer"
+            )
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{file.name}: {str(error).removeprefix(f'{file.name}: ')}") from error
 
 
-def _parquet(path: Path, column: str, text: bool) -> Iterator[Any]:
-    """Batches of texts, or else of lengths."""
-    with pq.ParquetFile(path) as file:
-        _check_names(file.schema_arrow.names, column)
-        for batch in file.iter_batches(BATCH_ROWS, columns=[column]):
-            _check_value(next((v.as_py() for v in batch[0] if v.is_valid), None), column, text)
-            if text:
-                yield batch[0].to_pylist()
-            else:
-                tokens = columns.tokens_of(pa.table(batch), column)
-                columns.check_no_null(values_of(tokens), column)
-                yield lengths_of(tokens)
-
-
-def _json_lines(path: Path, column: str, text: bool) -> Iterator[Any]:
-    """Batches of texts, or else of lengths."""
-    values = _json_values(path, column, text)
-    while batch := list(itertools.islice(values, BATCH_ROWS)):
-        yield batch if text else np.array([len(tokens or ()) for tokens in batch])
-
-
-def _json_values(path: Path, column: str, text: bool) -> Iterator[Any]:
-    stream = io.BufferedReader(pa.input_stream(path))  # Decompresses by the file's suffix.
-    utf16 = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    with io.TextIOWrapper(stream, "utf-16" if utf16 else "utf-8", "surrogateescape") as lines:
-        for number, line in enumerate(lines, 1):
-            # Files that were joined end to end have a byte-order mark in the middle too.
-            if line := line.lstrip("\ufeff").strip():
-                try:
-                    yield _json_value(line, column, text)
-                except ValueError as error:
-                    raise ValueError(f"line {number}: {error}") from error
-
-
-def _json_value(line: str, column: str, text: bool) -> Any:
-    try:
-        line.encode()
-        row = json.loads(line)
-    except UnicodeEncodeError:
-        raise ValueError("the text is not UTF-8; save the file as UTF-8") from None
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"not JSON Lines, with one whole object a line ({error.msg}: character {error.pos + 1})"
-        ) from None
-    if not isinstance(row, dict):
-        raise ValueError("not JSON Lines, with one object a line")
-    _check_names(list(row), column)
-    _check_value(row[column], column, text)
-    return row[column]
-
-
-def _check_names(names: list[str], column: str) -> None:
-    if column not in names:
-        raise ValueError(
-            f"there is no column {column!r}, only {names}; name it with --column, and for text "
-            "pass --tokenizer"
-        )
-    columns.check_unpacked(names)
-
-
-def _check_value(value: object, column: str, text: bool) -> None:
-    if value is None or (text and isinstance(value, str)):
-        return
-    if text:
-        raise ValueError(f"--tokenizer needs text, but column {column!r} holds {value!r:.40}")
-    if isinstance(value, str):
-        raise ValueError(f"column {column!r} holds text; pass --tokenizer")
-    if not isinstance(value, list):
+def _token_lengths(table: pa.Table, column: str) -> np.ndarray:
+    if not is_list(table[column].type) and (values := table[column].drop_null()):
+        if isinstance(value := values[0].as_py(), str):
+            raise ValueError(f"column {column!r} holds text; pass --tokenizer")
         raise ValueError(f"column {column!r} holds {value!r:.40}, not a list of token ids")
-    if set(map(type, value)) - {int}:
-        token = next(token for token in value if type(token) is not int)
-        raise ValueError(f"column {column!r} has a token that is no integer: {token!r:.40}")
+    tokens = columns.tokens_of(table, column)
+    columns.check_tokens(values_of(tokens), column)
+    return lengths_of(tokens)
+
+
+def _text_lengths(
+    texts: pa.ChunkedArray, column: str, tokenizer: Tokenizer
+) -> Iterator[np.ndarray]:
+    for start in range(0, len(texts), BATCH_ROWS):
+        batch = texts[start : start + BATCH_ROWS].to_pylist()
+        for value in batch:
+            if not isinstance(value, str | None):
+                raise ValueError(
+                    f"--tokenizer needs text, but column {column!r} holds {value!r:.40}"
+                )
+        # A null stays empty, even where the tokenizer would add a start token.
+        tokens = tokenizer([text or "" for text in batch])
+        yield np.array([len(ids) for ids in tokens]) * [text is not None for text in batch]

@@ -4,23 +4,23 @@ import argparse
 import dataclasses
 import json
 import sys
-import time
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from .._progress import Progress
+from ..corpus import list_files
 from ..packing.options import ALGORITHMS, OVERLONG, PackOptions
 from ..packing.planning import Estimate, Job, cut, estimate_windows
-from .files import Tokenizer, find_files, read_lengths
+from .files import Tokenizer, read_lengths
 
 
 def add_parser(commands: Any) -> None:
     about = "Count the packs, padding and steps that a dataset gives. No cluster is started."
     plan = commands.add_parser("plan", help=about, description=about)
     plan.set_defaults(run=run)
-    plan.add_argument("data", nargs="+", type=Path, help="Parquet or JSON Lines files, or folders")
+    plan.add_argument("data", nargs="+", help="files, folders, globs or URLs, as for read_corpus()")
     plan.add_argument("--column", help="default: input_ids, or text with --tokenizer")
     plan.add_argument("--tokenizer", help="a Hugging Face name or folder, to tokenize text with")
     plan.add_argument("--json", action="store_true", help="print JSON, for scripts")
@@ -45,14 +45,15 @@ def add_parser(commands: Any) -> None:
 def run(args: argparse.Namespace, progress_every_s: float) -> None:
     args.column = args.column or ("text" if args.tokenizer else PackOptions.column)
     options, job = (_fill(kind, vars(args)) for kind in (PackOptions, Job))
-    files, passed_over = find_files(args.data)
+    files, passed_over = list_files(args.data)
     if passed_over:
-        _note(f"passed over {len(passed_over):,} files of other formats, such as {passed_over[0]}")
+        count, name = len(passed_over), passed_over[0].name
+        print(f"passed over {count:,} files of other formats, such as {name}", file=sys.stderr)
     tokenizer = _load_tokenizer(args.tokenizer) if args.tokenizer else None
     batches = (batch for file in files for batch in read_lengths(file, args.column, tokenizer))
     lengths = np.concatenate([np.zeros(0, np.int64), *_progress(batches, "read", progress_every_s)])
     if not lengths.any():
-        raise ValueError(f"found no tokens in {', '.join(map(str, args.data))}")
+        raise ValueError(f"found no tokens in {', '.join(args.data)}")
 
     estimates = {}
     for algorithm in ALGORITHMS:
@@ -89,18 +90,11 @@ def _load_tokenizer(name: str) -> Tokenizer:
     return lambda texts: tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"]
 
 
-def _note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
-
-
 def _progress(batches: Iterable[np.ndarray], verb: str, every_s: float) -> Iterator[np.ndarray]:
-    done, shown = 0, time.monotonic()
+    progress = Progress(f"{verb} {{:,}} sequences", every_s)
     for batch in batches:
         yield batch
-        done += len(batch)
-        if time.monotonic() - shown >= every_s:
-            _note(f"{verb} {done:,} sequences")
-            shown = time.monotonic()
+        progress.add(len(batch))
 
 
 def _histogram(lengths: np.ndarray) -> list[dict[str, int]]:

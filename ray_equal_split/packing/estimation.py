@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from ray.data import Dataset
 
-from .. import _ray
+from .. import _ray, corpus
 from .._arrow import lengths_of
 from .arrow import Packer
 from .planning import Estimate, Job, estimate_windows
@@ -35,12 +36,26 @@ def estimate(
     job = Job(world_size, batch_size, grad_accum, remainder)
     packer = Packer(max_length, **options)
     check_dataset(ds, packer)
+    window = packer.options.window
 
     def measure(table: pa.Table) -> pa.Table:
         tokens = packer.prepare(table)[packer.options.column]
         return pa.table({"length": lengths_of(tokens)})
 
-    ds = _ray.copy_for_epoch(ds, 0, ordered=True)
-    lengths = ds.map_batches(measure, batch_size=None, batch_format="pyarrow")
-    batches = lengths.iter_batches(batch_size=packer.options.window)
-    return estimate_windows((batch["length"] for batch in batches), packer.options, job)
+    def measure_chunk(table: pa.Table, order: np.ndarray | None) -> list[pa.Table]:
+        """One row for each window, since windows start anew in each chunk."""
+        lengths = measure(table)["length"].to_numpy()
+        edges = np.r_[0 : len(lengths) : min(window, len(lengths)), len(lengths)]
+        ordered = lengths if order is None else lengths[order]
+        return [pa.table({"length": pa.LargeListArray.from_arrays(edges, ordered)})]
+
+    if corpus.is_corpus(ds):
+        chunks = corpus.extend(ds, corpus.Ending("estimate", measure_chunk, {}), {})
+        batches = _ray.copy_for_epoch(chunks, 0, ordered=True).iter_batches(batch_size=1)
+        windows = (batch["length"][0] for batch in batches)
+    else:
+        lengths = _ray.copy_for_epoch(ds, 0, ordered=True).map_batches(
+            measure, batch_size=None, batch_format="pyarrow"
+        )
+        windows = (batch["length"] for batch in lengths.iter_batches(batch_size=window))
+    return estimate_windows(windows, packer.options, job)

@@ -1,13 +1,14 @@
 """Packing as a stage of a Ray Dataset."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from ray.data import Dataset
 
-from .. import _ray
+from .. import _ray, corpus
 from .._checks import known_options
 from .arrow import Packer
 from .options import PackOptions
@@ -33,7 +34,8 @@ def pack(
     """A lazy Dataset with one row per pack of at most `max_length` tokens.
 
     List columns are concatenated, any other column becomes a list with an entry per sequence, and
-    `seq_lengths` holds the lengths. What is left out or cut is logged once, when a run ends.
+    `seq_lengths` holds the lengths. Behind `read_corpus` it joins the reading tasks. What is left
+    out or cut is logged once, when a run ends.
 
     >>> import ray
     >>> ds = ray.data.from_items([{"input_ids": [7] * n} for n in (12, 9, 9, 2)])
@@ -77,6 +79,13 @@ def pack(
     totals, window = Totals(packer.options), packer.options.window
     ds = _ray.private_copy(ds)
     totals.attach(ds.context)
+
+    def pack_chunk(table: pa.Table, order: np.ndarray | None) -> Iterator[pa.Table]:
+        return totals.counted(packer.windows(table, order))
+
+    if corpus.is_corpus(ds):
+        options = asdict(packer.options) | {"per_sequence": sorted(packer.options.per_sequence)}
+        return corpus.extend(ds, corpus.Ending("pack", pack_chunk, options), map_batches_options)
 
     def pack_windows(blocks: Iterable[Any]) -> Iterator[pa.Table]:
         # `prepare` gives all blocks one form, so that they can be joined.

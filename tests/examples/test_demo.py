@@ -100,9 +100,9 @@ def test_a_tokenizer(load, tmp_path):
     [
         (None, "no such file"),
         (b"", "found no tokens"),
-        (b'{"text": "a"}\n\n{"text": ', "row 3: not JSON Lines"),
-        (b'[{"text": "a"}]', "row 1: not JSON Lines"),
-        (b'null\n{"text": "a"}', "row 1: not JSON Lines"),
+        (b'{"text": "a"}\n\n{"text": ', "line 3: not JSON Lines"),
+        (b'[{"text": "a"}, 5]', "line 1: a row must be a JSON object"),
+        (b'null\n{"text": "a"}', "line 1: not JSON Lines"),
         (b'{"body": "a"}', r"no column 'text', only \['body'\]"),
         (b'{"text": 5}', "holds 5, neither text nor token ids"),
         (b'{"text": "\xe9"}', "UTF-8"),

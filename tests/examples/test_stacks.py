@@ -30,8 +30,8 @@ def test_the_trainer_resumes_mid_epoch(run_example, tmp_path):
     ],
 )
 def test_the_audit_can_fail(cluster, ranks, message):
-    ledger = audit.Ledger.remote()
+    log = audit.TrainingLog.remote()
     for rank, batches in enumerate(ranks):
-        ray.get([ledger.add.remote(rank, batch) for batch in batches])
+        ray.get([log.add.remote(rank, batch) for batch in batches])
     with pytest.raises(SystemExit, match=message):
-        audit.check(ledger, [b"a", b"b"], epochs=1, batches=1)
+        audit.check(log, [b"a", b"b"], epochs=1, batches=1)

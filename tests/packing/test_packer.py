@@ -73,6 +73,16 @@ def test_the_packs_of_a_given_input_never_change(options, digest):
     assert hashlib.sha256(json.dumps(ids).encode()).hexdigest()[:16] == digest
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_an_order_gives_the_packs_of_the_shuffled_table(seed):
+    rng = np.random.default_rng(seed)
+    table = sequences(*rng.integers(0, 60, 150))
+    table = table.append_column("words", table["input_ids"].cast(pa.list_(pa.string())))
+    table, order = pa.concat_tables([table[:40], table[40:]]), rng.permutation(150)
+    packer = Packer(42, window=64, overlong=["split", "truncate"][seed % 2])
+    assert list(packer.windows(table, order)) == list(packer.windows(table.take(order)))
+
+
 def test_packs_are_shuffled_by_seed_and_anew_in_each_window():
     def longest(table, **options):
         return [lengths[0] for lengths in Packer(99, **options)(table)["seq_lengths"].to_pylist()]
@@ -220,6 +230,20 @@ def test_a_window_of_too_many_tokens_is_refused():
         (pa.table({"input_ids": [[0.5]]}), {}, "lists of integer token ids"),
         (pa.table({"input_ids": [[1]], "seq_lengths": [[1]]}), {}, "already packed"),
         ({"input_ids": [[1]]}, {}, 'batch_format="pyarrow"'),
+        (pa.table({"input_ids": [[1, -100]]}), {}, "'input_ids' has the negative token -100"),
+        (pa.table({"input_ids": [[1]], "labels": [[0.5]]}), {}, "0.5, which is not a whole number"),
+        (sequences(1).append_column("id", [[7]]), {}, "2 columns named 'id'"),
+        (
+            sequences(9).append_column("attention_mask", [[[[1] * 9] * 9]]),
+            {"overlong": "truncate"},
+            "'attention_mask' is a 2-D mask",
+        ),
+        (None, {"windw": 5}, "unknown options.*windw.*did you mean 'window'"),
+        (None, {"shuffle": "no"}, "shuffle must be True or False, not 'no'"),
+        (None, {"window": 10**30}, "window must be at most"),
+        (None, {"align": 2**40}, "align must be at most"),
+        (None, {"column": 3}, "column must be a name"),
+        (None, {"per_sequence": 3}, "per_sequence takes a list of names"),
         (None, {"window": 0}, "window must be at least 1"),
         (None, {"window": 1e4}, "window must be an integer"),
         (None, {"overlong": "cut"}, "overlong must be one of"),

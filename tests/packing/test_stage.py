@@ -1,4 +1,6 @@
+import itertools
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +12,9 @@ import pytest
 import ray
 from ray.exceptions import RayTaskError
 
-from ray_equal_split import Packer, cli, estimate, pack, streaming_split
+from ray_equal_split import Packer, _ray, cli, estimate, pack, streaming_split
+from ray_equal_split.packing import stage
+from tests.helpers import eventually
 
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.filterwarnings("ignore:Use 'expr'")]
 
@@ -97,6 +101,42 @@ def test_each_run_reports_its_own_totals_once(caplog):
     assert reports(caplog) == [report] * 2
 
 
+def test_a_task_that_runs_twice_is_counted_once(caplog, monkeypatch, tmp_path):
+    class FailsOnce(Packer):
+        def pack(self, table):
+            if table["id"][0].as_py() == 10 and not (tmp_path / "failed").exists():
+                (tmp_path / "failed").touch()
+                raise OSError("after the first window")
+            return super().pack(table)
+
+    monkeypatch.setattr(stage, "Packer", FailsOnce)
+    ds = ray.data.from_arrow(pa.table({"input_ids": [[1] * 4, []] * 10, "id": range(20)}))
+    assert pack(ds, 4, window=10, retry_exceptions=True).count() == 10
+    assert (tmp_path / "failed").exists()
+    assert reports(caplog) == ["Packing 'input_ids': left out 10 of 20 sequences as empty."]
+
+
+def test_counts_leave_the_key_value_store_while_the_run_lasts(tmp_path):
+    def last_one_waits(table):
+        while table["id"][0].as_py() == 590 and not (tmp_path / "go").exists():
+            time.sleep(0.05)
+        return table
+
+    for key in _ray.list_keys("counts/"):  # Of tasks that earlier tests cancelled.
+        _ray.delete_key(key)
+    _ray.write_key(abandoned := "counts/of a driver that died/[0, 0, [1]]")
+    ds = in_blocks(TABLE, 10).map_batches(last_one_waits, batch_size=None, batch_format="pyarrow")
+    blocks = iter(pack(ds, 64, window=10).iter_internal_ref_bundles())
+    try:
+        assert len(list(itertools.islice(blocks, 59))) == 59
+        assert _ray.read_key(abandoned) is None
+        eventually(lambda: not _ray.list_keys("counts/"))
+    finally:
+        (tmp_path / "go").touch()
+    assert len(list(blocks)) == 1
+    assert not _ray.list_keys("counts/")
+
+
 def test_packs_survive_parquet_and_are_not_packed_again(tmp_path):
     pack(in_blocks(TABLE, 600), 64, align=4).write_parquet(tmp_path)
     stored = ray.data.read_parquet(tmp_path)
@@ -114,6 +154,8 @@ def test_errors_come_at_the_call_where_the_schema_is_known(call):
         call(ds, 64, column="id")
     with pytest.raises(ValueError, match="max_length must be at least 1"):
         call(ds, 0)
+    with pytest.raises(TypeError, match=r"unknown options.*windw.*did you mean 'window'"):
+        call(ds, 64, windw=5)
     with pytest.raises(TypeError, match=r"expected a ray\.data\.Dataset"):
         call(TABLE, 64)
 

@@ -13,6 +13,8 @@ import pytest
 import ray
 
 from ray_equal_split import Packer, pack, streaming_split
+from ray_equal_split.split.dealing import Dealer
+from ray_equal_split.split.options import Layout
 from tests.helpers import blocks_of
 
 RELEASE = json.loads(Path(__file__).with_name("8c7610c.json").read_text())
@@ -64,6 +66,12 @@ def test_every_call_still_fits(path):
     assert now[: len(positional)] == positional
     added = [parameter for parameter in now if parameter not in then]
     assert [name for name, kind, default in added if not default and "VAR" not in kind] == []
+
+
+def test_a_renamed_argument_keeps_its_released_name():
+    history = importlib.import_module("ray_equal_split.split.ledger").Ledger()
+    Dealer(Layout(2), ledger=history).add(8)
+    assert history.position(1).pending == ((range(1, 4),), (range(5, 8),))
 
 
 @pytest.mark.parametrize("case", RELEASE["packs"], ids=lambda case: str(case["options"]))

@@ -7,8 +7,10 @@ import threading
 import pandas as pd
 import pyarrow as pa
 import pytest
-from ray_equal_split.split.batching import rebatch, shuffle
-from ray_equal_split.split.prefetch import ahead, mapped
+
+from ray_equal_split._ray import rebatch
+from ray_equal_split.split.consumer.prefetch import ahead, mapped
+from ray_equal_split.split.consumer.shuffle import shuffle
 
 
 def cut(rows, rng, kinds):

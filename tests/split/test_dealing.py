@@ -6,12 +6,10 @@ import tracemalloc
 from dataclasses import replace
 
 import pytest
-from ray_equal_split.split.ledger import Ledger
-from ray_equal_split.split.state import State
 
 from ray_equal_split import SplitError
-from ray_equal_split.split.dealing import Dealer
-from ray_equal_split.split.options import Layout
+from ray_equal_split.split.dealing import Dealer, History, Layout
+from ray_equal_split.split.resume import State
 
 SEEDS = range(40)  # Each seed tries many cases.
 
@@ -40,10 +38,10 @@ def random_layout(rng, total, fixed_length=True):
 
 
 def deal(blocks, layout, start=None, rng=None, on_block=None):
-    """Each shard's (row, is padding) in reading order, the ledger and the dealer."""
-    ledger, shards = Ledger(), [[] for _ in range(layout.shards)]
+    """Each shard's (row, is padding) in reading order, the history and the dealer."""
+    history, shards = History(), [[] for _ in range(layout.shards)]
     homes = [(shard, rng.choice("abc")) for shard in range(layout.shards)] if rng else []
-    dealer = Dealer(layout, start, homes, rng.choice([1, 8]) if rng else 1, ledger)
+    dealer = Dealer(layout, start, homes, rng.choice([1, 8]) if rng else 1, history)
 
     def receive(deals, held):
         for shard, rows, padding in deals:
@@ -55,12 +53,12 @@ def deal(blocks, layout, start=None, rng=None, on_block=None):
         place = (rng.choice("abd"), rng.choice([0, 10, float("inf")])) if rng else ()
         receive(dealer.add(size, *place), held)
         if on_block:
-            on_block(dealer, ledger, shards)
+            on_block(dealer, history, shards)
         if dealer.full:
             break
     held = list(dealer.held())
     receive(dealer.finish(), held)
-    return shards, ledger, dealer
+    return shards, history, dealer
 
 
 def real_rows(shards, steps=None):
@@ -181,9 +179,9 @@ def test_a_resume_at_any_step_goes_on_exactly(seed):
     for _ in range(6):
         blocks = random_blocks(rng)
         layout = random_layout(rng, sum(blocks))
-        shards, ledger, _ = deal(blocks, layout)
+        shards, history, _ = deal(blocks, layout)
         for step in range(len(shards[0]) + 1):
-            position = through_json(ledger.position(step))
+            position = through_json(history.position(step))
             assert position.stream_rows == len(real_rows(shards, step))
             rest, second, _ = deal(blocks, layout, position)
             assert rest == [shard[step:] for shard in shards]
@@ -196,15 +194,15 @@ def test_a_resume_at_any_step_goes_on_exactly(seed):
 def test_a_position_does_not_depend_on_how_far_the_dealer_has_run(seed):
     rng, early = random.Random(seed), []
 
-    def note(_, ledger, shards):
+    def note(_, history, shards):
         step = rng.randint(0, len(shards[0]))
-        early.append((step, ledger.position(step)))
+        early.append((step, history.position(step)))
 
     for _ in range(20):
         early.clear()
         blocks = random_blocks(rng)
-        _, ledger, _ = deal(blocks, random_layout(rng, sum(blocks)), on_block=note)
-        assert early == [(step, ledger.position(step)) for step, _ in early]
+        _, history, _ = deal(blocks, random_layout(rng, sum(blocks)), on_block=note)
+        assert early == [(step, history.position(step)) for step, _ in early]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -216,19 +214,19 @@ def test_resumes_with_other_shards_and_blocks_repeat_and_miss_nothing(seed):
         for last in (False, False, False, True):
             if layout is None or rng.random() < 0.7:
                 layout = replace(random_layout(rng, total, False), interleave=interleave)
-            shards, ledger, _ = deal(random_blocks(rng, total), layout, position)
+            shards, history, _ = deal(random_blocks(rng, total), layout, position)
             (length,) = {len(shard) for shard in shards}
             step = length if last else rng.choice([length, rng.randint(0, length)])
             consumed += real_rows(shards, step)
-            position = through_json(ledger.position(step))
+            position = through_json(history.position(step))
         assert len(set(consumed)) == len(consumed)
         missed = total - len(consumed)
         assert missed < (1 if layout.remainder == "pad" else layout.shards * layout.multiple_of)
 
 
 def test_a_fixed_epoch_keeps_its_total_length_on_other_shards():
-    shards, ledger, _ = deal([7] * 30, Layout(4, rows_per_split=30))
-    rest, _, _ = deal([7] * 30, Layout(3, rows_per_split=40), ledger.position(9))
+    shards, history, _ = deal([7] * 30, Layout(4, rows_per_split=30))
+    rest, _, _ = deal([7] * 30, Layout(3, rows_per_split=40), history.position(9))
     assert [len(shard) for shard in rest] == [28] * 3
     assert sorted(real_rows(shards, 9) + real_rows(rest)) == list(range(120))
 
@@ -238,20 +236,20 @@ def test_interleaved_global_batches_are_the_same_at_every_world_size(remainder):
     def steps(world, start=None):
         size = 16 // world
         layout = Layout(world, size, remainder, interleave=True)
-        shards, ledger, _ = deal([13, 0, 50, 1, 39], layout, start)
+        shards, history, _ = deal([13, 0, 50, 1, 39], layout, start)
         at = range(0, len(shards[0]), size)
-        return [sorted(row for s in shards for row in s[i : i + size]) for i in at], ledger
+        return [sorted(row for s in shards for row in s[i : i + size]) for i in at], history
 
-    batches, ledger = steps(2)
+    batches, history = steps(2)
     assert steps(4)[0] == steps(8)[0] == batches
-    assert steps(8, ledger.position(3 * 8))[0] == batches[3:]
+    assert steps(8, history.position(3 * 8))[0] == batches[3:]
 
 
 def test_a_state_stays_small_on_a_long_stream():
-    rng, ledger = random.Random(0), Ledger()
-    dealer = Dealer(Layout(8, multiple_of=64), ledger=ledger)
+    rng, history = random.Random(0), History()
+    dealer = Dealer(Layout(8, multiple_of=64), history=history)
     for _ in range(50_000):
         dealer.add(rng.choice([1, 3, 1000, 10**7]))
     dealer.finish()
     for step in [*rng.sample(range(dealer.level), 200), *range(dealer.level - 9, dealer.level + 1)]:
-        assert len(json.dumps(State(0, ledger.position(step)).to_dict())) < 4096
+        assert len(json.dumps(State(0, history.position(step)).to_dict())) < 4096

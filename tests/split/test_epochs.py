@@ -108,13 +108,27 @@ def test_set_epoch_skips_ahead_but_repeats_no_released_epoch():
         splits[0].set_epoch(-1)
 
 
-def test_set_epoch_undoes_a_look_that_no_peer_shared():
-    splits = streaming_split(streamed(SKEWED), 2)
-    start(splits[0])
+@pytest.mark.parametrize(("n", "batch_size"), [(2, 10), (1, 10), (1, 2000)])
+def test_set_epoch_undoes_a_look_that_no_peer_shared(n, batch_size):
+    splits = streaming_split(streamed(SKEWED), n)
+    start(splits[0], batch_size)
     for split in splits:
         split.set_epoch(0)
-    assert distinct(ids(split) for split in splits) == 1002
-    assert [split.summary().epoch for split in splits] == [0, 0]
+    assert distinct(ids(split) for split in splits) == 1003 // n * n
+    assert [split.summary().epoch for split in splits] == [0] * n
+
+
+def test_a_rank_that_goes_back_does_not_get_its_healthy_peer_cut_off():
+    looker, reader = streaming_split(
+        blocks_of([100] * 400), 2, deterministic=True, max_lag_bytes=16_000
+    )
+    held, first = start(reader, 100)
+    start(looker, 100)
+    looker.set_epoch(0)
+    again, own = start(looker, 100)
+    assert distinct([first, own, *flat(zip(held, again, strict=True))]) == 40_000
+    looker.close()
+    assert len(ids(reader)) == 20_000
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -154,3 +154,40 @@ def test_unequal_splits_go_first_come_and_drop_nothing():
     assert sorted(first + ids(b)) == list(range(1003))
     assert list(held) == []
     assert (a.summary().rows_per_split, a.summary().total_dropped) == (len(first), 0)
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (lambda: blocks_of([0]), {}, "epoch 0 is empty: the dataset gave 0 rows"),
+        (lambda: streamed([0]), {"equal": False}, "epoch 0 is empty"),
+        (lambda: blocks_of([100]), {"multiple_of": 32}, "uses 64 of 100 rows, and 36 are dropped"),
+        (lambda: blocks_of([10] * 100), {"rows_per_split": 50}, "uses 100 of 1,000 rows.*=50"),
+        (lambda: streamed([10] * 100), {"rows_per_split": 150}, r"uses 300 of about [\d,]+ rows"),
+        (
+            lambda: blocks_of([20] * 50),
+            {"rows_per_split": 1500, "remainder": "pad"},
+            "1,000 rows and 2,000 of padding.*last 20 rows, about 100 x each",
+        ),
+    ],
+)
+def test_an_epoch_far_from_the_length_of_its_stream_warns(make, options, message):
+    with pytest.warns(UserWarning, match=message):
+        for split in streaming_split(make(), 2, **options):
+            ids(split)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("remainder", ["drop", "pad"])
+def test_an_ordinary_remainder_does_not_warn(remainder):
+    splits = streaming_split(blocks_of(SKEWED), 4, multiple_of=8, remainder=remainder)
+    assert len(ids(splits[0])) == {"drop": 248, "pad": 256}[remainder]
+
+
+@pytest.mark.timeout(60)
+def test_endless_padding_is_made_as_it_is_read():
+    split, _ = streaming_split(blocks_of([5, 5]), 2, rows_per_split=10**9, remainder="pad")
+    with pytest.warns(UserWarning, match="10 rows and 1,999,999,990 of padding"):
+        steps = list(itertools.islice(split.iter_batches(batch_size=500), 4))
+    assert [len(step["id"]) for step in steps] == [500] * 4
+    assert split.num_rows() == 10**9

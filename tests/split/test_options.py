@@ -1,9 +1,12 @@
 """Bad options are refused at the call."""
 
+from types import SimpleNamespace
+
 import pytest
 import ray
 
 from ray_equal_split import EqualSplitConfig, streaming_split
+from ray_equal_split._ray.fit import newer_attribute, replace_attribute
 from ray_equal_split.split.options import SplitOptions
 
 
@@ -15,6 +18,8 @@ from ray_equal_split.split.options import SplitOptions
         ({"n": True}, "n must be an integer"),
         ({"locality_hints": ["a"]}, "locality_hints has 1 node ids for n=4"),
         ({"locality_hints": "abcd"}, "list of node ids"),
+        ({"locality_hints": [["a"]] * 4}, "locality_hints must be node ids"),
+        ({"locality_hints": 4}, "locality_hints must be a list"),
         ({"remainder": "keep"}, "remainder must be.*'keep'"),
         ({"padding_column": "pad"}, 'remainder="pad"'),
         ({"padding_column": True, "remainder": "pad"}, "padding_column must be a name"),
@@ -66,3 +71,16 @@ def test_a_ray_that_does_not_fit_says_so(cluster, monkeypatch):
     monkeypatch.delattr(ray.data.Dataset, "_create_executor")
     with pytest.raises(RuntimeError, match=f"internals of Ray {ray.__version__}.*_create_executor"):
         streaming_split(ds, 2)
+
+
+def test_a_private_attribute_that_has_gone_is_not_silently_set():
+    with pytest.raises(RuntimeError, match=r"internals of Ray.*_execution_idx"):
+        replace_attribute(SimpleNamespace(), "_execution_idx", 1)
+
+
+def test_only_an_older_ray_may_lack_a_newer_attribute(monkeypatch):
+    monkeypatch.setattr(ray, "__version__", "2.56.1")
+    assert newer_attribute(SimpleNamespace(), "_block_ref_counter") is None
+    monkeypatch.setattr(ray, "__version__", "2.100.0")
+    with pytest.raises(RuntimeError, match=r"internals of Ray 2\.100.*_block_ref_counter"):
+        newer_attribute(SimpleNamespace(), "_block_ref_counter")

@@ -3,13 +3,14 @@
 import gc
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
 import ray
 
-from ray_equal_split import SplitError, streaming_split
+from ray_equal_split import SplitError, _ray, streaming_split
 from tests.helpers import (
     blocks_of,
     distinct,
@@ -17,7 +18,9 @@ from tests.helpers import (
     flat,
     ids,
     in_coordinator,
+    keep_log,
     live_actors,
+    logged,
     numbered,
     settled,
     store_stats,
@@ -33,7 +36,7 @@ def used_before(cluster):
     return settled(lambda: store_stats().object_store_bytes_used, seconds=1)
 
 
-def heavy(blocks, pool=None, rows_per_task=1):
+def heavy(blocks, pool=None, rows_per_task=1, cpus=1):
     """Blocks of one 2 MB row, made by tasks or by a pool of actors."""
 
     def inflate(batch):
@@ -47,7 +50,7 @@ def heavy(blocks, pool=None, rows_per_task=1):
     ds = ray.data.range(blocks, override_num_blocks=blocks // rows_per_task)
     ds.context.target_max_block_size = 2 * MB
     if pool is None:
-        return ds.map_batches(inflate, batch_size=None)
+        return ds.map_batches(inflate, batch_size=None, num_cpus=cpus)
     compute = ray.data.ActorPoolStrategy(size=1)
     return ds.map_batches(Inflate, batch_size=None, compute=compute, num_cpus=pool)
 
@@ -109,15 +112,58 @@ def test_the_no_progress_limit_spares_a_pause_but_not_a_stuck_pipeline():
         ids(*streaming_split(stuck, 1))
 
 
+def stalled(ds):
+    """A split of `ds` after one batch, once its pipeline has filled its memory budget."""
+    (split,) = streaming_split(ds, 1)
+    keep_log(split)
+    held, first = start(split)
+    settled(lambda: store_stats().object_store_bytes_used)
+    return split, held, first
+
+
+def held_bytes():
+    stats = store_stats()
+    return stats.object_store_bytes_used + stats.spilled_bytes_total
+
+
 @pytest.mark.parametrize("pool", [None, 7])
 def test_a_half_read_validation_set_does_not_stall_training(pool):
     """Its actors, or its tasks that wait with their output, hold the CPUs that training needs."""
-    (validation,) = streaming_split(heavy(320, pool, rows_per_task=40), 1)
-    held, first = start(validation)
-    settled(lambda: store_stats().object_store_bytes_used)
+    validation, held, first = stalled(heavy(400, pool, rows_per_task=20, cpus=3.5))
+    before = held_bytes()
+    assert ray.available_resources().get("CPU", 0) < 2
     (training,) = streaming_split(numbered(8).map(lambda row: row, num_cpus=2), 1)
     assert len(ids(training)) == 8
-    assert distinct([first, flat(held)]) == 320
+    assert "makes room for another that lacks 1 CPU" in logged(validation)
+    assert settled(held_bytes, seconds=1) - before < 300 * MB  # Of 800 MB, if it ran on.
+    assert distinct([first, flat(held)]) == 400
+
+
+def test_a_job_that_waits_for_what_nobody_holds_leaves_others_alone():
+    idle, *_held = stalled(heavy(400, rows_per_task=20, cpus=4))
+    before = held_bytes()
+    (starved,) = streaming_split(numbered(1).map(lambda row: row, num_cpus=1, num_gpus=1), 1)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(ids, starved)
+        try:
+            eventually(lambda: "1 GPU, and no node has that much" in logged(starved))
+            assert settled(held_bytes) - before < 10 * MB
+        finally:
+            starved.close()
+        assert isinstance(waiting.exception(), SplitError)
+    assert "makes room" not in logged(idle)
+
+
+@pytest.mark.own_process
+def test_a_failure_to_call_for_room_ends_no_epoch():
+    def break_the_call():
+        _ray.Steering.lacking = lambda _: 1 / 0
+
+    (split,) = streaming_split(numbered(1).map(lambda row: time.sleep(3) or row), 1)
+    keep_log(split)
+    in_coordinator(split, break_the_call)
+    assert ids(split) == [0]
+    assert "cannot share resources with other pipelines: ZeroDivisionError" in logged(split)
 
 
 @pytest.mark.filterwarnings("ignore:split . (has|reads)")

@@ -1,43 +1,34 @@
 """Resume through real iterators. test_dealing.py has the same properties for many more cases."""
 
+import copy
 import itertools
 import json
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import ray
+from pyarrow import csv
 from ray.data import RandomSeedConfig
 
 from ray_equal_split import StateError, pack, streaming_split
-from tests.helpers import SKEWED, batches, blocks_of, distinct, flat, ids, streamed
+from tests.helpers import (
+    SKEWED,
+    batches,
+    blocks_of,
+    distinct,
+    flat,
+    ids,
+    load,
+    record,
+    splits_of,
+    streamed,
+)
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
 SIZES = [1, 0, 30, 3, 17, 2, 14]  # 67 rows
-
-
-def splits_of(ds, n, state=None, **options):
-    splits = streaming_split(ds, n, deterministic=True, **options)
-    if state:
-        load(splits, state)
-    return splits
-
-
-def load(splits, state):
-    for split in splits:
-        split.load_state_dict(json.loads(json.dumps(state)))
-
-
-def record(splits, batch_size, **how):
-    """One epoch in lockstep: each split's batches, and the state before it and after each step."""
-    states, steps = [splits[0].state_dict()], []
-    loops = [s.iter_batches(batch_size=batch_size, batch_format="pyarrow", **how) for s in splits]
-    for step in zip(*loops, strict=True):
-        steps.append([batch.to_pylist() for batch in step])
-        states.append(splits[0].state_dict())
-        assert splits[-1].state_dict() == states[-1]
-    return steps, states
 
 
 def real(steps):
@@ -229,3 +220,65 @@ def test_interleaved_global_batches_survive_a_change_of_world_size():
     assert whole == [list(range(start, start + 8)) for start in range(0, 64, 8)]
     rest, later = job(8, states[3])
     assert (rest, job(4, later[2])[0]) == (whole[3:], whole[5:])
+
+
+def test_only_the_copy_that_iterates_has_a_state_in_mid_epoch():
+    (split,) = splits_of(blocks_of(SIZES), 1)
+    other = copy.copy(split)
+    for _ in split.iter_batches(batch_size=4):
+        with pytest.raises(StateError, match="another copy of split 0 is in the middle"):
+            other.state_dict()
+        assert split.state_dict()["rows"] == 4
+        break
+    split.summary()  # Waits until the coordinator knows that the loop was left.
+    with pytest.warns(UserWarning, match="left early.*start of epoch 1"):
+        assert other.state_dict()["epoch"] == 1
+
+
+def test_a_rank_may_look_at_a_batch_and_load_the_state_again():
+    ds = blocks_of(SIZES)
+    steps, states = record(splits_of(ds, 3), 4)
+    splits = splits_of(ds, 3, states[2])
+    next(iter(splits[0].iter_rows()))
+    load(splits[:1], states[2])
+    assert record(splits, 4)[0] == steps[2:]
+
+
+@pytest.mark.parametrize("kind", ["parquet", "csv"])
+def test_reordered_added_and_removed_files_are_refused_but_moved_ones_are_not(kind, tmp_path):
+    def write(folder, parts):
+        (folder := tmp_path / folder).mkdir()
+        for place, part in enumerate(parts):
+            table, path = pa.table({"id": range(part * 50, part * 50 + 50)}), f"{place:02}.{kind}"
+            (pq.write_table if kind == "parquet" else csv.write_csv)(table, folder / path)
+        return sorted(map(str, folder.iterdir()))
+
+    read, parts = getattr(ray.data, f"read_{kind}"), list(range(20, 32))
+    paths = write("saved", parts)
+    steps, states = record(splits_of(read(paths), 1), 200)
+    for other, message in (
+        (write("swapped", [*parts[:10], 31, 30]), "12 files have another order"),
+        ([*paths[:10], paths[11], paths[10]], "12 files have another order"),
+        (write("added", [*parts, 32]), "has (13 files|650 rows), and the saved one had (12|600)"),
+        (paths[1:], "has (11 files|550 rows), and the saved one had (12|600)"),
+    ):
+        for state in states[:2]:
+            with pytest.raises(StateError, match=message):
+                splits_of(read(other), 1, state)
+    write("moved", parts)
+    assert record(splits_of(read(str(tmp_path / "moved")), 1, states[1]), 200)[0] == steps[1:]
+
+
+def test_a_shuffle_of_other_blocks_is_refused_with_a_way_out_that_works():
+    def shuffled(blocks):
+        return ray.data.range(160, override_num_blocks=blocks).random_shuffle(seed=1)
+
+    steps, states = record(splits_of(shuffled(4), 1), 40)
+    (split,) = splits_of(shuffled(8), 1, states[1])
+    cause = r"random_shuffle.*CPUs.*had 4 blocks, and this one has 8.*override_num_blocks=4"
+    with pytest.raises(StateError, match=cause) as caught:
+        ids(split)
+    assert "check_stream" not in str(caught.value)
+    split.set_epoch(1)
+    assert distinct([ids(split)]) == 160
+    assert record(splits_of(shuffled(4), 1, states[1]), 40)[0] == steps[1:]

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 import ray
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
 from ray_equal_split import StateError, pack, streaming_split
 from ray_equal_split.torch import PackedCollator
@@ -83,6 +83,12 @@ def test_without_determinism_only_whole_epochs_resume(tmp_path):
 def test_splits_for_another_world_size_are_refused(tmp_path):
     with pytest.raises(ValueError, match="has 2 splits, but the Trainer sees 1"):
         train(streaming_split(ray.data.range(8), 2)[0], tmp_path)
+
+
+def test_a_hook_that_the_trainer_has_lost_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.delattr(Trainer, "_save_rng_state")
+    with pytest.raises(RuntimeError, match=r"internals of transformers.*Trainer\._save_rng_state"):
+        SplitTrainer(Recorder(), arguments(tmp_path))
 
 
 def test_evaluation_scores_packs_as_single_sequences(tmp_path):

@@ -6,16 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..._arrow import as_lists, is_list, lengths_of
+from ..._arrow import LABELS, as_lists, is_list, lengths_of
 
 SEQ_LENGTHS = "seq_lengths"
 SEQ_ALIGN = "seq_align"
-LABELS = "labels"
 IGNORED = -100
-
-
-def is_mask(name: str) -> bool:
-    return name.endswith(("_mask", "_masks"))
 
 
 def tokens_of(table: pa.Table, name: str) -> pa.ChunkedArray:

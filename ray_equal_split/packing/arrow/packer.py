@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..._arrow import as_lists, is_list, lengths_of, take, values_of, whole
+from ..._arrow import as_lists, is_list, is_mask, lengths_of, take, values_of, whole
 from ..._checks import known_options
 from ..._runs import offsets_of
 from ..counts import Counts
@@ -159,15 +159,15 @@ class _Sequences:
         """How many sequences have labels, or set bits in a mask, only in the part cut off."""
         capacity, rows = self._options.capacity, set()
         for name in sorted(self._per_token):
-            is_mask, nested = columns.is_mask(name), is_list(self._values[name].type)
-            if is_mask and nested:
+            masks, nested = is_mask(name), is_list(self._values[name].type)
+            if masks and nested:
                 raise ValueError(
                     f'column {name!r} is a 2-D mask, of which overlong="truncate" would cut only '
                     'one side; drop the column, or pass overlong="drop"'
                 )
-            for row in truncated if is_mask or (name == LABELS and not nested) else ():
+            for row in truncated if masks or (name == LABELS and not nested) else ():
                 values = self._table[name][row].values.to_numpy(zero_copy_only=False)
-                scored = values != (0 if is_mask else IGNORED)
+                scored = values != (0 if masks else IGNORED)
                 # Nothing predicts a first token, so its label does not count.
                 if scored[capacity:].any() and not scored[1:capacity].any():
                     rows.add(row)

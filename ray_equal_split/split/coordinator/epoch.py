@@ -43,7 +43,7 @@ class Epoch:
             parts = -(-_PARTS_PER_CHUNK * layout.shards // source.seekable.blocks_per_chunk)
         if options.deterministic and (not source.seekable or (resume and resume.fingerprint)):
             self._fingerprint = Fingerprint()
-            source.files()
+            source.files()  # In the background, so that the first state need not wait.
         self.dealer = Dealer(
             layout,
             resume.position if resume else None,

@@ -64,7 +64,8 @@ class Source:
 
     def _identify_files(self) -> Files | None:
         try:
-            return identify_files(_ray.input_files(self.ds))
+            known = [mark for stream in _ray.streams_in(self.ds) for mark in stream.file_hashes()]
+            return identify_files(_ray.input_files(self.ds), known)
         except (OSError, NotImplementedError) as error:  # Such as a server that cannot seek.
             logger.warning("A resume will not check the dataset's files: %s", error)
             return None
@@ -94,7 +95,9 @@ class Source:
                     "corpus with no other Ray stage behind it, which "
                     f"{'remix=True' if remix else 'this state'} needs; use the saved job's stages"
                 )
-            check_before_run(state, self.total, state.files and await self.files())
+            # A corpus hashes its files in another way than we do for Ray's readers.
+            files = await self.files() if state.files and not stream else None
+            check_before_run(state, self.total, files)
             return replace(state, seek=None), stream
 
         def resume() -> Seekable:

@@ -48,9 +48,12 @@ def hash_rows(previous: str, rows: Iterable[Mapping[str, Any]]) -> list[str]:
     return hashes
 
 
-def identify_files(files: Sequence[tuple[Any, str]]) -> Files | None:
-    """Hash the size and last bytes of each (file system, path), so that files may be moved."""
-    if not files:
+def identify_files(files: Sequence[tuple[Any, str]], known: Sequence[bytes] = ()) -> Files | None:
+    """Hash the size and last bytes of each (file system, path), so that files may be moved.
+
+    `known` are the hashes of further files.
+    """
+    if not (files or known):
         return None
     if len(files) > MOST_OPENED_FILES:
         logger.warning(
@@ -60,8 +63,9 @@ def identify_files(files: Sequence[tuple[Any, str]]) -> Files | None:
         marks = [PurePosixPath(path).name.encode() for _, path in files]
     else:
         with ThreadPoolExecutor(16) as pool:
-            marks = list(pool.map(_mark, *zip(*files, strict=True)))
-    return Files(len(files), hashlib.sha256(b"/".join(marks)).hexdigest()[:16])
+            marks = list(pool.map(lambda file: _mark(*file), files))
+    marks += known
+    return Files(len(marks), hashlib.sha256(b"/".join(marks)).hexdigest()[:16])
 
 
 def _mark(filesystem: Any, path: str) -> bytes:

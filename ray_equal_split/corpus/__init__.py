@@ -1,0 +1,29 @@
+"""From files to a shuffled, mixed stream that can start in the middle. See docs/corpus.md."""
+
+from typing import TYPE_CHECKING
+
+from .._lazy import lazy_names
+from .chunk import PROVENANCE, Ending, Step
+from .formats import SUFFIXES, File, Wanted, read_tables
+from .listing import list_files
+
+if TYPE_CHECKING:
+    from .stage import extend, is_corpus, read_corpus
+
+__all__ = [
+    "PROVENANCE",
+    "SUFFIXES",
+    "Ending",
+    "File",
+    "Step",
+    "Wanted",
+    "extend",
+    "is_corpus",
+    "list_files",
+    "read_corpus",
+    "read_tables",
+]
+# The readers work without Ray.
+__getattr__ = lazy_names(
+    __name__, dict.fromkeys(("extend", "is_corpus", "read_corpus"), "corpus.stage")
+)

@@ -1,0 +1,49 @@
+"""Warnings about files whose layout makes a corpus mix badly or read too much."""
+
+import numpy as np
+
+from .index import SourceIndex
+from .options import CorpusOptions
+
+_LEAST_PIECES_PER_CHUNK = 8
+_MOST_BYTES_READ = 1.5  # For each byte used.
+
+
+def layout_warnings(indexes: dict[str, SourceIndex], options: CorpusOptions) -> list[str]:
+    total, chunk_bytes = sum(index.nbytes for index in indexes.values()), options.chunk_bytes
+    if total <= chunk_bytes:
+        return []
+    cuts = bool(options.weights) or len(indexes) > 1
+    found, read, largest = [], 0.0, 0.0
+    for name, index in indexes.items():
+        nbytes, pieces = index.units["nbytes"], index.units["pieces"]
+        seeks = np.array([known.reader.seeks_within_units for known in index.files])[index.file_of]
+        unit = float(np.average(np.where(seeks, nbytes / pieces, nbytes), weights=nbytes))
+        largest = max(largest, unit)
+        # A piece costs what precedes it in its unit too, and each cut reads one more piece.
+        cost = np.where(seeks, 1, (pieces + 1) / 2)
+        read += float(nbytes @ cost) / total
+        read += cuts * float(np.average(nbytes / pieces * cost, weights=nbytes)) / chunk_bytes
+        if options.shuffle and unit * _LEAST_PIECES_PER_CHUNK > chunk_bytes:
+            found.append(
+                f"source {name!r} mixes poorly: its row groups or files take about {_mb(unit)} "
+                f"when decoded, so chunks of chunk_bytes={_mb(chunk_bytes)} draw on only a few. "
+                f"Unless its rows are in random order already, {_way_out(unit)}"
+            )
+    if read > _MOST_BYTES_READ:
+        found.append(
+            f"this corpus reads about {read:.1f} bytes for each one that it uses, because chunks "
+            f"of chunk_bytes={_mb(chunk_bytes)} take parts of row groups or files of up to "
+            f"{_mb(largest)}; {_way_out(largest)}"
+        )
+    return found
+
+
+def _way_out(unit: float) -> str:
+    return (
+        f"raise chunk_bytes to {_mb(unit * _LEAST_PIECES_PER_CHUNK)}, or write smaller row groups"
+    )
+
+
+def _mb(nbytes: float) -> str:
+    return f"{nbytes / 2**20:,.3g} MB" if nbytes < 2**29 else f"{nbytes / 2**20:,.0f} MB"

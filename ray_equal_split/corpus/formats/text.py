@@ -1,0 +1,65 @@
+"""Opens text as people save it: compressed, with a byte-order mark, or as UTF-16."""
+
+import codecs
+import contextlib
+import io
+import lzma
+import re
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import Any
+
+import pyarrow as pa
+
+from .base import File
+
+COMPRESSED = {
+    ".gz": "gzip",
+    ".bz2": "bz2",
+    ".zst": "zstd",
+    ".zstd": "zstd",
+    ".lz4": "lz4",
+    ".xz": "xz",
+}
+BATCH_CHARS = 1 << 20
+NOT_UTF8 = "the text is not UTF-8; save the file as UTF-8"
+
+_UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+# An array, or an object that goes on in the next line.
+_SPREAD_OUT = re.compile(r"[\s\ufeff]*(\[|\{\s*[\r\n]|\{[^\r\n]*[,:[{][ \t]*[\r\n])")
+
+
+def _compression(file: File) -> str | None:
+    return COMPRESSED.get(PurePosixPath(file.path.lower()).suffix)
+
+
+def has_value_per_line(head: str) -> bool:
+    return not _SPREAD_OUT.match(head)
+
+
+def is_plain_lines(file: File, head: bytes) -> bool:
+    """Whether the file is JSON Lines in which any byte range can be read by itself."""
+    is_raw_utf8 = not (_compression(file) or head.startswith(_UTF16))
+    return is_raw_utf8 and has_value_per_line(head.decode(errors="replace"))
+
+
+@contextlib.contextmanager
+def open_text(file: File) -> Iterator[io.TextIOWrapper]:
+    """Line ends stay as they are. Bytes that are not UTF-8 become lone surrogates."""
+    with file.reporting(), file.open() as raw:
+        stream: Any = raw
+        if (codec := _compression(file)) == "xz":
+            stream = lzma.LZMAFile(raw)  # noqa: SIM115 (it ends with `raw`)
+        elif codec:
+            stream = pa.CompressedInputStream(raw, codec)
+        try:
+            buffered = io.BufferedReader(stream, 1 << 18)
+            encoding = "utf-16" if buffered.peek(2).startswith(_UTF16) else "utf-8-sig"
+            yield io.TextIOWrapper(buffered, encoding, "surrogateescape", newline="")
+        except lzma.LZMAError as error:
+            raise ValueError(str(error)) from error
+
+
+def count_lines(text: str) -> int:
+    """How many line ends there are, of any kind."""
+    return text.count("\n") + text.count("\r") - text.count("\r\n")

@@ -1,0 +1,140 @@
+"""A corpus as a Ray Dataset."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+import ray
+from ray.data import DataContext, Dataset
+
+from .. import _ray
+from .._checks import known_options
+from .advice import layout_warnings
+from .chunk import Ending, Recipe, Step
+from .formats import merge_schemas
+from .index import SourceIndex, build_index
+from .options import CorpusOptions, Paths
+from .stream import Corpus
+
+_BLOCK_BYTES, _MOST_BLOCKS = 16 << 20, 16  # A chunk leaves its task as blocks of about this size.
+
+
+def read_corpus(
+    sources: Paths | Mapping[str, Paths],
+    *,
+    weights: Mapping[str, float] | Sequence[tuple[int, Mapping[str, float]]] | None = None,
+    tokens: int | None = None,
+    seed: int = 0,
+    shuffle: bool = True,
+    transform: Callable[..., Any] | None = None,
+    columns: Sequence[str] | None = None,
+    column: str = "input_ids",
+    chunk_bytes: int = 128 << 20,
+    provenance: bool = False,
+    filesystem: Any = None,
+    **task_options: Any,
+) -> Dataset:
+    """Files as a shuffled, mixed Dataset that is the same on any cluster, and resumes at once.
+
+    >>> import pathlib, tempfile
+    >>> path = pathlib.Path(tempfile.mkdtemp(), "rows.jsonl")
+    >>> _ = path.write_text("".join(f'{{"id": {row}}}\\n' for row in range(5)))
+    >>> sorted(row["id"] for row in read_corpus(path).take_all())
+    [0, 1, 2, 3, 4]
+
+    Args:
+        sources: A file, folder, glob or URL, a list of them, or `{name: any of those}`.
+        weights: Each source's share of the tokens, or `[(from_token, shares), ...]`. Without
+            weights an epoch has every row once.
+        tokens: The length of an epoch under `weights`. By default, what the sources hold.
+        seed: Of the order, which is new in each epoch.
+        shuffle: If false, each source's rows come in the sorted order of its files.
+        transform: From `pyarrow.Table` to `pyarrow.Table`, or a class of such callables. It gets
+            one source's rows at a time, and must give the same result for the same rows.
+        columns: The columns to read. By default, all.
+        column: The column of token ids.
+        chunk_bytes: About how many decoded bytes one task reads and shuffles together.
+        provenance: Add the columns `source`, `source_file` and `source_row`.
+        filesystem: One of Arrow's or fsspec's. By default it follows from each URL.
+        **task_options: For the reading tasks, such as `num_cpus` or `memory`.
+    """
+    own = list(inspect.signature(read_corpus).parameters)[:-1]
+    known_options(task_options, own, _ray.task_option_names())
+    if not (transform is None or callable(transform)):
+        raise TypeError(f"transform must be a function or a class, not {transform!r}")
+    unchecked: Any = CorpusOptions
+    options: CorpusOptions = unchecked(
+        sources,
+        weights,
+        tokens,
+        seed,
+        shuffle,
+        columns,
+        column,
+        chunk_bytes,
+        provenance,
+        filesystem,
+        task_options,
+    )
+    indexes = {name: build_index(name, paths, options) for name, paths in options.sources.items()}
+    _check_columns(indexes, options)
+    for text in layout_warnings(indexes, options):
+        warnings.warn(text, stacklevel=2)
+    steps = []
+    if transform is not None:
+        steps.append(
+            Step("transform", transform if inspect.isclass(transform) else lambda: transform)
+        )
+    blocks = min(max(1, options.chunk_bytes // _BLOCK_BYTES), _MOST_BLOCKS)
+    recipe = Recipe(options.wanted, options.provenance, blocks, tuple(steps))
+    if not ray.is_initialized():
+        ray.init()  # As Ray's own readers do.
+    return _dataset(Corpus(options, indexes, recipe), DataContext.get_current().copy())
+
+
+def is_corpus(ds: Dataset) -> bool:
+    """Whether more work can join the reading tasks of `ds`."""
+    corpus = _ray.seekable_stream(ds)
+    return isinstance(corpus, Corpus) and corpus.recipe.ending is None
+
+
+def extend(ds: Dataset, work: Step | Ending, task_options: dict[str, Any]) -> Dataset:
+    """A corpus whose reading tasks do `work` too."""
+    corpus = _ray.seekable_stream(ds)
+    assert isinstance(corpus, Corpus)
+    options = corpus.options.with_task_options(task_options)
+    if isinstance(work, Step):
+        recipe = replace(corpus.recipe, steps=(*corpus.recipe.steps, work))
+        return _dataset(Corpus(options, corpus.indexes, recipe), ds.context.copy())
+    return _dataset(corpus.ended(work, options), ds.context.copy())
+
+
+def _dataset(corpus: Corpus, context: DataContext) -> Dataset:
+    recipe, options = corpus.recipe, corpus.options
+
+    def read_chunks(blocks: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        return (block for chunk in _ray.chunks_in(blocks) for block in recipe.make(chunk))
+
+    schemas = [recipe.before_steps(name, index.schema) for name, index in corpus.indexes.items()]
+    schema = rows = None
+    if not (recipe.steps or recipe.ending):
+        counts = [index.rows for index in corpus.indexes.values()]
+        if None not in counts:  # Then every file was read to its end, or has a schema.
+            schema = merge_schemas(schemas)
+            rows = None if options.weights else sum(filter(None, counts))
+    chunks = _ray.chunk_dataset(corpus, context)
+    return _ray.map_blocks(
+        chunks, read_chunks, options.task_options, known_schema=schema, known_rows=rows
+    )
+
+
+def _check_columns(indexes: dict[str, SourceIndex], options: CorpusOptions) -> None:
+    found = {name for index in indexes.values() for name in index.schema.names}
+    if missing := [name for name in options.columns or () if name not in found]:
+        raise ValueError(f"columns names {missing}, which no source has")
+    for name, index in indexes.items():
+        if not index.schema.names:
+            raise ValueError(f"source {name!r} has none of the columns {options.columns}")

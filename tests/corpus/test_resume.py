@@ -1,0 +1,155 @@
+"""A resume on a corpus seeks, and gives what the unbroken run would have."""
+
+import json
+import shutil
+import uuid
+from collections import Counter
+
+import pyarrow.compute as pc
+import pytest
+import ray
+
+from ray_equal_split import StateError, pack, read_corpus
+from tests.corpus.files import write_source
+from tests.helpers import distinct, flat, ids, load, record, splits_of
+
+pytestmark = [
+    pytest.mark.usefixtures("cluster"),
+    pytest.mark.filterwarnings("ignore:.*(mixes poorly|bytes for each one|of padding)"),
+]
+
+CHUNK = 6000
+PAD = {"remainder": "pad", "padding_column": "pad"}
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    firsts = {"a": 0, "b": 10_000, "c": 20_000}
+    return {name: write_source(folder / name, first, 2, 150, 10) for name, first in firsts.items()}
+
+
+def thinned(log=None, drop=3):
+    def transform(table):
+        if log:
+            (log / uuid.uuid4().hex).touch()
+        return table.filter(pc.not_equal(pc.bit_wise_and(table["id"], 3), drop))
+
+    return transform
+
+
+def packs_of(source, max_length=128, **options):
+    return pack(read_corpus(source, **{"chunk_bytes": CHUNK} | options), max_length)
+
+
+def real(steps):
+    return flat(row["id"] for row in flat(flat(steps)) if not row.get("pad"))
+
+
+@pytest.mark.parametrize(
+    ("n", "options"),
+    [(2, {}), (6, {"replicas": 2, "multiple_of": 4, **PAD}), (3, {"interleave": True, **PAD})],
+)
+def test_a_stop_at_every_step_resumes_exactly(sources, n, options):
+    ds = packs_of(sources["a"], transform=thinned())
+    steps, states = record(splits_of(ds, n, **options), 2)
+    assert len({state["seek"]["chunk"] for state in states}) >= 4
+    assert max(len(json.dumps(state)) for state in states) < 1500
+    resumed = splits_of(ds, n, **options)
+    for step, state in enumerate(states):
+        load(resumed, state)
+        assert record(resumed, 2) == (steps[step:], states[step:])
+
+
+def test_a_chain_of_resumes_at_other_world_sizes_gives_every_row_once(sources):
+    seen, state = [], None
+    for n in (3, 1, 8, 2, 5):
+        steps, states = record(splits_of(packs_of(sources), n, state, **PAD), 2)
+        stop = len(steps) // 3 if n != 5 else len(steps)
+        seen, state = seen + real(steps[:stop]), states[stop]
+    assert distinct([seen]) == 900
+
+
+@pytest.mark.parametrize("n", [1, 16])
+def test_a_late_resume_makes_only_the_chunks_that_are_left(sources, tmp_path, n):
+    ds = read_corpus(list(sources.values()), chunk_bytes=CHUNK, transform=thinned(tmp_path))
+    states = record(splits_of(ds, n), 64 // n)[1]
+    assert len(made := list(tmp_path.iterdir())) == 14
+    rest = flat(ids(split) for split in splits_of(ds, n, states[-3]))
+    assert 64 < len(rest) <= 128
+    assert len(list(tmp_path.iterdir())) - len(made) <= 4
+
+
+def test_later_epochs_of_a_mixture_resume_too(sources):
+    ds = packs_of(sources, weights={"a": 5, "b": 1, "c": 2}, tokens=5000)
+    unbroken = splits_of(ds, 2)
+    epochs = [record(unbroken, 4) for _ in range(3)]
+    for step in (0, 2):
+        resumed = splits_of(ds, 2, epochs[1][1][step])
+        assert [record(resumed, 4)[0] for _ in range(2)] == [epochs[1][0][step:], epochs[2][0]]
+
+
+def test_a_remix_changes_weights_and_sources_and_repeats_no_row(sources):
+    def mixed(**weights):
+        return packs_of({name: sources[name] for name in weights}, weights=weights, tokens=6000)
+
+    steps, states = record(splits_of(mixed(a=1, b=1), 3, **PAD), 2)
+    seen, state = real(steps[:2]), states[2]
+    resumed = splits_of(mixed(b=1, c=3), 2, **PAD)
+    with pytest.raises(StateError, match=r"sources are \['b', 'c'\].*\['a', 'b'\].*remix=True"):
+        load(resumed, state)
+    load(resumed, state, remix=True)
+    more, later = record(resumed, 2)
+    assert Counter(row // 10_000 for row in real(more[-3:])).keys() == {1, 2}
+    under_way = set(real(steps[2:3]))
+    assert under_way <= set(real(more))
+
+    again = splits_of(mixed(b=1, c=3), 2, later[0], **PAD)  # Still in the removed source's chunk.
+    assert record(again, 2)[0] == more
+    seen += real(more) + real(record(again, 2)[0])
+    uses = Counter(seen)
+    assert {uses[row] for row in range(10_000, 10_300)} <= {0, 1}
+    assert {uses[row] for row in range(20_000, 20_300)} == {1, 2}
+
+
+def test_another_corpus_is_refused_by_name_but_a_moved_one_is_not(sources, tmp_path):
+    options = {"transform": thinned(), "provenance": True}
+    steps, states = record(splits_of(packs_of(sources["a"], **options), 1), 8)
+    for other, message in (
+        (packs_of(sources["b"], **options), "source 'data' has other files"),
+        (packs_of(sources["a"], seed=1, **options), "seed is 1"),
+        (packs_of(sources["a"], 256, **options), "pack's max_length is 256.*had 128"),
+        (packs_of(sources["a"], **options).map(lambda row: row), "no other Ray stage behind it"),
+    ):
+        with pytest.raises(StateError, match=message):
+            splits_of(other, 1, states[2])
+    (split,) = splits_of(packs_of(sources["a"], transform=thinned(drop=0)), 1, states[2])
+    with pytest.raises(StateError, match="other rows. Use the same transform"):
+        next(iter(split.iter_rows()))
+    moved = shutil.copytree(sources["a"], tmp_path / "moved")
+    assert real(record(splits_of(packs_of(moved, **options), 1, states[2]), 8)[0]) == real(
+        steps[2:]
+    )
+
+
+def test_behind_another_stage_a_resume_works_and_says_once_why_it_is_slow(sources, caplog):
+    def staged(source):
+        return packs_of(source).map_batches(lambda table: table, batch_format="pyarrow")
+
+    steps, states = record(splits_of(staged(sources["a"]), 2), 4)
+    resumed = splits_of(staged(sources["a"]), 2, states[3])
+    assert record(resumed, 4)[0] == steps[3:]
+    assert caplog.text.count("read_corpus(transform=)") == 1
+    with pytest.raises(StateError, match="remix=True needs"):
+        load(resumed, states[3], remix=True)
+    with pytest.raises(StateError, match="files have another order, or other content"):
+        splits_of(staged(sources["b"]), 2, states[0])
+
+
+def test_a_state_from_rays_own_reader_loads_into_the_same_rows_as_a_corpus(sources):
+    state = record(splits_of(ray.data.read_parquet(sources["a"]), 2), 20)[1][3]
+    resumed = splits_of(read_corpus(sources["a"], shuffle=False, chunk_bytes=CHUNK), 1, state)
+    steps, states = record(resumed, 20)
+    assert (len(flat(flat(steps))), states[-1]["seek"]["chunk"] > 0) == (180, True)
+    with pytest.raises(StateError, match="fingerprint"):
+        ids(*splits_of(read_corpus(sources["a"]), 1, state))
