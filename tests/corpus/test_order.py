@@ -110,7 +110,7 @@ def test_the_stream_never_changes(tmp_path):
     ]
     orders = (json.dumps([ids_of(corpus, 0), ids_of(corpus, 2)]) for corpus in corpora)
     digests = [hashlib.sha256(order.encode()).hexdigest()[:12] for order in orders]
-    assert digests == 
+    assert digests == ["7d4a0a7f5750", "fa8bc7c01fc5", "d2f4b483eafb"]
 
 
 def test_without_a_shuffle_each_source_keeps_its_order_and_they_blend(sources):

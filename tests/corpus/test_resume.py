@@ -10,7 +10,7 @@ import pytest
 import ray
 
 from ray_equal_split import StateError, pack, read_corpus
-from tests.corpus.files import write_source
+from tests.corpus.files import chunks_of, corpus_of, write_source
 from tests.helpers import distinct, flat, ids, load, record, splits_of
 
 pytestmark = [
@@ -101,8 +101,12 @@ def test_a_remix_changes_weights_and_sources_and_repeats_no_row(sources):
     load(resumed, state, remix=True)
     more, later = record(resumed, 2)
     assert Counter(row // 10_000 for row in real(more[-3:])).keys() == {1, 2}
-    under_way = set(real(steps[2:3]))
-    assert under_way <= set(real(more))
+    old = corpus_of(
+        {n: sources[n] for n in "ab"}, weights={"a": 1, "b": 1}, tokens=6000, chunk_bytes=CHUNK
+    )
+    begun = flat(chunk["id"].to_pylist() for chunk in chunks_of(old)[: state["seek"]["begun"]])
+    assert set(seen) < set(begun) < set(seen + real(more))
+    assert {row for row in real(more) if row < 10_000} <= set(begun)
 
     again = splits_of(mixed(b=1, c=3), 2, later[0], **PAD)  # Still in the removed source's chunk.
     assert record(again, 2)[0] == more
@@ -124,7 +128,7 @@ def test_another_corpus_is_refused_by_name_but_a_moved_one_is_not(sources, tmp_p
         with pytest.raises(StateError, match=message):
             splits_of(other, 1, states[2])
     (split,) = splits_of(packs_of(sources["a"], transform=thinned(drop=0)), 1, states[2])
-    with pytest.raises(StateError, match="other rows. Use the same transform"):
+    with pytest.raises(StateError, match=r"other rows\. Use the same transform"):
         next(iter(split.iter_rows()))
     moved = shutil.copytree(sources["a"], tmp_path / "moved")
     assert real(record(splits_of(packs_of(moved, **options), 1, states[2]), 8)[0]) == real(

@@ -53,7 +53,8 @@ def test_a_large_chunk_leaves_in_several_blocks(folder):
 def test_chunks_are_planned_only_as_they_are_needed(folder):
     endless = read_corpus(folder, weights={"data": 1}, tokens=10**15, chunk_bytes=CHUNK)
     assert len(endless.take(5)) == 5
-    assert len(ids(streaming_split(endless, 2, rows_per_split=30)[0].materialize())) == 30
+    with pytest.warns(UserWarning, match="uses 60 of"):
+        assert len(ids(streaming_split(endless, 2, rows_per_split=30)[0])) == 30
 
 
 def test_pack_joins_the_reading_task_and_starts_its_windows_anew(folder, caplog):

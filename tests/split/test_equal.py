@@ -163,7 +163,11 @@ def test_unequal_splits_go_first_come_and_drop_nothing():
         (lambda: streamed([0]), {"equal": False}, "epoch 0 is empty"),
         (lambda: blocks_of([100]), {"multiple_of": 32}, "uses 64 of 100 rows, and 36 are dropped"),
         (lambda: blocks_of([10] * 100), {"rows_per_split": 50}, "uses 100 of 1,000 rows.*=50"),
-        (lambda: streamed([10] * 100), {"rows_per_split": 150}, r"uses 300 of about [\d,]+ rows"),
+        (
+            lambda: streamed([10] * 100),
+            {"rows_per_split": 150},
+            r"uses 300 of (about|at least) [\d,]+ rows",
+        ),
         (
             lambda: blocks_of([20] * 50),
             {"rows_per_split": 1500, "remainder": "pad"},

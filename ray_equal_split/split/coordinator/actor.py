@@ -76,9 +76,8 @@ class Coordinator:
         epoch = self._epoch_of(split, loop)
         spans, last = await epoch.take(split)
         run = self._lifecycle.run_of(split, loop)  # The split may have left while it waited.
-        if epoch.stream_rows is not None:
-            exact = self._source.total is not None
-            self._alerts.check_length(run.epoch, epoch.dealer, epoch.stream_rows, exact)
+        if epoch.stream_length:
+            self._alerts.check_length(run.epoch, epoch.dealer, *epoch.stream_length)
         return Reply(spans, last, self._alerts.take())
 
     async def finish(self, split: int, loop: int, outcome: Outcome) -> list[str]:

@@ -24,8 +24,8 @@ class Alerts:
             self._given.add(key)
             self._new.append(text)
 
-    def check_length(self, epoch: int, dealer: Dealer, rows: int, exact: bool) -> None:
-        """Compare an epoch that is fully dealt with its stream of `rows` rows."""
+    def check_length(self, epoch: int, dealer: Dealer, rows: int, about: str) -> None:
+        """Compare an epoch that is fully dealt with its stream, of `about` so many `rows`."""
         layout = dealer.layout
         used = dealer.earlier + layout.shards * dealer.level - dealer.padded
         fixed = layout.rows_per_split is not None
@@ -44,7 +44,6 @@ class Alerts:
                 'remainder="pad" to keep them',
             )
         elif dealer.seen and rows - used > _NOTABLE_SHARE * rows:
-            about = "" if exact or not fixed else "about "
             way_out = "raise it" if fixed else 'pass remainder="pad" to keep them'
             self._warn(
                 "dropped",

@@ -29,7 +29,7 @@ class Epoch:
         self.seed = run.epoch if options.deterministic else secrets.randbits(63)
         self.taken = dict.fromkeys(run.members, 0)
         self.ended = False  # No further rows will be dealt.
-        self.stream_rows: int | None = None  # Once it has ended well: known, or else estimated.
+        self.stream_length: tuple[int, str] | None = None  # Once it has ended well.
         self._source, self._run, self._before_pull = source, run, before_pull
 
         seek = resume.seek if resume else None
@@ -164,6 +164,15 @@ class Epoch:
                 "after loading"
             )
 
+    def _find_length(self) -> tuple[int, str]:
+        """The rows of the whole stream, and words for how sure that is."""
+        if not self.dealer.full:
+            return self._pulled, ""
+        if self._source.total is not None:
+            return self._source.total, ""
+        estimate = self._stream.estimated_rows() or 0
+        return (estimate, "about ") if estimate > self._pulled else (self._pulled, "at least ")
+
     def _wake(self) -> None:
         waiting, self._waiting = self._waiting, {}
         for waiter in waiting.values():
@@ -176,7 +185,6 @@ class Epoch:
         if error:
             self._stream.stop()
         else:
-            more = self.dealer.full and (self._source.total or self._stream.estimated_rows())
-            self.stream_rows = max(self._pulled, more or 0)
+            self.stream_length = self._find_length()
             self._stream.wind_down()
         self._wake()
