@@ -1,8 +1,12 @@
 PYTHON ?= python3
 OLDEST_RAY := 2.56.1
 BIN := .venv/bin
+SMOKE := tests/released tests/torch/test_collator.py tests/corpus/test_stage.py \
+	tests/packing/test_stage.py tests/split/test_equal.py \
+	tests/split/test_pressure.py::test_a_half_read_validation_set_does_not_stall_training \
+	tests/corpus/test_resume.py::test_a_chain_of_resumes_at_other_world_sizes_gives_every_row_once
 
-.PHONY: demo test test-oldest release-test lint bench
+.PHONY: demo test test-fast test-oldest smoke-oldest release-test lint bench
 
 # make demo ARGS="--data my.jsonl"
 demo: .venv/.dev
@@ -10,6 +14,13 @@ demo: .venv/.dev
 
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
+
+# Those that need no cluster.
+test-fast: .venv/.dev
+	$(BIN)/pytest -m "not cluster" $(ARGS)
+
+smoke-oldest: .venv-oldest/.dev
+	.venv-oldest/bin/pytest $(SMOKE) $(ARGS)
 
 test-oldest: .venv-oldest/.dev
 	.venv-oldest/bin/pytest $(ARGS)

@@ -15,6 +15,7 @@ def fit(
     workers: int,
     *,
     storage: str | None = None,
+    name: str | None = None,
     max_failures: int = 0,
     **trainer_options: Any,
 ) -> Any:
@@ -28,6 +29,7 @@ def fit(
             loop,
             scaling_config=ScalingConfig(num_workers=workers, use_gpu=use_gpu),
             run_config=RunConfig(
+                name=name,  # A job with the name and storage of an earlier one gets its checkpoint.
                 storage_path=storage or temporary,
                 failure_config=FailureConfig(max_failures=max_failures),
             ),

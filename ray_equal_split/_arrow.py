@@ -77,6 +77,11 @@ def whole(values: pa.ChunkedArray) -> pa.Array:
     return pa.concat_arrays(values.chunks) if values.num_chunks else pa.nulls(0, values.type)
 
 
+def empty_table(schema: pa.Schema) -> pa.Table:
+    """`Schema.empty_table` lacks union and nested run-end types."""
+    return pa.table([pa.nulls(0, kind) for kind in schema.types], schema=schema)
+
+
 def take_runs(values: pa.ChunkedArray, starts: np.ndarray, lengths: np.ndarray) -> pa.Array:
     """Each `values[start : start + length]`, end to end."""
     if not len(starts):

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import ray
 from local_ray import local_ray, no_cloud_probe
@@ -24,6 +26,8 @@ def cluster():
     """One local Ray cluster for every test that needs one. Its object store is small on purpose."""
     # Idle workers stay, since a new one spends seconds on its imports.
     keep_workers = {"idle_worker_killing_time_threshold_ms": 600_000}
+    # Where Ray sees this, it raises in places at which it has a fallback for its users.
+    os.environ.pop("PYTEST_CURRENT_TEST", None)
     with local_ray(num_cpus=8, object_store_memory=300 * 2**20, _system_config=keep_workers):
         yield
 

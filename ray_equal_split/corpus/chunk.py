@@ -19,6 +19,7 @@ import pyarrow.fs as pafs
 from .._arrow import (
     LABELS,
     as_lists,
+    empty_table,
     is_list,
     is_mask,
     lengths_of,
@@ -197,7 +198,7 @@ class Recipe:
         """The columns that `read` gives for files of this schema."""
         if not self.provenance:
             return schema
-        return _with_provenance(schema.empty_table(), source, "", np.arange(0)).schema
+        return _with_provenance(empty_table(schema), source, "", np.arange(0)).schema
 
     def run_steps(self, table: pa.Table) -> pa.Table:
         for step in self.steps:

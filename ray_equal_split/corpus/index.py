@@ -27,10 +27,10 @@ _SMALL_SOURCE_BYTES = 64 << 20
 _FEW_FILES = 256  # Their footers are read sooner than a task has started.
 _MOST_STORED_PATHS = 8
 
-_UNIT = np.dtype([(name, np.int64) for name in (*Unit._fields, "pieces")])
+UNIT = np.dtype([(name, np.int64) for name in (*Unit._fields, "pieces")])
 
 
-class _Entry(NamedTuple):
+class IndexedFile(NamedTuple):
     known: KnownFile
     schema: pa.Schema
     units: np.ndarray
@@ -114,7 +114,7 @@ def build_index(name: str, paths: list[str], options: CorpusOptions) -> SourceIn
     return assemble(name, [location(path, options.filesystem) for path in paths], entries)
 
 
-def assemble(name: str, paths: list[str], entries: Sequence[_Entry]) -> SourceIndex:
+def assemble(name: str, paths: list[str], entries: Sequence[IndexedFile]) -> SourceIndex:
     schema, seen = pa.schema([]), None
     for entry in entries:
         if entry.schema is not seen and len(entry.units):
@@ -135,17 +135,17 @@ def _survey_files(
     whole: bool,
     listed_at: int,
     files: Sequence[File],
-) -> list[_Entry]:
-    def survey(file: File) -> _Entry:
+) -> list[IndexedFile]:
+    def survey(file: File) -> IndexedFile:
         reader = reader_for(file, wanted)
         if is_loaded := whole and not isinstance(reader, ParquetReader):
             reader = type(reader)(file.loaded(), wanted)
         schema, units = reader.survey()
         counts = [reader.count_pieces(unit, chunk_bytes) for unit in units]
         first_rows = reader.first_rows(sum(counts)) if provenance and units else ()
-        table = np.array([(*unit, n) for unit, n in zip(units, counts, strict=True)], _UNIT)
+        table = np.array([(*unit, n) for unit, n in zip(units, counts, strict=True)], UNIT)
         known = KnownFile(file, type(reader), reader.mark(), is_loaded, listed_at)
-        return _Entry(known, schema, table, first_rows)
+        return IndexedFile(known, schema, table, first_rows)
 
     with ThreadPoolExecutor(8) as pool:
         entries = list(pool.map(survey, files))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from .._arrow import lengths_of, take_rows
+from .._arrow import empty_table, lengths_of, take_rows
 from .._progress import Progress
 from .chunk import Recipe, SourceParts
 from .formats import merge_schemas, row_sizes, token_counts
@@ -27,7 +27,7 @@ class Measured(NamedTuple):
 
 
 def measure(index: SourceIndex, recipe: Recipe, options: CorpusOptions) -> Measured:
-    has_tokens = token_counts(index.schema.empty_table(), options.column) is not None
+    has_tokens = token_counts(empty_table(index.schema), options.column) is not None
     if not recipe.steps and (index.counts_tokens or not has_tokens or not options.weights):
         tokens = int(index.sizes.sum()) if index.counts_tokens else None
         return Measured(recipe.before_steps(index.name, index.schema), tokens)
@@ -47,7 +47,7 @@ def measure(index: SourceIndex, recipe: Recipe, options: CorpusOptions) -> Measu
 
     schemas = [result.schema for result in results if result.schema is not None]
     schema = merge_schemas(schemas) if schemas else None
-    if schema is not None and token_counts(schema.empty_table(), options.column) is None:
+    if schema is not None and token_counts(empty_table(schema), options.column) is None:
         return Measured(schema, None)
     if len(picks) == index.units["pieces"].sum():
         return Measured(schema, sum(result.tokens or 0 for result in results))

@@ -9,6 +9,7 @@ import pyarrow as pa
 from ray.data import Dataset
 
 from .. import _ray, corpus
+from .._arrow import empty_table
 from .._checks import known_options
 from .arrow import Packer
 from .options import PackOptions
@@ -102,4 +103,4 @@ def check_dataset(ds: Dataset, packer: Packer) -> None:
     if schema is not None and schema.names:
         packer.check_names(schema.names)
         if isinstance(schema.base_schema, pa.Schema):
-            packer.prepare(schema.base_schema.empty_table())
+            packer.prepare(empty_table(schema.base_schema))

@@ -129,7 +129,7 @@ def held_bytes():
 @pytest.mark.parametrize("pool", [None, 7])
 def test_a_half_read_validation_set_does_not_stall_training(pool):
     """Its actors, or its tasks that wait with their output, hold the CPUs that training needs."""
-    validation, held, first = stalled(heavy(400, pool, rows_per_task=20, cpus=3.5))
+    validation, held, first = stalled(heavy(400, pool, rows_per_task=20, cpus=7))
     before = held_bytes()
     assert ray.available_resources().get("CPU", 0) < 2
     (training,) = streaming_split(numbered(8).map(lambda row: row, num_cpus=2), 1)

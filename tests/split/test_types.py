@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 import ray
+from ray._private import arrow_serialization
 
 from ray_equal_split import Packer, pack, streaming_split
 from tests.helpers import flat
@@ -48,7 +49,9 @@ def test_the_packer_keeps_the_values(name):
 
 
 @pytest.mark.parametrize("name", COLUMNS)
-def test_a_split_keeps_the_values(cluster, name):
+def test_a_split_keeps_the_values(cluster, name, monkeypatch):
+    monkeypatch.setattr(arrow_serialization, "is_in_test", lambda: False)  # See conftest.py.
+
     def rows(split, **how):
         found = []
         for batch in split.iter_batches(batch_size=4, batch_format="pyarrow", **how):

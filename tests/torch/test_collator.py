@@ -111,10 +111,13 @@ def test_bad_input(packs, options, message):
 
 
 @pytest.mark.parametrize("flatten", [False, True])
-def test_every_tensor_reaches_the_device(cluster, flatten):
+def test_every_tensor_reaches_the_device(cluster, flatten, monkeypatch):
+    """As in a Ray Train worker. The oldest Ray takes no `device` beside a `collate_fn`."""
+    monkeypatch.setattr("ray.train.utils._in_ray_train_worker", lambda: True)
+    monkeypatch.setattr("ray.train.torch.get_device", lambda: torch.device("meta"))
     collator = PackedCollator(flatten=flatten)
     ds = ray.data.from_arrow(PACKS)
-    (batch,) = ds.iter_torch_batches(batch_size=2, collate_fn=collator, device="meta")
+    (batch,) = ds.iter_torch_batches(batch_size=2, collate_fn=collator)
     assert {tensor.device.type for tensor in batch.values()} == {"meta"}
 
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.fs as pafs
 
+from ..._arrow import empty_table
 from .sizes import token_counts
 from .types import RowError, concat, merge_schemas, normalize
 
@@ -145,6 +146,6 @@ class Reader(ABC):
             rows, nbytes = rows + len(table), nbytes + size
             counts = token_counts(table, self.wanted.tokens)
             tokens += len(table) if counts is None else int(counts.sum())
-        if token_counts(schema.empty_table(), self.wanted.tokens) is None:
+        if token_counts(empty_table(schema), self.wanted.tokens) is None:
             tokens = UNKNOWN
         return Survey(schema, [Unit(0, 0, rows, max(rows, nbytes), tokens)] if rows else [])

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.fs as pafs
 
+from ..._arrow import empty_table
 from .base import UNKNOWN, Reader, Survey, Unit
 from .sizes import row_sizes, token_counts
 
@@ -21,7 +22,7 @@ class IpcReader(Reader):
         units, first_row = [], 0
         with self.file.reporting(), self._open() as raw:
             reader = _reader(raw)
-            schema = self._checked(reader.schema.empty_table(), 0).schema.remove_metadata()
+            schema = self._checked(empty_table(reader.schema), 0).schema.remove_metadata()
             for number, batch in _numbered(raw, reader):
                 table = self._checked(pa.Table.from_batches([batch]), first_row)
                 counts = token_counts(table, self.wanted.tokens)

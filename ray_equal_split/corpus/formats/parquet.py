@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ..._arrow import empty_table
 from .base import UNKNOWN, Reader, Survey, Unit
 from .sizes import token_counts
 from .types import concat
@@ -47,7 +48,7 @@ class ParquetReader(Reader):
         metadata = self._metadata
         with self.file.reporting():
             every = metadata.schema.to_arrow_schema()
-            empty = self._checked(every.empty_table(), 0)
+            empty = self._checked(empty_table(every), 0)
         leaves = self._leaves(empty.column_names)
         has_ids = token_counts(empty, self.wanted.tokens) is not None
         ids = self._leaves([self.wanted.tokens]) if has_ids else []
