@@ -24,7 +24,7 @@ _MOVED = {
     "packing.kernels": {
         "packing.planning.kernels": "intrinsic kernel counting_sort fill_packs copy_runs"
     },
-    "packing.packer": {"packing.arrow.packer": "MAX_WINDOW_TOKENS Packer"},
+    "packing.packer": {"packing.arrow": "Packer", "packing.arrow.sequences": "MAX_WINDOW_TOKENS"},
     "packing.plan": {"packing.planning.plan": "MAX_EXACT_ROOM PackPlan plan_packs"},
     "packing.runs": {"_runs": "offsets_of ranges"},
     "packing.tally": {"packing.totals": "Tally=Totals"},

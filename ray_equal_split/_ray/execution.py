@@ -167,7 +167,7 @@ class Execution:
                 executor.shutdown(force=False)
             return blocks, True
         except Exception as error:
-            executor.shutdown(force=False, exception=error)
+            executor.shutdown(force=True, exception=error)  # A stuck task would keep its CPU.
             raise
         finally:
             self._pulling = False

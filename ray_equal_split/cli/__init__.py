@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         args.run(args, PROGRESS_EVERY_S)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         print("ray-equal-split: error:", *str(error).split(), file=sys.stderr)
         return 1
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.

@@ -5,15 +5,21 @@ import dataclasses
 import json
 import sys
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from .._checks import whole_number
 from .._progress import Progress
 from ..corpus import list_files
-from ..packing.options import ALGORITHMS, OVERLONG, PackOptions
-from ..packing.planning import Estimate, Job, cut, estimate_windows
-from .files import Tokenizer, read_lengths
+from ..packing.arrow import sizes_from
+from ..packing.options import ALGORITHMS, BIN_PACKING, OVERLONG, PackOptions
+from ..packing.planning import Estimate, Job, Sizes, cut_to_fit, estimate_windows
+from ..text import ExampleTokenizer
+from .rows import Rows
+from .show import show
 
 
 def add_parser(commands: Any) -> None:
@@ -21,9 +27,19 @@ def add_parser(commands: Any) -> None:
     plan = commands.add_parser("plan", help=about, description=about)
     plan.set_defaults(run=run)
     plan.add_argument("data", nargs="+", help="files, folders, globs or URLs, as for read_corpus()")
-    plan.add_argument("--column", help="default: input_ids, or text with --tokenizer")
-    plan.add_argument("--tokenizer", help="a Hugging Face name or folder, to tokenize text with")
+    plan.add_argument(
+        "--column",
+        action="append",
+        help="of token ids (default: input_ids), or with --tokenizer of the examples",
+    )
     plan.add_argument("--json", action="store_true", help="print JSON, for scripts")
+
+    add = plan.add_argument_group("text, as in tokenize()").add_argument
+    add("--tokenizer", help="a Hugging Face name or folder")
+    add("--chat-template", type=Path, metavar="FILE", help="in place of the tokenizer's own")
+    add("--train-on", choices=("assistant", "last", "all"), help="default: assistant")
+    add("--invalid", choices=("error", "drop"), help="default: error")
+    add("--show", type=int, default=0, metavar="N", help="print N examples, and what is scored")
 
     add = plan.add_argument_group("packing, as in pack()").add_argument
     add("--max-length", type=int, required=True, metavar="N", help="positions in a pack")
@@ -33,6 +49,8 @@ def add_parser(commands: Any) -> None:
     add("--align", type=int, default=1, metavar="N", help="round each length up to a multiple")
     add("--max-sequences", type=int, metavar="N", help="the most sequences in a pack")
     add("--balance", type=int, metavar="N", help="packs in a run of like cost")
+    add("--budget", type=_budget, action="append", metavar="COLUMN=N", help="the most in a pack")
+    add("--unpad", action="store_true", help="remove tokens whose attention_mask is 0")
     add("--seed", type=int, default=0, metavar="N", help="of the order of packs")
 
     add = plan.add_argument_group("training").add_argument
@@ -42,35 +60,82 @@ def add_parser(commands: Any) -> None:
     add("--remainder", choices=("drop", "pad"), default="drop", help="default: drop")
 
 
+def _budget(text: str) -> tuple[str, int]:
+    name, _, most = text.rpartition("=")
+    if not (name and most.isdigit()):
+        raise argparse.ArgumentTypeError(f"must be COLUMN=N, such as images=8, not {text!r}")
+    return name, int(most)
+
+
 def run(args: argparse.Namespace, progress_every_s: float) -> None:
-    args.column = args.column or ("text" if args.tokenizer else PackOptions.column)
-    options, job = (_fill(kind, vars(args)) for kind in (PackOptions, Job))
+    column, examples = _column_and_tokenizer(args)
+    tokens = column if column and not examples else PackOptions.column
+    options = _fill(
+        PackOptions, vars(args) | {"column": tokens, "budgets": dict(args.budget or ())}
+    )
+    job = _fill(Job, vars(args))
     files, passed_over = list_files(args.data)
     if passed_over:
         count, name = len(passed_over), passed_over[0].name
         print(f"passed over {count:,} files of other formats, such as {name}", file=sys.stderr)
-    tokenizer = _load_tokenizer(args.tokenizer) if args.tokenizer else None
-    batches = (batch for file in files for batch in read_lengths(file, args.column, tokenizer))
-    lengths = np.concatenate([np.zeros(0, np.int64), *_progress(batches, "read", progress_every_s)])
-    if not lengths.any():
-        raise ValueError(f"found no tokens in {', '.join(args.data)}")
+    rows = Rows(options, examples, samples=args.show)
+    tables = list(
+        _progress((t for file in files for t in rows.sizes(file)), "read", progress_every_s)
+    )
+    if not rows.tokens:
+        cause = f" ({rows.first_invalid})" if rows.first_invalid else ""
+        raise ValueError(f"found no tokens in {', '.join(args.data)}{cause}")
 
-    estimates = {}
-    for algorithm in ALGORITHMS:
-        windows = np.split(lengths, range(options.window, len(lengths), options.window))
+    table, estimates = pa.concat_tables(tables), {}
+    for algorithm in dict.fromkeys([*BIN_PACKING, options.algorithm]):
+        # The others are only there to compare with, and must not refuse what the chosen one takes.
+        overlong = "split" if options.algorithm == "concat" else options.overlong
+        windows = (table[i : i + options.window] for i in range(0, len(table), options.window))
         estimates[algorithm] = estimate_windows(
-            _progress(windows, f"{algorithm}: planned", progress_every_s),
-            dataclasses.replace(options, algorithm=algorithm),
+            map(sizes_from, _progress(windows, f"{algorithm}: planned", progress_every_s)),
+            dataclasses.replace(options, algorithm=algorithm, overlong=overlong),
             job,
         )
-    chosen = estimates[options.algorithm]
+    chosen, sizes = estimates[options.algorithm], sizes_from(table)
+    if rows.invalid:
+        chosen.warnings.append(
+            f"left out {rows.invalid:,} invalid examples, such as {rows.first_invalid}"
+        )
     report = {
         **dataclasses.asdict(chosen),
-        "input": {"files": len(files), "sequences": len(lengths), "tokens": int(lengths.sum())},
-        "histogram": _histogram(lengths),
-        "layouts": _layouts(lengths, estimates, options, job),
+        "input": {"files": len(files), "sequences": len(table), "tokens": rows.tokens},
+        "scored_share": rows.scored / rows.tokens,
+        "invalid": rows.invalid,
+        "histogram": _histogram(sizes.lengths),
+        "layouts": _layouts(sizes, estimates, dataclasses.replace(options, overlong=overlong), job),
     }
+    if examples and args.show:
+        show(rows.samples, examples.tokenizer, sys.stderr if args.json else sys.stdout)
     print(json.dumps(report, indent=2) if args.json else _text(report, chosen, options), flush=True)
+
+
+def _column_and_tokenizer(args: argparse.Namespace) -> tuple[str | None, ExampleTokenizer | None]:
+    column, *others = args.column or [None]
+    if others:
+        raise ValueError(
+            f"--column was given {1 + len(others)} times, and names one column. With --tokenizer, "
+            "the columns of a prompt and its answer are found without it"
+        )
+    whole_number("--show", args.show, least=0)
+    if not args.tokenizer:
+        for flag in ("chat_template", "train_on", "invalid", "show"):
+            if getattr(args, flag):
+                raise ValueError(f"--{flag.replace('_', '-')} needs --tokenizer")
+        return column, None
+    try:
+        template = args.chat_template and args.chat_template.read_text(encoding="utf-8")
+    except OSError as error:
+        raise ValueError(f"cannot read --chat-template: {error}") from error
+    given = {name: value for name in ("train_on", "invalid") if (value := getattr(args, name))}
+    keep = [name for name, _ in args.budget or ()]
+    return column, ExampleTokenizer(
+        args.tokenizer, column=column, chat_template=template, keep=keep, **given
+    )
 
 
 def _fill(kind: Any, values: dict[str, Any]) -> Any:
@@ -78,19 +143,7 @@ def _fill(kind: Any, values: dict[str, Any]) -> Any:
     return kind(**{f.name: values[f.name] for f in dataclasses.fields(kind) if f.name in values})
 
 
-def _load_tokenizer(name: str) -> Tokenizer:
-    try:
-        from transformers import AutoTokenizer
-    except ImportError:
-        raise ValueError("--tokenizer needs Transformers: pip install transformers") from None
-    try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError) as error:
-        raise ValueError(f"cannot load the tokenizer {name!r}: {error}") from error
-    return lambda texts: tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"]
-
-
-def _progress(batches: Iterable[np.ndarray], verb: str, every_s: float) -> Iterator[np.ndarray]:
+def _progress(batches: Iterable[pa.Table], verb: str, every_s: float) -> Iterator[pa.Table]:
     progress = Progress(f"{verb} {{:,}} sequences", every_s)
     for batch in batches:
         yield batch
@@ -109,10 +162,10 @@ def _histogram(lengths: np.ndarray) -> list[dict[str, int]]:
 
 
 def _layouts(
-    lengths: np.ndarray, estimates: dict[str, Estimate], options: PackOptions, job: Job
+    found: Sizes, estimates: dict[str, Estimate], options: PackOptions, job: Job
 ) -> dict[str, dict[str, Any]]:
     """The rows, padding and steps of the same tokens, unpacked and under each algorithm."""
-    *_, kept = cut(lengths, options)
+    kept = cut_to_fit(found, options).lengths
     starts = np.arange(0, len(kept), job.batch_size)
     batched = int(np.maximum.reduceat(kept, starts) @ np.diff(starts, append=len(kept)))
     sizes = {
@@ -131,7 +184,8 @@ def _layouts(
 
 
 def _text(report: dict[str, Any], chosen: Estimate, options: PackOptions) -> str:
-    lines = [", ".join(f"{name}: {count:,}" for name, count in report["input"].items()), ""]
+    counts = ", ".join(f"{name}: {count:,}" for name, count in report["input"].items())
+    lines = [counts, f"scored: {report['scored_share']:.1%} of the tokens", ""]
     lines.append(f"{'length':>19}{'sequences':>14}")
     most = max(row["sequences"] for row in report["histogram"])
     for row in report["histogram"]:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from .._lazy import lazy_names
 from .chunk import PROVENANCE, Ending, Step
-from .formats import SUFFIXES, File, Wanted, read_tables
+from .formats import SUFFIXES, File, RowError, Wanted, read_tables
 from .listing import list_files
 
 if TYPE_CHECKING:
@@ -15,6 +15,7 @@ __all__ = [
     "SUFFIXES",
     "Ending",
     "File",
+    "RowError",
     "Step",
     "Wanted",
     "extend",

@@ -29,8 +29,18 @@ from .._arrow import (
     without_nulls,
 )
 from .._runs import offsets_of
-from .formats import File, Reader, Unit, Wanted, conform, merge_schemas, row_sizes, token_counts
-from .formats.types import concat
+from .formats import (
+    File,
+    Reader,
+    RowError,
+    Unit,
+    Wanted,
+    concat,
+    conform,
+    merge_schemas,
+    row_sizes,
+    token_counts,
+)
 from .order import Cut, permutation
 
 PROVENANCE = ("source", "source_file", "source_row")
@@ -97,6 +107,7 @@ class Step:
     name: str
     make: Callable[[], Any]
     options: dict[str, Any] = field(default_factory=dict)  # JSON that a resume must find the same.
+    verbatim: tuple[str, ...] = ()  # Columns that it can take as JSON text, and prefers so.
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __hash__(self) -> int:
@@ -136,7 +147,7 @@ class Recipe:
     ending: Ending | None = None
 
     def make(self, chunk: Chunk) -> Iterator[pa.Table]:
-        tables = [self.run_steps(table) for table in map(self.read, chunk.sources) if len(table)]
+        tables = [self.run_steps(self.read(source), source) for source in chunk.sources]
         if not (tables := [table for table in tables if len(table)]):
             return
         schema = merge_schemas([*chunk.schemas, *(table.schema for table in tables)])
@@ -150,7 +161,7 @@ class Recipe:
         for start, stop in itertools.pairwise(edges):
             yield table[start:stop] if order is None else take_rows(table, order[start:stop])
 
-    def read(self, source: SourceParts) -> pa.Table:
+    def read(self, source: SourceParts, only_places: bool = False) -> pa.Table:
         """A source's parts in their order. A piece is read once, however many passes hold it."""
         by_unit: dict[tuple[str, int], list[Part]] = defaultdict(list)
         for part in {id(part): part for part in source.parts}.values():
@@ -161,7 +172,7 @@ class Recipe:
             known = parts[0].known
             if known.file.name not in readers:
                 readers[known.file.name] = known.open(self.wanted)
-            return dict(self._read_unit(readers[known.file.name], parts, source))
+            return dict(self._read_unit(readers[known.file.name], parts, source, only_places))
 
         # Threads hide a server's latency. For local files they would only add to the memory.
         is_local = isinstance(source.parts[0].known.file.filesystem, pafs.LocalFileSystem)
@@ -173,7 +184,7 @@ class Recipe:
         return pa.concat_tables(tables[id(part)] for part in source.parts)
 
     def _read_unit(
-        self, reader: Reader, parts: Sequence[Part], source: SourceParts
+        self, reader: Reader, parts: Sequence[Part], source: SourceParts, only_places: bool
     ) -> Iterator[tuple[int, pa.Table]]:
         numbers = sorted({part.piece for part in parts})
         pieces = reader.pieces(parts[0].unit, parts[0].pieces, numbers, source.schema)
@@ -188,10 +199,12 @@ class Recipe:
                     )
                     rows = part.cut.rows(row_sizes(piece) if tokens is None else tokens)
                     table = take_rows(piece, rows)
-                if self.provenance:
-                    table = _with_provenance(
-                        table, source.name, reader.file.name, part.first_row + rows
-                    )
+                if self.provenance or only_places:
+                    first_row = part.first_row
+                    if only_places and reader.seeks_within_units:  # The index may not have counted.
+                        first_row = reader.first_rows(part.pieces)[part.piece]
+                    table = table.select([]) if only_places else table
+                    table = _with_provenance(table, source.name, reader.file.name, first_row + rows)
                 yield id(part), table
 
     def before_steps(self, source: str, schema: pa.Schema) -> pa.Schema:
@@ -200,10 +213,24 @@ class Recipe:
             return schema
         return _with_provenance(empty_table(schema), source, "", np.arange(0)).schema
 
-    def run_steps(self, table: pa.Table) -> pa.Table:
+    def run_steps(
+        self, table: pa.Table, source: SourceParts, rows: np.ndarray | None = None
+    ) -> pa.Table:
+        """The steps' result for the `table` read from `source`, or for some `rows` of it."""
+        table = table if rows is None else take_rows(table, rows)
         for step in self.steps:
             if len(table):
-                table = step(table)
+                try:
+                    table = step(table)
+                except RowError as error:
+                    if step is not self.steps[0]:  # A step before it may have moved the rows.
+                        raise ValueError(
+                            f"source {source.name!r}, after transform: {error}"
+                        ) from None
+                    row = error.row if rows is None else int(rows[error.row])
+                    (at,) = self.read(source, only_places=True)[row : row + 1].to_pylist()
+                    place = f"{at['source_file']}: row {at['source_row']}"
+                    raise ValueError(f"{place}: {error.cause}") from None
                 if self.provenance and not set(PROVENANCE) <= set(table.column_names):
                     raise ValueError(
                         f"{step.name} dropped the columns {PROVENANCE}, which provenance=True "

@@ -15,8 +15,7 @@ import pyarrow as pa
 
 from .._progress import Progress
 from .chunk import KnownFile, Part
-from .formats import UNKNOWN, File, Unit, Wanted, merge_schemas, reader_for
-from .formats.parquet import ParquetReader
+from .formats import UNKNOWN, File, ParquetReader, Unit, Wanted, merge_schemas, reader_for
 from .listing import check_distinct, list_files, location
 from .options import CorpusOptions
 from .order import Line, Stretch

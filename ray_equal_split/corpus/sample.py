@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from .._arrow import empty_table, lengths_of, take_rows
+from .._arrow import empty_table, lengths_of
 from .._progress import Progress
 from .chunk import Recipe, SourceParts
 from .formats import merge_schemas, row_sizes, token_counts
@@ -70,7 +70,7 @@ def _measure_pieces(
         sizes = row_sizes(table)
         total = max(1, int(sizes.sum()))
         rows = Cut(0, min(nbytes, total), total, random_key(seed, "sample")).rows(sizes)
-        made, tokens = recipe.run_steps(take_rows(table, rows)), 0
+        made, tokens = recipe.run_steps(table, job, rows), 0
         if token_counts(made, recipe.wanted.tokens) is not None and len(made):
             tokens = int(lengths_of(made[recipe.wanted.tokens]).sum())
             tokens = tokens * total // int(np.sum(sizes[rows]))

@@ -108,6 +108,8 @@ def extend(ds: Dataset, work: Step | Ending, task_options: dict[str, Any]) -> Da
     options = corpus.options.with_task_options(task_options)
     if isinstance(work, Step):
         recipe = replace(corpus.recipe, steps=(*corpus.recipe.steps, work))
+        if work is recipe.steps[0]:
+            recipe = replace(recipe, wanted=recipe.wanted._replace(verbatim=work.verbatim))
         return _dataset(Corpus(options, corpus.indexes, recipe), ds.context.copy())
     return _dataset(corpus.ended(work, options), ds.context.copy())
 

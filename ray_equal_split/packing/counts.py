@@ -27,6 +27,7 @@ class Counts(NamedTuple):
     slack: int = 0  # Free positions in each window's emptiest pack.
     extra_packs: int = 0  # Added to make whole runs for `balance`.
     short_runs: int = 0  # Windows with too few sequences to end on a whole run.
+    padded: int = 0  # Sequences that came with padding, which was kept.
 
     def plus(self, other: "Counts") -> "Counts":
         return Counts(*map(operator.add, self, other))
@@ -38,15 +39,22 @@ class Counts(NamedTuple):
             found.append(f"left out {self.empty:,} of {self.rows:,} sequences as empty")
         if self.overlong:
             which = f"{self.overlong:,} of {self.rows:,} sequences over {options.capacity:,} tokens"
+            which += " or over a budget" * bool(options.budgets)
             found.append(
                 {
                     "drop": f"dropped {which}, {self.lost_tokens:,} tokens in all",
                     "truncate": f"truncated {which}, which cut {self.lost_tokens:,} tokens",
+                    "truncate_left": f"truncated {which}, which cut {self.lost_tokens:,} tokens",
                     "split": f"split {which}, and kept every token",
                 }[options.overlong]
             )
         if self.unlabelled:
             found.append(f"truncation cut all the labels of {self.unlabelled:,} of them")
+        if self.padded:
+            found.append(
+                f"{self.padded:,} sequences have tokens whose attention_mask is 0, so their "
+                "padding is packed too; pass unpad=True"
+            )
         if self.windows > 1 and self.packs:
             # Even a single window would end on one part-filled pack.
             slack_packs = self.slack / options.capacity * (1 - 1 / self.windows)

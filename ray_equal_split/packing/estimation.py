@@ -1,5 +1,6 @@
 """What `pack` will make of a Dataset, found by one pass over it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -7,8 +8,8 @@ import pyarrow as pa
 from ray.data import Dataset
 
 from .. import _ray, corpus
-from .._arrow import lengths_of
-from .arrow import Packer
+from .._arrow import values_of, whole
+from .arrow import Packer, sizes_from, sizes_table
 from .planning import Estimate, Job, estimate_windows
 from .stage import check_dataset
 
@@ -39,23 +40,32 @@ def estimate(
     window = packer.options.window
 
     def measure(table: pa.Table) -> pa.Table:
-        tokens = packer.prepare(table)[packer.options.column]
-        return pa.table({"length": lengths_of(tokens)})
+        return sizes_table(packer.sizes(table))
 
     def measure_chunk(table: pa.Table, order: np.ndarray | None) -> list[pa.Table]:
         """One row for each window, since windows start anew in each chunk."""
-        lengths = measure(table)["length"].to_numpy()
-        edges = np.r_[0 : len(lengths) : min(window, len(lengths)), len(lengths)]
-        ordered = lengths if order is None else lengths[order]
-        return [pa.table({"length": pa.LargeListArray.from_arrays(edges, ordered)})]
+        sizes = measure(table) if order is None else measure(table).take(order)
+        edges = np.r_[0 : len(sizes) : min(window, len(sizes)), len(sizes)]
+        return [
+            pa.table(
+                {
+                    n: pa.LargeListArray.from_arrays(edges, whole(sizes[n]))
+                    for n in sizes.column_names
+                }
+            )
+        ]
 
     if corpus.is_corpus(ds):
         chunks = corpus.extend(ds, corpus.Ending("estimate", measure_chunk, {}), {})
-        batches = _ray.copy_for_epoch(chunks, 0, ordered=True).iter_batches(batch_size=1)
-        windows = (batch["length"][0] for batch in batches)
+        rows: Iterable[Any] = _ray.copy_for_epoch(chunks, 0, ordered=True).iter_batches(
+            batch_size=1, batch_format="pyarrow"
+        )
+        windows: Iterable[pa.Table] = (
+            pa.table({n: values_of(row[n]) for n in row.column_names}) for row in rows
+        )
     else:
-        lengths = _ray.copy_for_epoch(ds, 0, ordered=True).map_batches(
+        measured = _ray.copy_for_epoch(ds, 0, ordered=True).map_batches(
             measure, batch_size=None, batch_format="pyarrow"
         )
-        windows = (batch["length"] for batch in lengths.iter_batches(batch_size=window))
-    return estimate_windows(windows, packer.options, job)
+        windows = measured.iter_batches(batch_size=window, batch_format="pyarrow")
+    return estimate_windows(map(sizes_from, windows), packer.options, job)

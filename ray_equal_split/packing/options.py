@@ -1,14 +1,15 @@
 """The packing options, checked once."""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from .._checks import column_name, column_names, one_of, true_or_false, whole_number
 from .._lazy import lazy_names
 
-ALGORITHMS = ("ffd", "tight")
-OVERLONG = ("error", "drop", "truncate", "split")
+BIN_PACKING = ("ffd", "tight")
+ALGORITHMS = (*BIN_PACKING, "concat", "bucket")
+OVERLONG = ("error", "drop", "truncate", "truncate_left", "split")
 
 
 # Released under these names.
@@ -32,6 +33,8 @@ class PackOptions:
     seed: int = 0
     balance: int | None = None
     per_sequence: Sequence[str] = ()
+    budgets: Mapping[str, int] = field(default_factory=dict)
+    unpad: bool = False
 
     def __post_init__(self) -> None:
         checked = {
@@ -44,6 +47,8 @@ class PackOptions:
             "shuffle": self.shuffle is not None and true_or_false("shuffle", self.shuffle),
             "seed": whole_number("seed", self.seed, least=0),
             "per_sequence": column_names("per_sequence", self.per_sequence),
+            "budgets": _budgets(self.budgets),
+            "unpad": true_or_false("unpad", self.unpad),
         }
         for name in ("max_sequences", "balance"):
             if getattr(self, name) is not None:
@@ -59,8 +64,30 @@ class PackOptions:
             )
         if self.column in self.per_sequence:
             raise ValueError(f"the token column {self.column!r} cannot be in per_sequence")
+        if self.column in self.budgets:
+            raise ValueError(f"the token column {self.column!r} has the budget max_length already")
+        refused = {"concat": ("balance", "max_sequences", "budgets"), "bucket": ("balance",)}
+        for name in refused.get(self.algorithm, ()):
+            if getattr(self, name):
+                raise ValueError(
+                    f'{name} does not work with algorithm="{self.algorithm}"; use "ffd" or "tight"'
+                )
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
 
     @property
     def capacity(self) -> int:
         """What a pack can fill: `max_length`, rounded down to a multiple of `align`."""
         return int(min(self.max_length, 2**62) // self.align * self.align)
+
+
+def _budgets(given: object) -> dict[str, int]:
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f'budgets must be {{column: most}}, such as {{"images": 8}}, not {given!r}')
+    return {
+        column_name("each key of budgets", name): whole_number(
+            f"budgets[{name!r}]", most, most=2**40
+        )
+        for name, most in (given or {}).items()
+    }

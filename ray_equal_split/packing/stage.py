@@ -1,6 +1,6 @@
 """Packing as a stage of a Ray Dataset."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -30,6 +30,8 @@ def pack(
     seed: int = 0,
     balance: int | None = None,
     per_sequence: Sequence[str] = (),
+    budgets: Mapping[str, int] | None = None,
+    unpad: bool = False,
     **map_batches_options: Any,
 ) -> Dataset:
     """A lazy Dataset with one row per pack of at most `max_length` tokens.
@@ -48,7 +50,10 @@ def pack(
         max_length: The most positions that a pack may take.
         column: The column of token ids.
         algorithm: `"ffd"` (first-fit decreasing) or `"tight"`, which is slower and never worse.
-        overlong: For a sequence that fits no pack: `"error"`, `"drop"`, `"truncate"` or `"split"`.
+            `"concat"` cuts sequences wherever a pack is full. `"bucket"` makes rows of like lengths
+            for `PackedCollator(unpack=True)`.
+        overlong: For a sequence that fits no pack: `"error"`, `"drop"`, `"truncate"`,
+            `"truncate_left"` or `"split"`.
         window: Each run of this many consecutive sequences is packed together.
         align: Each sequence takes up a multiple of this many positions.
         max_sequences: The most sequences that a pack may hold.
@@ -56,6 +61,8 @@ def pack(
         seed: The seed of that order.
         balance: Packs leave in runs of this many with nearly the same attention cost.
         per_sequence: List columns that describe a whole sequence, and not each of its tokens.
+        budgets: For per-sequence columns, such as a count of images: the most in one pack.
+        unpad: Remove the tokens whose `attention_mask` is 0.
         **map_batches_options: For the packing tasks, such as `num_cpus` or `memory`.
     """
     packer = Packer(
@@ -70,6 +77,8 @@ def pack(
         seed=seed,
         balance=balance,
         per_sequence=per_sequence,
+        budgets=budgets,
+        unpad=unpad,
     )
     for name in ("batch_size", "batch_format", "udf_modifying_row_count"):
         if name in map_batches_options:

@@ -1,8 +1,9 @@
 """The parts that need PyTorch. Nothing else in the package imports it."""
 
-from .collator import PackedCollator, scored_tokens
+from .collator import PackedCollator
 from .loader import data_loader
 from .masks import flex_block_mask, sdpa_mask, segment_ids
+from .scores import scored_tokens, sequence_logprobs
 
 __all__ = [
     "PackedCollator",
@@ -11,4 +12,5 @@ __all__ = [
     "scored_tokens",
     "sdpa_mask",
     "segment_ids",
+    "sequence_logprobs",
 ]

@@ -1,7 +1,8 @@
 """Turns a table of packs into the tensors that a causal language model takes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,10 +10,13 @@ import torch
 from ray.data.collate_fn import ArrowBatchCollateFn
 
 from .._arrow import is_list, lengths_of, values_of
-from .._checks import whole_number
+from .._checks import column_names, whole_number
+from .._lazy import lazy_names
 from .._runs import offsets_of, ranges
 from ..packing.arrow import columns
-from ..packing.arrow.columns import IGNORED, LABELS, SEQ_ALIGN, SEQ_LENGTHS
+from ..packing.arrow.columns import GROUP_SIZES, IGNORED, LABELS, SEQ_ALIGN, SEQ_LENGTHS
+
+__getattr__ = lazy_names(__name__, {"scored_tokens": "torch.scores"})  # Released from here.
 
 
 @dataclass
@@ -33,6 +37,11 @@ class PackedCollator(ArrowBatchCollateFn):
         padding_column: The splitter's `padding_column`: packs marked in it are not scored. `pack`
             writes no plain boolean column, so `"auto"` takes the one that is there, if any.
         extra_columns: Per-token columns to add to the batch, padded with zeros.
+        sequence_columns: Per-sequence columns to add, in the order of the sequences. Entries that
+            are arrays, such as a row's `pixel_values`, are concatenated along their first axis.
+        unpack: One sequence a row, padded, with an `attention_mask`. It suits any model.
+        seq_starts: Add where each sequence starts, for `sequence_logprobs`. By default only for
+            packs of groups.
     """
 
     pad_token_id: int = 0
@@ -43,13 +52,22 @@ class PackedCollator(ArrowBatchCollateFn):
     mask_column: str | None = None
     padding_column: str | None = "auto"
     extra_columns: Sequence[str] = ()
+    sequence_columns: Sequence[str] = ()
+    unpack: bool = False
+    seq_starts: bool | None = None
 
     def __post_init__(self) -> None:
         whole_number("pad_token_id", self.pad_token_id, least=0)
         if self.pad_to is not None:
             whole_number("pad_to", self.pad_to)
+        for name in ("extra_columns", "sequence_columns"):
+            column_names(name, getattr(self, name))
+        if self.unpack and self.flatten:
+            raise ValueError(
+                "unpack=True gives each sequence a row, and flatten=True all one; pick one"
+            )
 
-    def __call__(self, batch: pa.Table) -> dict[str, torch.Tensor]:  # type: ignore[override]
+    def __call__(self, batch: pa.Table) -> dict[str, Any]:  # type: ignore[override]
         if not isinstance(batch, pa.Table):
             raise TypeError(f"PackedCollator takes a pyarrow.Table, got {type(batch).__name__}")
         if SEQ_LENGTHS not in batch.column_names:
@@ -63,7 +81,9 @@ class PackedCollator(ArrowBatchCollateFn):
         pack_tokens = np.diff(offsets_of(lengths)[bounds])
         align = batch[SEQ_ALIGN].to_numpy() if SEQ_ALIGN in batch.column_names else 1
         positions = lengths + -lengths % np.repeat(np.broadcast_to(align, len(batch)), per_pack)
-        shape, starts = self._place(positions, bounds[[0, -1]] if self.flatten else bounds)
+        if self.flatten or self.unpack:
+            bounds = bounds[[0, -1]] if self.flatten else np.arange(len(lengths) + 1)
+        shape, starts = self._place(positions, bounds)
         places = ranges(starts, lengths)
 
         def read(name: str) -> np.ndarray:
@@ -75,31 +95,27 @@ class PackedCollator(ArrowBatchCollateFn):
             return torch.from_numpy(out.reshape(*shape, *values.shape[1:]))
 
         tokens = read(self.column).astype(np.int64)
-        labels = (read(LABELS) if LABELS in batch.column_names else tokens).astype(np.int64)
+        has_labels = LABELS in batch.column_names and LABELS not in self.sequence_columns
+        labels = (read(LABELS) if has_labels else tokens).astype(np.int64)
         labels[offsets_of(lengths)[:-1]] = IGNORED  # Or the sequence before would predict them.
         labels[np.repeat(self._repeats(batch), pack_tokens)] = IGNORED
         if self.mask_column is not None:
             labels[read(self.mask_column) == 0] = IGNORED
 
-        # A segment is a sequence with its filler, or all the padding of a row.
-        edges = np.unique(np.r_[starts, starts + positions, np.arange(shape[0] + 1) * shape[1]])
-        segments = np.diff(edges)
-        cumulative = torch.from_numpy(edges.astype(np.int32))
-        longest = torch.tensor(segments.max(initial=0))
-        # Every value is a tensor, or Ray would move none of them to the device.
-        return {
-            "input_ids": spread(tokens, self.pad_token_id),
-            "position_ids": torch.from_numpy(ranges(0 * segments, segments).reshape(shape)),
-            "labels": spread(labels, IGNORED),
-            **{name: spread(read(name), 0) for name in self.extra_columns},
-            # Transformers finds the sequences in `position_ids` only while it keeps no cache,
-            "use_cache": torch.tensor(False),
-            # and under FlashAttention only in a single row, unless it is given their bounds.
-            "cu_seq_lens_q": cumulative,
-            "cu_seq_lens_k": cumulative,
-            "max_length_q": longest,
-            "max_length_k": longest,
-        }
+        values: dict[str, Any] = {"input_ids": spread(tokens, self.pad_token_id)}
+        if self.unpack:
+            values["attention_mask"] = spread(np.ones_like(tokens), 0)
+        else:
+            values |= _isolation(starts, positions, shape)
+        values[LABELS] = spread(labels, IGNORED)
+        if (
+            GROUP_SIZES in batch.column_names and not self.unpack
+            if self.seq_starts is None
+            else self.seq_starts
+        ):
+            values["seq_starts"] = torch.from_numpy(starts)
+        values |= {name: spread(read(name), 0) for name in self.extra_columns}
+        return values | {name: _per_sequence(batch, name) for name in self.sequence_columns}
 
     def _place(
         self, positions: np.ndarray, bounds: np.ndarray
@@ -109,7 +125,9 @@ class PackedCollator(ArrowBatchCollateFn):
         needed = int(np.diff(offsets[bounds]).max(initial=0))
         rows, width = len(bounds) - 1, self.pad_to or needed
         if needed > width:
-            what = "the flattened batch" if self.flatten else "a pack"
+            what = (
+                "the flattened batch" if self.flatten else "a sequence" if self.unpack else "a pack"
+            )
             raise ValueError(f"{what} takes {needed:,} positions, more than pad_to={width}")
         shifts = np.arange(rows) * width - offsets[bounds[:-1]]
         return (rows, width), offsets[:-1] + np.repeat(shifts, np.diff(bounds))
@@ -127,19 +145,32 @@ class PackedCollator(ArrowBatchCollateFn):
         return batch[names[0]].to_numpy().astype(bool)
 
 
-def scored_tokens(batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    """How many tokens the loss of a collated batch is over.
-
-    >>> scored_tokens({"labels": torch.tensor([[-100, 6, 7, -100, 9]])})
-    tensor(3)
-    """
-    return (batch["labels"] != IGNORED).sum()
+def _isolation(
+    starts: np.ndarray, positions: np.ndarray, shape: tuple[int, int]
+) -> dict[str, torch.Tensor]:
+    """What keeps the sequences apart. All are tensors, or Ray would move none to the device."""
+    # A segment is a sequence with its filler, or all the padding of a row.
+    edges = np.unique(np.r_[starts, starts + positions, np.arange(shape[0] + 1) * shape[1]])
+    segments = np.diff(edges)
+    cumulative = torch.from_numpy(edges.astype(np.int32))
+    longest = torch.tensor(segments.max(initial=0))
+    return {
+        "position_ids": torch.from_numpy(ranges(0 * segments, segments).reshape(shape)),
+        # Transformers finds the sequences in `position_ids` only while it keeps no cache,
+        "use_cache": torch.tensor(False),
+        # and under FlashAttention only in a single row, unless it is given their bounds.
+        "cu_seq_lens_q": cumulative,
+        "cu_seq_lens_k": cumulative,
+        "max_length_q": longest,
+        "max_length_k": longest,
+    }
 
 
 def _per_token(batch: pa.Table, name: str, pack_tokens: np.ndarray) -> np.ndarray:
     """The column's values for all packs, end to end."""
     columns.check_present(batch.column_names, name)
     column = batch[name]
+    columns.check_all_rows_scored(name, column)
     if not is_list(column.type) or (lengths_of(column) != pack_tokens).any():
         raise ValueError(f"column {name!r} does not have a value for each token in {SEQ_LENGTHS!r}")
     values = values_of(column)
@@ -148,3 +179,33 @@ def _per_token(batch: pa.Table, name: str, pack_tokens: np.ndarray) -> np.ndarra
         columns.check_labels(values)
     array = values.to_numpy()
     return np.stack(array) if array.dtype == object else array  # A vector for each token.
+
+
+def _per_sequence(batch: pa.Table, name: str) -> torch.Tensor | list[Any]:
+    """The column's entries for all packs, end to end. Those that are no numbers stay a list."""
+    columns.check_present(batch.column_names, name)
+    entries = lengths_of(batch[GROUP_SIZES if GROUP_SIZES in batch.column_names else SEQ_LENGTHS])
+    if not is_list(batch[name].type) or (lengths_of(batch[name]) != entries).any():
+        raise ValueError(
+            f"column {name!r} does not have an entry for each sequence; if it is a list, name it "
+            "in pack's per_sequence, and if it is per token, in extra_columns"
+        )
+    values, shape = values_of(batch[name]), [-1]
+    if is_list(values.type):
+        values = values_of(values)
+    while is_list(values.type):
+        if len(sizes := np.unique(lengths_of(values))) > 1:
+            raise ValueError(
+                f"the entries of column {name!r} differ in more than their first axis, so they "
+                f"cannot be concatenated: {sizes[0]} and {sizes[-1]} along axis {len(shape)}"
+            )
+        values, shape = values_of(values), [*shape, int(sizes.max(initial=0))]
+    if not (
+        pa.types.is_integer(values.type)
+        or pa.types.is_floating(values.type)
+        or values.type == pa.bool_()
+    ):
+        return values_of(batch[name]).to_pylist()
+    if values.null_count:
+        raise ValueError(f"column {name!r} has a null, which no tensor can hold")
+    return torch.tensor(values.to_numpy().reshape(shape if len(values) else [0, *shape[1:]]))

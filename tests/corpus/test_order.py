@@ -279,7 +279,7 @@ class Counting(pafs.FSSpecHandler):
         return pa.PythonFile(File(path), "r")
 
 
-@pytest.mark.parametrize(("weights", "most"), [(None, 1.1), ({"big": 0.99, "small": 0.01}, 1.5)])
+@pytest.mark.parametrize(("weights", "most"), [(None, 1.0), ({"big": 0.99, "small": 0.01}, 1.5)])
 def test_little_more_is_read_than_is_used(tmp_path, weights, most):
     sources = {"big": write_source(tmp_path / "big", 0, 4, 2000, group=100, longest=400)}
     if weights:
@@ -290,9 +290,10 @@ def test_little_more_is_read_than_is_used(tmp_path, weights, most):
     )
     counting.nbytes = 0  # The footers have been read.
     rows = sum(map(len, chunks_of(corpus)))
-    group = pq.read_metadata(sources["big"] / "0000.parquet").row_group(0)
-    row_bytes = sum(group.column(leaf).total_compressed_size for leaf in (0, 1)) / group.num_rows
-    assert 0.9 < counting.nbytes / (rows * row_bytes) <= most
+    files = (pq.read_metadata(path) for path in sources["big"].iterdir())
+    groups = (file.row_group(number) for file in files for number in range(file.num_row_groups))
+    stored = sum(group.column(leaf).total_compressed_size for group in groups for leaf in (0, 1))
+    assert 0.9 < counting.nbytes / (rows * stored / 8000) <= most
 
 
 @pytest.mark.parametrize(

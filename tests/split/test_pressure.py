@@ -110,6 +110,7 @@ def test_the_no_progress_limit_spares_a_pause_but_not_a_stuck_pipeline():
     stuck.context.execution_no_progress_timeout_s = 1
     with pytest.raises(Exception, match="no progress"):
         ids(*streaming_split(stuck, 1))
+    eventually(lambda: ray.available_resources().get("CPU") == 8)
 
 
 def stalled(ds):

@@ -12,16 +12,19 @@ from .json import JsonLinesReader, JsonStreamReader
 from .parquet import ParquetReader
 from .sizes import row_sizes, token_counts
 from .text import COMPRESSED, is_plain_lines
-from .types import conform, merge_schemas
+from .types import RowError, concat, conform, merge_schemas
 
 __all__ = [
     "SUFFIXES",
     "UNKNOWN",
     "File",
+    "ParquetReader",
     "Reader",
+    "RowError",
     "Survey",
     "Unit",
     "Wanted",
+    "concat",
     "conform",
     "has_data_suffix",
     "merge_schemas",

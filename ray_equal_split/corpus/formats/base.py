@@ -58,6 +58,8 @@ class File:
 class Wanted(NamedTuple):
     columns: tuple[str, ...] | None  # None is all.
     tokens: str  # The column of token ids, if there is one.
+    # Of JSON, these columns stay JSON text: Arrow would give all objects the same keys and types.
+    verbatim: tuple[str, ...] = ()
 
     def among(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if self.columns is None or name in self.columns]

@@ -26,7 +26,8 @@ class LineError(ValueError):
 def parse_lines(text: bytes, wanted: Wanted) -> pa.Table:
     """One object a line, with any line end. Blank lines are no rows."""
     try:
-        return _parse_with_arrow(text, wanted)
+        if not any(f'"{name}"'.encode() in text for name in wanted.verbatim):
+            return _parse_with_arrow(text, wanted)
     except (ValueError, pa.ArrowException):
         pass
     rows, lines = [], []
@@ -104,6 +105,8 @@ def _column(name: str, values: list[Any], wanted: Wanted) -> pa.Array:
     if name == wanted.tokens and any(isinstance(value, list) for value in values):
         _check_ids(name, values)
     try:
+        if name in wanted.verbatim and any(isinstance(value, list | dict) for value in values):
+            return as_json(values)
         return _best_fit(values)
     except UnicodeEncodeError:
         row = next(row for row, value in enumerate(values) if not _is_unicode(value))

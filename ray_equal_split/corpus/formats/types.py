@@ -14,9 +14,12 @@ from ..._arrow import JSON, LABELS, is_list, is_mask, lengths_of, values_of, wit
 class RowError(ValueError):
     """Bad data in a row of a table. Its reader knows which line or row group that is."""
 
-    def __init__(self, row: int, message: str) -> None:
-        super().__init__(message)
-        self.row = row
+    def __init__(self, row: int, cause: str, place: str = "") -> None:
+        super().__init__(row, cause, place)
+        self.row, self.cause, self.place = row, cause, place
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.cause}" if self.place else self.cause
 
 
 def holds_ids(name: str, tokens: str) -> bool:

@@ -6,11 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..._arrow import LABELS, as_lists, is_list, lengths_of
+from ..._arrow import IGNORED, LABELS, as_lists, is_list, is_mask, lengths_of
 
 SEQ_LENGTHS = "seq_lengths"
 SEQ_ALIGN = "seq_align"
-IGNORED = -100
+GROUP_SIZES = "group_sizes"
+ATTENTION_MASK = "attention_mask"
 
 
 def tokens_of(table: pa.Table, name: str) -> pa.ChunkedArray:
@@ -41,6 +42,33 @@ def check_unpacked(names: list[str]) -> None:
                 f"the data has a column {name!r}, so it is already packed; use the original "
                 "sequences, or rename that column if it is your own"
             )
+
+
+def check_per_token(name: str, column: pa.ChunkedArray, tokens: str, lengths: np.ndarray) -> None:
+    own = lengths_of(column)
+    if not (differs := own != lengths).any():
+        return
+    row = int(differs.argmax())
+    if not column[row].is_valid:
+        check_all_rows_scored(name, column)
+    advice = f"if it is not per token, pass per_sequence=[{name!r}] or drop it"
+    if name == LABELS or is_mask(name):
+        advice = f"give it one for each token, or else pass per_sequence=[{name!r}]"
+    raise ValueError(
+        f"column {name!r} has {own[row]:,} values in a row where {tokens!r} has "
+        f"{lengths[row]:,} tokens; {advice}"
+    )
+
+
+def check_all_rows_scored(name: str, column: pa.ChunkedArray) -> None:
+    """Dropping a column of labels that some rows lack would unmask the rows that have them."""
+    if column.null_count and (name == LABELS or is_mask(name)):
+        fill = "a copy of their tokens" if name == LABELS else "a 1 for each token"
+        raise ValueError(
+            f"some rows have no {name!r}, as after a union of data with and without it. To score "
+            f"those in full, give them {fill} as {name!r} before the union, or read both as "
+            "sources of read_corpus, which does that"
+        )
 
 
 def check_no_null(values: pa.ChunkedArray, name: str) -> None:

@@ -1,15 +1,17 @@
 """All that follows from the sequences' lengths. It needs neither Arrow nor Ray."""
 
+from .cutting import Sizes, cut_to_fit
 from .plan import PackPlan, plan_packs
 from .steps import Estimate, Job, estimate_windows
-from .window import WindowPlan, cut, lay_out
+from .window import WindowPlan, lay_out
 
 __all__ = [
     "Estimate",
     "Job",
     "PackPlan",
+    "Sizes",
     "WindowPlan",
-    "cut",
+    "cut_to_fit",
     "estimate_windows",
     "lay_out",
     "plan_packs",

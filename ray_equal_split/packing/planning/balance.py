@@ -2,6 +2,7 @@
 
 import dataclasses
 import heapq
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -27,7 +28,14 @@ def idle_share(costs: np.ndarray, world_size: int, packs_per_step: int = 1) -> f
     return float(max(0, 1 - work.mean() / work.max(axis=1).mean()))
 
 
-def round_up(plan: PackPlan, lengths: np.ndarray, run: int, max_sequences: int | None) -> PackPlan:
+def round_up(
+    plan: PackPlan,
+    lengths: np.ndarray,
+    run: int,
+    max_sequences: int | None,
+    budgets: Sequence[tuple[np.ndarray, int]] = (),
+    costs: np.ndarray | None = None,
+) -> PackPlan:
     """Spread the plan over a multiple of `run` packs, if it has enough sequences for that.
 
     The new packs are filled from the cheapest old ones. At least a whole run of those give, so
@@ -36,7 +44,9 @@ def round_up(plan: PackPlan, lengths: np.ndarray, run: int, max_sequences: int |
     extra = -plan.num_packs % run
     if not extra or plan.num_packs + extra > len(lengths):
         return plan
-    costs = cost(lengths)
+    costs = cost(lengths) if costs is None else costs
+    uses = np.array([uses for uses, _ in budgets], np.int64).reshape(len(budgets), len(lengths)).T
+    room = np.tile(np.array([most for _, most in budgets], np.int64), (extra, 1))
     pack_costs = plan.totals(costs)
     sizes = np.diff(plan.offsets)
     by_cost = np.argsort(pack_costs, kind="stable")
@@ -52,7 +62,9 @@ def round_up(plan: PackPlan, lengths: np.ndarray, run: int, max_sequences: int |
         load, taker, filled, held = takers[0]
         sequence = plan.order[last]
         moved, filled = int(costs[sequence]), filled + int(lengths[sequence])
-        if load + moved < -debt and filled <= plan.max_length and held != max_sequences:
+        fits = filled <= plan.max_length and held != max_sequences
+        if load + moved < -debt and fits and (uses[sequence] <= room[taker - plan.num_packs]).all():
+            room[taker - plan.num_packs] -= uses[sequence]
             pack_at[last] = taker
             heapq.heapreplace(takers, (load + moved, taker, filled, held + 1))
             heapq.heappush(givers, (debt + moved, giver, last - 1))

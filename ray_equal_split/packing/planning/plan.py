@@ -1,12 +1,15 @@
 """Bin packing on lengths: arrays in, arrays out."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..options import PackOptions
+from ..._checks import one_of, whole_number
+from ..options import BIN_PACKING, PackOptions
 
 # The most room that `"tight"` fills by subset sum, which needs a table of this size.
 MAX_EXACT_ROOM = 1 << 16
@@ -40,30 +43,64 @@ class PackPlan:
 
 
 def plan_packs(
-    lengths: ArrayLike, max_length: int, *, algorithm: str = "ffd", max_sequences: int | None = None
+    lengths: ArrayLike,
+    max_length: int,
+    *,
+    algorithm: str = "ffd",
+    max_sequences: int | None = None,
+    budgets: Mapping[str, tuple[ArrayLike, int]] | Sequence[tuple[ArrayLike, int]] | None = None,
 ) -> PackPlan:
     """Put every sequence in a pack of at most `max_length` tokens and `max_sequences` sequences.
 
     `"ffd"` is first-fit decreasing, with ties in input order. `"tight"` fills each pack exactly
-    where it can, and never needs more packs than `"ffd"`.
+    where it can, and never needs more packs than `"ffd"`. Each of `budgets` is what every sequence
+    uses of something else, and the most of it that a pack may hold.
 
     >>> plan_packs([12, 9, 9, 2], 20).tolist()
     [[0, 3], [1, 2]]
+    >>> plan_packs([12, 9, 9, 2], 20, budgets={"images": ([2, 0, 0, 1], 2)}).tolist()
+    [[0], [1, 2, 3]]
     """
+    one_of("algorithm", algorithm, BIN_PACKING)
+    options = PackOptions(max_length, algorithm=algorithm, max_sequences=max_sequences)
+    lengths = _as_array("lengths", lengths)
+    named = budgets.items() if isinstance(budgets, Mapping) else enumerate(budgets or ())
+    limits = [_checked_budget(f"budgets[{name!r}]", pair, len(lengths)) for name, pair in named]
+    plan = _plan_tokens(lengths, options)
+    if all(plan.totals(uses).max(initial=0) <= most for uses, most in limits):
+        return plan
+    from .budgets import plan_within
+
+    limits += [(np.ones_like(lengths), max_sequences)] if max_sequences else []
+    order, offsets = plan_within([(lengths, options.capacity), *limits], algorithm == "tight")
+    return replace(plan, order=order, offsets=offsets)
+
+
+def _checked_budget(name: str, pair: Any, count: int) -> tuple[np.ndarray, int]:
+    if not (isinstance(pair, tuple | list) and len(pair) == 2 and np.ndim(pair[0]) == 1):
+        raise TypeError(f"{name} must be (what each sequence uses, the most in a pack)")
+    uses, most = _as_array(name, pair[0]), whole_number(name, pair[1], most=2**40)
+    if len(uses) != count:
+        raise ValueError(f"{name} has {len(uses):,} entries for {count:,} lengths")
+    if count and not 0 <= uses[index := uses.view(np.uint64).argmax()] <= most:
+        raise ValueError(f"{name}[{index}] is {uses[index]:,}, outside 0 to its budget of {most:,}")
+    return uses, most
+
+
+def _plan_tokens(lengths: np.ndarray, options: PackOptions) -> PackPlan:
     from .kernels import fill_packs
 
-    options = PackOptions(max_length, algorithm=algorithm, max_sequences=max_sequences)
-    ranked, sizes, counts = _histogram(_as_array(lengths), options.capacity)
+    ranked, sizes, counts = _histogram(lengths, options.capacity)
     count, tokens = len(ranked), int(sizes @ counts)
 
     def fill(exact_room: int) -> PackPlan:
         order, offsets = np.empty(count, np.int64), np.empty(count + 1, np.int64)
-        limits = options.capacity, int(max_sequences or count)
+        limits = options.capacity, options.max_sequences or count
         packs = fill_packs(ranked, sizes, counts, *limits, exact_room, order, offsets)
-        return PackPlan(order, offsets[: packs + 1], tokens, int(max_length))
+        return PackPlan(order, offsets[: packs + 1], tokens, options.max_length)
 
     plan = fill(exact_room=0)
-    if algorithm == "tight":
+    if options.algorithm == "tight":
         # Filling exactly around a single long sequence can use up the middle lengths too soon, so
         # a second try places long ones until they take two fifths of the pack.
         for room in (options.capacity, options.capacity * 3 // 5):
@@ -72,11 +109,11 @@ def plan_packs(
     return plan
 
 
-def _as_array(lengths: ArrayLike) -> np.ndarray:
+def _as_array(name: str, lengths: ArrayLike) -> np.ndarray:
     array = np.asarray(lengths)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise TypeError(
-            f"lengths must be a flat array of integers, got {array.dtype} of shape {array.shape}"
+            f"{name} must be a flat array of integers, got {array.dtype} of shape {array.shape}"
         )
     if len(array) >= 2**32:
         raise ValueError(f"cannot plan {len(array):,} lengths at once; the limit is 2**32 - 1")

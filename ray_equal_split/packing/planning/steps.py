@@ -7,8 +7,9 @@ import numpy as np
 
 from ..._checks import one_of, whole_number
 from ..counts import Counts
-from ..options import PackOptions
-from .balance import cost, idle_share
+from ..options import BIN_PACKING, PackOptions
+from .balance import idle_share
+from .cutting import Sizes
 from .window import lay_out
 
 
@@ -65,18 +66,21 @@ class Estimate:
         return "\n".join(f"{name:<17}{value}" for name, value in [*rows.items(), *notes])
 
 
-def estimate_windows(windows: Iterable[np.ndarray], options: PackOptions, job: Job) -> Estimate:
+def estimate_windows(
+    windows: Iterable[np.ndarray | Sizes], options: PackOptions, job: Job
+) -> Estimate:
     """The estimate for a stream whose windows have these lengths."""
     # With several ranks, the stream is also laid out with `balance` the other way, to compare.
     other = None if options.balance else min(job.world_size, options.window)
-    variants = [options, replace(options, balance=other)] if job.world_size > 1 else [options]
+    compares = job.world_size > 1 and options.algorithm in BIN_PACKING
+    variants = [options, replace(options, balance=other)] if compares else [options]
     costs = [[np.zeros(0, np.int64)] for _ in variants]
     counts = Counts()
     for lengths in windows:
         layouts = [lay_out(lengths, variant) for variant in variants]
         counts = counts.plus(layouts[0].counts)
         for found, layout in zip(costs, layouts, strict=True):
-            found.append(layout.plan.totals(cost(layout.positions)))
+            found.append(layout.plan.totals(layout.costs))
 
     per_rank = job.batch_size * job.grad_accum
     idle = [idle_share(np.concatenate(found), job.world_size, per_rank) for found in costs]

@@ -3,6 +3,7 @@
 import hashlib
 import zlib
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -10,83 +11,116 @@ from ..._runs import offsets_of, ranges
 from ..counts import Counts
 from ..options import PackOptions
 from . import balance
+from .cutting import Items, Sizes, aligned, cut_to_fit, end_to_end
 from .plan import PackPlan, plan_packs
 
 
 @dataclass(frozen=True, eq=False)
 class WindowPlan:
-    """Sequence `i` is `lengths[i]` tokens of input row `rows[i]`, after its first `skips[i]`."""
+    """Item `i` comes from input row `rows[i]`. It is one sequence, or `group_sizes[i]` of them.
+
+    Sequence `j` is `lengths[j]` tokens of its row, after the row's first `skips[j]`.
+    """
 
     rows: np.ndarray
+    group_sizes: np.ndarray | None
     skips: np.ndarray
     lengths: np.ndarray
-    positions: np.ndarray  # The lengths, rounded up to `align`.
-    plan: PackPlan  # Its packs are in the order in which they leave.
+    positions: np.ndarray  # That each item takes, with each length rounded up to `align`.
+    costs: np.ndarray  # Of each item's attention.
+    plan: PackPlan  # Of the items. Its packs are in the order in which they leave.
     counts: Counts
 
 
-def lay_out(row_lengths: np.ndarray, options: PackOptions) -> WindowPlan:
-    rows, skips, lengths = cut(row_lengths, options)
-    positions = lengths if options.align == 1 else lengths + -lengths % options.align
-    plan = plan_packs(
-        positions,
-        options.capacity,
-        algorithm=options.algorithm,
-        max_sequences=options.max_sequences,
-    )
+def lay_out(row_lengths: np.ndarray | Sizes, options: PackOptions) -> WindowPlan:
+    sizes = row_lengths if isinstance(row_lengths, Sizes) else Sizes(row_lengths)
+    items = (end_to_end if options.algorithm == "concat" else cut_to_fit)(sizes, options)
+    own = aligned(items.lengths, options)
+    positions, costs = items.per_item(np.add, own), items.per_item(np.add, balance.cost(own))
+    limits = [(sizes.budgets[name][items.rows], most) for name, most in options.budgets.items()]
+    max_sequences = options.max_sequences
+    if max_sequences and (items.group_sizes is not None or options.algorithm == "bucket"):
+        limits.append((items.per_item(np.add, np.ones_like(own)), max_sequences))
+        max_sequences = None
+
+    if options.algorithm == "concat":
+        plan = _in_order(positions, options)
+    elif options.algorithm == "bucket":
+        plan = _buckets(items, own, limits, options)
+    else:
+        how: Any = {"algorithm": options.algorithm, "max_sequences": max_sequences}
+        plan = plan_packs(positions, options.capacity, budgets=limits, **how)
     needed = plan.num_packs
     slack = options.capacity - int(plan.totals(positions).min(initial=options.capacity))
     run = options.balance or 1
-    plan = balance.round_up(plan, positions, run, options.max_sequences)
-    plan = _ordered(plan, positions, options)
-    tokens = int(lengths.sum())
+    plan = balance.round_up(plan, positions, run, max_sequences, limits, costs)
+    plan = _ordered(plan, positions, costs, options)
+    tokens = int(items.lengths.sum())
     counts = Counts(
         windows=1,
-        rows=len(row_lengths),
-        sequences=len(lengths),
+        rows=len(sizes.lengths),
+        sequences=len(items.lengths),
         tokens=tokens,
         packs=plan.num_packs,
-        empty=len(row_lengths) - int(np.count_nonzero(row_lengths)),
-        overlong=int(np.count_nonzero(row_lengths > options.capacity)),
-        lost_tokens=int(row_lengths.sum()) - tokens,
+        empty=len(sizes.lengths) - int(np.count_nonzero(sizes.lengths)),
+        overlong=items.overlong,
+        lost_tokens=int(sizes.lengths.sum()) - tokens,
         slack=slack,
         extra_packs=plan.num_packs - needed,
         short_runs=int(plan.num_packs % run > 0),
+        padded=0 if sizes.padded is None else int(sizes.padded.sum()),
     )
-    return WindowPlan(rows, skips, lengths, positions, plan, counts)
+    fields = items.rows, items.group_sizes, items.skips, items.lengths
+    return WindowPlan(*fields, positions, costs, plan, counts)
 
 
 def cut(lengths: np.ndarray, options: PackOptions) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The rows, skips and lengths of the sequences that remain, none empty and none overlong."""
-    capacity = options.capacity
-    longest = lengths.max(initial=0)
-    if longest > capacity and options.overlong == "error":
-        aligned = f" ({capacity} at align={options.align})" if capacity < options.max_length else ""
-        raise ValueError(
-            f"sequence of {longest:,} tokens in column {options.column!r} exceeds "
-            f'max_length={options.max_length}{aligned}; pass overlong="truncate", "split" or "drop"'
-        )
-    if options.overlong == "split":
-        pieces = -(-lengths // capacity)
-        rows = np.repeat(np.arange(len(lengths)), pieces)
-        skips = ranges(np.zeros_like(pieces), pieces) * capacity
-    else:
-        kept = lengths > 0
-        if options.overlong == "drop":
-            kept &= lengths <= capacity
-        rows = np.flatnonzero(kept)
-        skips = np.zeros_like(rows)
-    return rows, skips, np.minimum(lengths[rows] - skips, capacity)
+    items = cut_to_fit(Sizes(lengths), replace(options, budgets={}))
+    return items.rows, items.skips, items.lengths
 
 
-def _ordered(plan: PackPlan, positions: np.ndarray, options: PackOptions) -> PackPlan:
+def _in_order(positions: np.ndarray, options: PackOptions) -> PackPlan:
+    """Packs of pieces that were cut at every multiple of the capacity."""
+    edges = offsets_of(positions)
+    offsets = np.flatnonzero((edges % options.capacity == 0) | (edges == edges[-1]))
+    return PackPlan(np.arange(len(positions)), offsets, int(edges[-1]), options.capacity)
+
+
+def _buckets(
+    items: Items, positions: np.ndarray, limits: list[tuple[np.ndarray, int]], options: PackOptions
+) -> PackPlan:
+    """Runs of items by falling length, in which sequences x the longest fits the capacity."""
+    longest, total = items.per_item(np.maximum, positions), items.per_item(np.add, positions)
+    order = np.argsort(-longest, kind="stable")
+    rows, filled = (
+        offsets_of(items.per_item(np.add, np.ones_like(positions))[order]),
+        offsets_of(total[order]),
+    )
+    used = [(offsets_of(uses[order]), most) for uses, most in limits]
+    offsets = [0]
+    while (start := offsets[-1]) < len(order):
+        width = int(longest[order[start]])
+        caps = [(rows, options.capacity // width), *used]
+        stop = min(int(sums.searchsorted(sums[start] + most, "right")) - 1 for sums, most in caps)
+        # Among the rare, long sequences a full bucket would be mostly padding, so it ends early.
+        padding = (rows[start + 1 : stop + 1] - rows[start]) * width
+        padding -= filled[start + 1 : stop + 1] - filled[start]
+        offsets.append(start + max(1, int(np.count_nonzero(padding <= options.capacity // 48))))
+    return PackPlan(order, np.array(offsets), int(filled[-1]), options.capacity)
+
+
+def _ordered(
+    plan: PackPlan, positions: np.ndarray, costs: np.ndarray, options: PackOptions
+) -> PackPlan:
     """The plan with its packs grouped into runs of like cost, and shuffled."""
     packs = np.arange(plan.num_packs)
     run = options.balance or 1
     if run > 1:
-        packs = np.argsort(-plan.totals(balance.cost(positions)), kind="stable")
+        packs = np.argsort(-plan.totals(costs), kind="stable")
     if options.shuffle:
         whole = plan.num_packs - plan.num_packs % run
+        whole -= options.algorithm == "concat" and whole > 0  # Its part-filled pack stays last.
         keys = _random_keys(whole, options.seed, positions).reshape(-1, run)
         # Each run is shuffled too, or rank 0 would always get the dearest pack of its step.
         runs = np.take_along_axis(packs[:whole].reshape(-1, run), keys.argsort(kind="stable"), 1)

@@ -1,0 +1,47 @@
+"""Prints examples as a model sees them, with the scored tokens set apart."""
+
+import os
+import unicodedata
+from collections.abc import Iterable
+from itertools import accumulate, groupby, pairwise
+from typing import Any, TextIO
+
+from .._arrow import IGNORED, LABELS, PART_LENGTHS
+
+_COLOUR, _MARKERS = ("\x1b[32m", "\x1b[0m"), ("[[", "]]")
+
+
+def show(samples: Iterable[tuple[str, dict[str, Any]]], tokenizer: Any, out: TextIO) -> None:
+    in_colour = out.isatty() and not os.environ.get("NO_COLOR")
+    before, after = _COLOUR if in_colour else _MARKERS
+    print(f"Scored tokens look {before}like this{after}.\n", file=out)
+    for place, row in samples:
+        lengths = row.get(PART_LENGTHS) or [len(row["input_ids"])]
+        sides = [", chosen", ", rejected"] if len(lengths) > 1 else [""]
+        for side, (start, stop) in zip(
+            sides, pairwise(accumulate(lengths, initial=0)), strict=True
+        ):
+            labels = row[LABELS][start:stop]
+            scored = sum(label != IGNORED for label in labels)
+            print(f"{_escaped(place)}{side}: {len(labels):,} tokens, {scored:,} scored", file=out)
+            runs = _runs(tokenizer, row["input_ids"][start:stop], labels)
+            text = "".join(before + _escaped(t) + after if on else _escaped(t) for on, t in runs)
+            encoding = out.encoding or "utf-8"
+            print(text.encode(encoding, "backslashreplace").decode(encoding), end="\n\n", file=out)
+
+
+def _runs(tokenizer: Any, tokens: list[int], labels: list[int]) -> Iterable[tuple[bool, str]]:
+    """Each run's text. It is decoded with all before it, or it could lose a leading space."""
+    end, done = 0, 0
+    for scored, run in groupby(label != IGNORED for label in labels):
+        end += len(list(run))
+        text = tokenizer.decode(tokens[:end], clean_up_tokenization_spaces=False)
+        yield scored, text[done:]
+        done = len(text)
+
+
+def _escaped(text: str) -> str:
+    """Data must not steer the terminal, and every character that a model sees should show."""
+    hidden = ("Cc", "Cf", "Cs", "Zl", "Zp")
+    escaped = (ascii(c)[1:-1] if unicodedata.category(c) in hidden else c for c in text)
+    return "".join(escaped)

@@ -1,0 +1,116 @@
+"""Moves the rows of a window into their packs."""
+
+import numpy as np
+import pyarrow as pa
+
+from ..._arrow import IGNORED, LABELS, PART_LENGTHS, is_list, is_mask, take, values_of, whole
+from ..._runs import offsets_of, ranges
+from ..counts import Counts
+from ..options import PackOptions
+from ..planning import Sizes, WindowPlan, lay_out
+from . import columns
+from .columns import GROUP_SIZES, SEQ_ALIGN, SEQ_LENGTHS
+from .gather import gather, is_plain
+from .sizes import has_groups, is_per_token, sizes_of
+
+# An Arrow `list` has 32-bit offsets.
+MAX_WINDOW_TOKENS = 2**31 - 1
+
+
+class Sequences:
+    """A prepared table, checked and opened up so that any of its rows can be packed."""
+
+    def __init__(self, table: pa.Table, options: PackOptions) -> None:
+        self._options = options
+        self._sizes = sizes_of(table, options)
+        self._offsets = offsets_of(self._sizes.lengths)
+        if has_groups(table, options):
+            if GROUP_SIZES in table.column_names:
+                raise ValueError(f"packs of groups get a column {GROUP_SIZES!r}; rename your own")
+            table = table.drop_columns(PART_LENGTHS)
+        self._table = table
+        self._per_token = {n for n in table.column_names if is_per_token(n, table[n], options)}
+        self._values: dict[str, pa.ChunkedArray] = {}
+        for name in table.column_names:
+            values = self._flat(name) if name in self._per_token else table[name]
+            in_pieces = name in self._per_token and is_plain(values)
+            self._values[name] = values if in_pieces else pa.chunked_array([whole(values)])
+
+    def _flat(self, name: str) -> pa.ChunkedArray:
+        """A per-token column's values, end to end."""
+        column, tokens = self._table[name], self._options.column
+        values = values_of(column)
+        if name == tokens:
+            columns.check_tokens(values, name)
+            return values.cast(pa.int64()) if pa.types.is_null(values.type) else values
+        columns.check_per_token(name, column, tokens, self._sizes.lengths)
+        if name == LABELS:
+            columns.check_labels(values)
+        return values
+
+    def pack(self, rows: np.ndarray) -> tuple[pa.Table, Counts]:
+        """Pack these rows as one window."""
+        options, sizes = self._options, self._sizes.take(rows)
+        window = lay_out(sizes, options)
+        if window.counts.tokens > MAX_WINDOW_TOKENS:
+            raise ValueError(
+                f"a window holds {window.counts.tokens:,} tokens, and the limit is "
+                f"{MAX_WINDOW_TOKENS:,}; lower window={options.window}"
+            )
+        # Items and sequences are the same, unless rows hold groups.
+        items, item_bounds, item_rows = window.plan.order, window.plan.offsets, rows[window.rows]
+        order, bounds, row_starts = items, item_bounds, self._offsets[item_rows]
+        if (groups := window.group_sizes) is not None:
+            order = ranges(offsets_of(groups)[items], groups[items])
+            bounds, row_starts = offsets_of(groups[items])[bounds], np.repeat(row_starts, groups)
+        seq_lengths = window.lengths[order]
+        token_offsets = offsets_of(seq_lengths)
+        targets = np.empty_like(order)
+        targets[order] = token_offsets[:-1]
+        starts = row_starts + window.skips
+        ascending = np.argsort(starts, kind="stable")
+        runs = starts[ascending], window.lengths[ascending], targets[ascending]
+
+        packed = {}
+        for name, values in self._values.items():
+            if name in self._per_token:
+                packed[name] = _lists(token_offsets[bounds], gather(values, *runs))
+            else:
+                packed[name] = _lists(item_bounds, take(values, item_rows[items]))
+        packed[SEQ_LENGTHS] = _lists(bounds, pa.array(seq_lengths.astype(np.int32)))
+        if groups is not None:
+            packed[GROUP_SIZES] = _lists(item_bounds, pa.array(groups[items].astype(np.int32)))
+        if options.align > 1:
+            packed[SEQ_ALIGN] = np.full(window.plan.num_packs, options.align, np.int32)
+
+        counts = window.counts
+        if counts.overlong and options.overlong.startswith("truncate"):
+            counts = counts._replace(unlabelled=self._unlabelled(window, sizes, starts))
+        return pa.table(packed), counts
+
+    def _unlabelled(self, window: WindowPlan, sizes: Sizes, starts: np.ndarray) -> int:
+        """How many sequences have labels, or set bits in a mask, only in the part cut off."""
+        kept = sizes.take(window.rows)
+        before = kept.lengths if kept.parts is None else kept.parts
+        from_left, found = self._options.overlong == "truncate_left", set()
+        for name in sorted(self._per_token):
+            values, masks = self._values[name], is_mask(name)
+            if masks and is_list(values.type):
+                raise ValueError(
+                    f'column {name!r} is a 2-D mask, of which overlong="truncate" would cut only '
+                    'one side; drop the column, or pass overlong="drop"'
+                )
+            says_what_is_scored = masks or (name == LABELS and not is_list(values.type))
+            for i in np.flatnonzero(window.lengths < before) if says_what_is_scored else ():
+                skip = (before[i] - window.lengths[i]) * from_left
+                scored = values.slice(starts[i] - skip, before[i]).to_numpy() != (
+                    0 if masks else IGNORED
+                )
+                # Nothing predicts a first token, so its label does not count.
+                if scored[1:].any() and not scored[skip + 1 : skip + window.lengths[i]].any():
+                    found.add(i)
+        return len(found)
+
+
+def _lists(offsets: np.ndarray, values: pa.Array) -> pa.ListArray:
+    return pa.ListArray.from_arrays(offsets.astype(np.int32), values)

@@ -1,0 +1,66 @@
+"""What a collated batch scores."""
+
+from collections.abc import Mapping
+
+import torch
+from torch.nn.functional import cross_entropy, pad
+
+from .._arrow import IGNORED, LABELS
+
+
+def scored_tokens(batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """How many tokens the loss of a collated batch is over.
+
+    >>> scored_tokens({"labels": torch.tensor([[-100, 6, 7, -100, 9]])})
+    tensor(3)
+    """
+    return (batch[LABELS] != IGNORED).sum()
+
+
+def sequence_logprobs(logits: torch.Tensor, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """The summed log-probability of each sequence's scored tokens, in order, with gradients.
+
+    For packed pairs, `.view(-1, 2)` has a row of chosen and rejected for each.
+
+    >>> batch = {
+    ...     "input_ids": torch.tensor([[1, 2, 3, 1, 2, 0, 0]]),
+    ...     "position_ids": torch.tensor([[0, 1, 2, 0, 1, 0, 1]]),
+    ...     "labels": torch.tensor([[-100, 2, 3, -100, 2, -100, -100]]),
+    ... }
+    >>> sequence_logprobs(torch.zeros(1, 7, 4), batch).exp()
+    tensor([0.0625, 0.2500])
+    """
+    labels = batch[LABELS].to(logits.device)
+    if logits.shape[:-1] != labels.shape:
+        raise ValueError(
+            f"logits of shape {tuple(logits.shape)} do not fit labels of {tuple(labels.shape)}; "
+            "pass them for every position, not shifted"
+        )
+    precise = torch.promote_types(logits.dtype, torch.float32)
+    # Row by row, since half-precision logits are copied at twice their size.
+    losses = torch.stack(
+        [
+            cross_entropy(row[:-1].to(precise), wanted[1:], reduction="none")
+            for row, wanted in zip(logits, labels, strict=True)
+        ]
+    )
+    if "position_ids" not in batch:  # One sequence a row.
+        return -losses.sum(-1)
+    is_first = batch["position_ids"].to(logits.device).flatten() == 0
+    segments = is_first.cumsum(0) - 1
+    sums = losses.new_zeros(int(is_first.sum())).index_add(
+        0, segments, -pad(losses, (1, 0)).flatten()
+    )
+    if "seq_starts" in batch:
+        return sums[segments[batch["seq_starts"].to(logits.device)]]
+    return sums[~_is_padding(batch["input_ids"].to(logits.device), labels, segments)]
+
+
+def _is_padding(tokens: torch.Tensor, labels: torch.Tensor, segments: torch.Tensor) -> torch.Tensor:
+    """For each segment: whether it ends its row, scores nothing, and is one token repeated."""
+    by_row = segments.view(tokens.shape)
+    is_last = by_row == by_row[:, -1:]
+    is_real = (is_last & ((labels != IGNORED) | (tokens != tokens[:, -1:]))).any(-1)
+    padding = torch.zeros(int(segments[-1]) + 1, dtype=torch.bool, device=tokens.device)
+    padding[by_row[:, -1]] = ~is_real & ~is_last[:, 0]
+    return padding

@@ -1,0 +1,174 @@
+"""Masks under every stock chat template that TRL ships. No cluster."""
+
+import functools
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from byte_tokenizer import byte_tokenizer
+
+from ray_equal_split.text import ExampleTokenizer
+from tests.text.scoring import scored, table_of
+
+FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
+STOCK = sorted(path.stem for path in FOLDER.glob("*.jinja") if "_training" not in path.stem)
+
+TOKENIZER = byte_tokenizer()
+TOKENIZER.add_special_tokens({"bos_token": "<|bos|>"})
+
+
+def turns(*texts):
+    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+
+
+CALL = {
+    "type": "function",
+    "id": "abcdef123",
+    "function": {"name": "forecast", "arguments": {"city": "Oslo"}},
+}
+TOOL = {
+    "type": "function",
+    "function": {
+        "name": "forecast",
+        "description": "UNSEEN weather",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"type": "string", "description": "UNSEEN"}},
+            "required": ["city"],
+        },
+    },
+}
+PLAIN = turns("UNSEEN one", "first answer", " UNSEEN two\n", "second answer")
+# Each has the texts that must be scored, in this order. Nothing that says UNSEEN may be.
+CASES = {
+    "many turns": ({"messages": PLAIN}, ["first answer", "second answer"]),
+    "system": (
+        {"messages": [{"role": "system", "content": "UNSEEN"}, *PLAIN]},
+        ["first", "second"],
+    ),
+    "parts": (
+        {"messages": [m | {"content": [{"type": "text", "text": m["content"]}]} for m in PLAIN]},
+        ["first answer", "second answer"],
+    ),
+    "think tags": (
+        {
+            "messages": turns(
+                "UNSEEN",
+                "<think>\nhm\n</think>\n\nfirst",
+                "UNSEEN",
+                "<think>\nwell\n</think>\n\nsecond",
+            )
+        },
+        ["first", "well", "second"],
+    ),
+    "reasoning field": (
+        {"messages": [PLAIN[0], PLAIN[1] | {"reasoning_content": "well", "thinking": "well"}]},
+        ["well", "first answer"],
+    ),
+    "tools": (
+        {
+            "tools": [TOOL],
+            "messages": [
+                PLAIN[0],
+                {"role": "assistant", "content": "", "tool_calls": [CALL]},
+                {
+                    "role": "tool",
+                    "name": "forecast",
+                    "tool_call_id": "abcdef123",
+                    "content": 'UNSEEN "3"',
+                },
+                *PLAIN[1:],
+            ],
+        },
+        ["forecast", "Oslo", "first answer", "second answer"],
+    ),
+}
+
+
+@functools.cache
+def examples_for(name):
+    template = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+    return ExampleTokenizer(TOKENIZER, chat_template=template)
+
+
+def render(name, messages, **how):
+    template = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+    return TOKENIZER.apply_chat_template(messages, chat_template=template, **how)
+
+
+def row_of(name, example):
+    return examples_for(name)(table_of(example)).to_pylist()[0]
+
+
+def as_shown(name, messages):
+    """The messages as text, or as parts for a template that shows no other."""
+    try:
+        if "UNSEEN" in render(name, PLAIN, tokenize=False):
+            return messages
+    except Exception:
+        pass
+    return [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+
+
+def test_trl_still_ships_them():
+    assert len(STOCK) > 100
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_the_answers_are_scored_and_nothing_else(name):
+    for case, (example, expected) in CASES.items():
+        try:
+            row = row_of(name, example)
+        except ValueError as error:
+            assert case not in ("many turns", "parts"), error
+            assert re.search("template (leaves out|refuses)", str(error)), (case, error)
+            continue
+        found = "".join(scored(TOKENIZER, row))
+        assert re.search(".*".join(expected), found, re.DOTALL), (case, found)
+        assert "UNSEEN" not in found, (case, found)
+        assert len(scored(TOKENIZER, row)) >= len(example["messages"]) // 2, (case, found)
+    assert (
+        row_of(name, {"messages": PLAIN})["input_ids"]
+        == render(name, as_shown(name, PLAIN))["input_ids"]
+    )
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_text_stays_text(name):
+    usual = scored(TOKENIZER, row_of(name, {"messages": turns("UNSEEN", "one", "UNSEEN", "two")}))
+    imitation = render(
+        name, as_shown(name, turns("UNSEEN", "one", "UNSEEN", "two")), tokenize=False
+    )
+    for texts in (
+        ("same", "same", "same", "same"),
+        ("assistant", "the assistant\nuser", "", "assistant"),
+        (imitation, "one", f" {imitation}", "two"),
+        ("{{ x }}", "{% raw %}", "[{", '"é\\'),
+    ):
+        expected = [usual[0].replace("one", texts[1]), usual[1].replace("two", texts[3])]
+        assert scored(TOKENIZER, row_of(name, {"messages": turns(*texts)})) == expected
+    try:
+        row = row_of(name, {"messages": turns("UNSEEN", "", "UNSEEN", "two")})
+    except ValueError as error:
+        assert name.startswith("mistral") and "refuses" in str(error)
+    else:
+        *first, second = scored(TOKENIZER, row)
+        assert second == usual[1] and "".join(first).strip() in usual[0].replace("one", "")
+
+
+@pytest.mark.parametrize("name", [n for n in STOCK if (FOLDER / f"{n}_training.jinja").exists()])
+def test_the_training_twin_agrees(name):
+    messages = as_shown(name, PLAIN)
+    twin = render(f"{name}_training", messages, return_assistant_tokens_mask=True)
+    labels = [
+        t if m else -100 for t, m in zip(twin["input_ids"], twin["assistant_masks"], strict=True)
+    ]
+    theirs = scored(TOKENIZER, {"input_ids": twin["input_ids"], "labels": labels})
+    ours = scored(TOKENIZER, row_of(f"{name}_training", {"messages": messages}))
+
+    def plain(text):
+        """The twins differ among themselves on empty think tags, and on a last end token."""
+        return re.sub(r"</?think>|(?<=<\|end\|>)\s*<\|end\|>", "", text).strip()
+
+    assert list(map(plain, ours)) == list(map(plain, theirs))
