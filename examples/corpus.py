@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from ray_equal_split.corpus import Wanted, list_files, read_tables
+from ray_equal_split.text import NESTED_COLUMNS
 
 
 def stdlib_functions() -> Iterator[str]:
@@ -18,6 +21,24 @@ def stdlib_functions() -> Iterator[str]:
         for node in ast.walk(ast.parse("".join(lines))):
             if isinstance(node, ast.FunctionDef):
                 yield "".join(lines[node.lineno - 1 : node.end_lineno])
+
+
+def read_examples(path: str, column: str | None) -> Iterator[tuple[str, int, pa.Table]] | None:
+    """Tables with their file and first row, if they hold chats, answers or pairs."""
+    files, wanted = list_files([path]).files, Wanted(None, column or "input_ids", NESTED_COLUMNS)
+    first = next((table for file in files for table in read_tables(file, wanted)), pa.table({}))
+    names = {column} if column else set(first.column_names)
+    if "input_ids" in names or not names & {*NESTED_COLUMNS, "output", "response", "answer"}:
+        return None
+
+    def tables() -> Iterator[tuple[str, int, pa.Table]]:
+        for file in files:
+            row = 0
+            for table in read_tables(file, wanted):
+                yield file.name, row, table
+                row += len(table)
+
+    return tables()
 
 
 def read_documents(path: str, column: str | None) -> Iterator[str | list[int]]:

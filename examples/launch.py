@@ -16,12 +16,13 @@ def fit(
     *,
     storage: str | None = None,
     name: str | None = None,
+    gpus: bool = True,
     max_failures: int = 0,
     **trainer_options: Any,
 ) -> Any:
     """Run `loop` on GPUs if there are enough, or else on CPUs. Returns what rank 0 returned."""
     resources = ray.cluster_resources()
-    use_gpu = resources.get("GPU", 0) >= workers
+    use_gpu = gpus and resources.get("GPU", 0) >= workers
     if not use_gpu and (cpus := resources.get("CPU", 0)) <= workers:
         sys.exit(f"error: {workers} workers would leave none of {cpus:.0f} CPUs for Ray Data")
     with tempfile.TemporaryDirectory() as temporary:

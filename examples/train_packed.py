@@ -17,13 +17,14 @@ import ray.train.torch
 import tiny_lm
 import torch
 import torch.distributed as dist
-from corpus import read_documents, stdlib_functions
+from corpus import read_documents, read_examples, stdlib_functions
 from launch import fit
 from local_ray import local_ray
 from ray.util.queue import Queue
 from torch.nn.functional import cross_entropy
 
 from ray_equal_split import EqualSplitConfig, estimate, pack
+from ray_equal_split.text import ExampleTokenizer
 from ray_equal_split.torch import PackedCollator, scored_tokens
 
 ray.cloudpickle.register_pickle_by_value(tiny_lm)  # Other machines do not have this folder.
@@ -85,11 +86,11 @@ def train(config: dict[str, Any]) -> None:
             config["messages"].put(describe_epoch(epoch, ranks))
 
 
-def describe_packing(ds: ray.data.Dataset, max_length: int) -> str:
-    plan = estimate(ds, max_length, overlong="split")
+def describe_packing(ds: ray.data.Dataset, max_length: int, overlong: str) -> str:
+    plan = estimate(ds, max_length, overlong=overlong)
     unpacked = 1 - plan.tokens / (plan.sequences * max_length)
     return (
-        f"{ds.count():,} documents ({plan.empty:,} empty, {plan.overlong:,} cut in pieces), "
+        f"{ds.count():,} documents ({plan.empty:,} empty, {plan.overlong:,} cut), "
         f"{plan.tokens:,} tokens, rows of {max_length:,}\n"
         f"without packing: {plan.sequences:,} rows, {unpacked:.1%} padding\n"
         f"with packing:    {plan.packs:,} rows, {1 - plan.efficiency:.1%} padding"
@@ -112,6 +113,25 @@ def describe_epoch(epoch: int, ranks: list[dict[str, Any]]) -> str:
 def print_all(messages: Queue) -> None:
     for message in iter(messages.get, None):
         print(message, flush=True)
+
+
+def load_table(args: argparse.Namespace) -> tuple[pa.Table, int]:
+    """The tokens to train on, with labels if not all are scored, and the vocabulary's size."""
+    if not (tables := args.data and read_examples(args.data, args.column)):
+        sequences, vocab_size = load_sequences(args)
+        return pa.table({"input_ids": sequences}), vocab_size
+    from byte_tokenizer import byte_tokenizer  # Only these need Transformers.
+
+    examples, found = ExampleTokenizer(args.tokenizer or byte_tokenizer(), column=args.column), []
+    for name, first, table in tables:
+        tokens, problems = examples.encode(table)
+        for row, error in problems.items():
+            raise ValueError(f"{name}: row {first + row}: {error}")
+        found.append(tokens)
+        if args.documents and sum(map(len, found)) >= args.documents:
+            break
+    table = pa.concat_tables(found, promote_options="default")[: args.documents]
+    return table, len(examples.tokenizer)
 
 
 def load_sequences(args: argparse.Namespace) -> tuple[list[list[int]], int]:
@@ -148,7 +168,7 @@ def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--data", help="a Parquet, JSON, CSV or Arrow file, or a folder of them")
-    add("--column", help="of text or token ids (default: text, or else input_ids)")
+    add("--column", help="of text, token ids or examples (default: found from the names)")
     add("--tokenizer", help="a Hugging Face name or folder (default: UTF-8 bytes)")
     add("--address", help="of a running Ray cluster (default: start one on this machine)")
     add("--documents", type=count, help="read at most this many (default: 600, or all of --data)")
@@ -162,13 +182,15 @@ def parse_args() -> argparse.Namespace:
 def main() -> None:
     args = parse_args()
     try:
-        sequences, vocab_size = load_sequences(args)
+        table, vocab_size = load_table(args)
     except ValueError as error:
         sys.exit(f"error: {' '.join(str(error).split())}")
 
     with local_ray(args.address, log_to_driver=False):
-        ds = ray.data.from_arrow(pa.table({"input_ids": sequences}))
-        print(describe_packing(ds, args.max_length), flush=True)
+        ds = ray.data.from_arrow(table)
+        # The two sides of a pair must stay together, and its answers are at the ends.
+        overlong = "truncate_left" if "part_lengths" in table.column_names else "split"
+        print(describe_packing(ds, args.max_length, overlong), flush=True)
         messages = Queue(actor_options={"num_cpus": 0})
         printer = threading.Thread(target=print_all, args=(messages,), daemon=True)
         printer.start()
@@ -177,7 +199,7 @@ def main() -> None:
                 train,
                 args.workers,
                 train_loop_config=vars(args) | {"vocab_size": vocab_size, "messages": messages},
-                datasets={"train": pack(ds, args.max_length, overlong="split")},
+                datasets={"train": pack(ds, args.max_length, overlong=overlong)},
                 # Repeats fill up the last step, so no pack is dropped. The collator scores none.
                 dataset_config=EqualSplitConfig(
                     multiple_of=args.batch_size, remainder="pad", padding_column="repeat"

@@ -125,8 +125,6 @@ def epochs(consumers: list[Any], folder: Path, tokens: int, layout: str) -> Tabl
         table.rows.append(
             [name, *cells, f"{epoch / ray_epoch:.2f}", f"{tokens / epoch / 1e6:.0f} M"]
         )
-        if "read_corpus" in name:
-            table.ratios[f"files to packs, {layout}: against Ray only reading"] = ray_epoch / epoch
     return table
 
 

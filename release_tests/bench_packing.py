@@ -87,7 +87,6 @@ def plan_speed(folder: Path | None) -> Table:
         what = [f"{count:,} {label(name, folder)}", f"{max_length:,}"]
         ratios = [f"{time_s / ours:.1f} x" for time_s in (theirs, decreasing, uncollected)]
         table.rows.append([*what, ms(ours), f"{ms(theirs)} (`{mode}`)", *ratios])
-        table.ratios[f"plan {name}"] = theirs / ours
     return table
 
 
@@ -110,7 +109,6 @@ def packer_speed(folder: Path | None) -> Table:
         rate = f"{len(tokens) / ours / 1e6:,.0f} M"
         ratios = [f"{theirs / ours:.0f} x", f"{ours / copy:.1f}"]
         table.rows.append([*what, ms(ours), rate, ms(theirs), *ratios])
-        table.ratios[f"pack {name}"] = theirs / ours
     return table
 
 

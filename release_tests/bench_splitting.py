@@ -142,7 +142,6 @@ def run(lengths: Path | None = None) -> list[Table]:
             table.rows.append(
                 [work, f"{theirs * 1e3:,.0f} ms", f"{ours * 1e3:,.0f} ms", f"{theirs / ours:.1f} x"]
             )
-            table.ratios[f"split: {label}"] = theirs / ours
     return [table]
 
 

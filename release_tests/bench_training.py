@@ -91,8 +91,7 @@ def run(lengths: Path | None) -> list[Table]:
         for name, job in {"padded, Ray's splitter": padded, "packed, ours": packed}.items()
     ]
     header = ["job", "tokens/s", "tokens", "steps", "epoch", "wait", "wait in the first epoch"]
-    ratios = {"training, tokens per second": packed["speed"] / padded["speed"]}
-    return [Table("training", header, rows, ratios)]
+    return [Table("training", header, rows)]
 
 
 if __name__ == "__main__":

@@ -111,7 +111,6 @@ def run(lengths: Path | None = None) -> list[Table]:
     for name, speed, resume in results:
         ratio = f"{results[0][1] / speed:.1f} x"
         table.rows.append([name, f"{speed / 1e6:.1f} M", ratio, f"{resume:.1f} s"])
-    table.ratios["files to packs: against Zephon at its best"] = results[0][1] / results[-1][1]
     return [table]
 
 

@@ -1,7 +1,7 @@
 """What a benchmark returns, and how it is printed."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 
 @dataclass
@@ -9,7 +9,6 @@ class Table:
     name: str  # Names the table's place in docs/performance.md.
     header: list[str]
     rows: list[list[str]]
-    ratios: dict[str, float] = field(default_factory=dict)  # Speed-ups over a peer, for the plot.
 
     def markdown(self) -> str:
         lines = [self.header, ["---"] * len(self.header), *self.rows]

@@ -1,12 +1,14 @@
 import gzip
 import json
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from byte_tokenizer import byte_tokenizer
 
 from ray_equal_split import cli
 
@@ -110,6 +112,55 @@ def test_text_with_a_tokenizer(tmp_path, plan):
         assert (report["tokens"], report["empty"], report["packs"]) == (5, 1, 1)
 
 
+@pytest.fixture
+def chats(tmp_path):
+    byte_tokenizer().save_pretrained(tmp_path / "bytes")
+    turns = [{"role": "user", "content": "hi\x1b[2J"}, {"role": "assistant", "content": "yo"}]
+    rows = [{"messages": turns}, {"prompt": "a", "chosen": "b", "rejected": "cc"}]
+    (path := tmp_path / "chats.json").write_text(json.dumps(rows))
+    return ["plan", str(path), "--max-length=64", "--tokenizer", str(tmp_path / "bytes")]
+
+
+def test_examples_of_any_kind_and_the_share_that_is_scored(chats, capsys):
+    assert cli.main([*chats, "--json", "--show=1"]) == 0
+    out, err = capsys.readouterr()
+    report = json.loads(out)
+    assert (report["sequences"], report["tokens"], report["scored_share"]) == (3, 34, 8 / 34)
+    assert "row 0: 27 tokens, 3 scored" in err
+
+
+def test_show_sets_the_scored_tokens_apart(chats, capsys, monkeypatch):
+    cli.main([*chats, "--show=5"])
+    out = capsys.readouterr().out
+    assert r"<|turn|>user\nhi\x1b[2J<|end|><|turn|>assistant\n[[yo<|end|>]]" in out
+    assert "row 1, rejected: 4 tokens, 3 scored\na[[cc<|end|>]]" in out
+    assert "scored: 23.5% of the tokens" in out and "\x1b" not in out
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    cli.main([*chats, "--show=1"])
+    assert "\x1b[32myo<|end|>\x1b[0m" in capsys.readouterr().out
+
+
+def test_an_invalid_example_is_named_or_dropped(chats, capsys):
+    Path(chats[1]).write_text(
+        json.dumps([{"text": "a"}, {"text": "a", "input": "b", "output": "c"}])
+    )
+    assert cli.main(chats) == 1
+    assert (
+        "row 1: its columns fit several kinds of example; pass --column text or"
+        in capsys.readouterr().err
+    )
+    assert cli.main([*chats, "--invalid=drop"]) == 0
+    assert "left out 1 invalid examples" in capsys.readouterr().out
+
+
+def test_budgets_and_other_algorithms(tmp_path, plan):
+    rows = [row | {"images": 1} for row in ROWS[:4]]
+    (path := tmp_path / "a.json").write_text(json.dumps(rows))
+    assert plan(path, "--budget", "images=1")["packs"] == 4
+    assert plan(path, "--algorithm=concat")["layouts"]["concat"]["rows"] == 3
+
+
 def test_progress_goes_to_standard_error(sample, capsys, monkeypatch):
     monkeypatch.setattr(cli, "PROGRESS_EVERY_S", 0)
     cli.main(["plan", str(sample), "--max-length=10", "--json"])
@@ -133,6 +184,8 @@ def test_progress_goes_to_standard_error(sample, capsys, monkeypatch):
         (b'{"input_ids": [1], "note": "caf\xe9"}', [], "line 1: the text is not UTF-8"),
         (b"PAR1 and no more", [], "Parquet"),
         (LINES.encode(), ["--overlong=error"], "12 tokens in column 'input_ids' exceeds"),
+        (LINES.encode(), ["--column=a", "--column=b"], "--column was given 2 times"),
+        (LINES.encode(), ["--show=1"], "--show needs --tokenizer"),
         (LINES.encode(), ["--world-size=0"], "world_size must be at least 1"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

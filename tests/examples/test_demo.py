@@ -87,6 +87,16 @@ def test_token_ids_and_a_named_column(load, tmp_path):
     assert load("--data", file, "--column", "body")[0] == [[97]]
 
 
+def test_chats_and_pairs_get_labels(command_line, tmp_path):
+    turns = [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "hello"}]
+    rows = [{"conversations": turns}, {"prompt": "a", "chosen": "b", "rejected": "cc"}]
+    (file := tmp_path / "my-chats.json").write_text(json.dumps(rows))
+    command_line("--data", file)
+    table, vocab_size = train_packed.load_table(train_packed.parse_args())
+    scored = [sum(label >= 0 for label in labels) for labels in table["labels"].to_pylist()]
+    assert (scored, table["part_lengths"][1].as_py(), vocab_size) == ([6, 5], [3, 4], 258)
+
+
 def test_a_tokenizer(load, tmp_path):
     words = Tokenizer(models.WordLevel({"?": 0, "to": 1, "be": 2}, unk_token="?"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()

@@ -115,7 +115,7 @@ def test_it_works_with_nowhere_to_cache(tmp_path):
     package = tmp_path / "ray_equal_split"
     source = Path(ray_equal_split.__file__).parent
     shutil.copytree(source, package, ignore=shutil.ignore_patterns("__pycache__"))
-    (package / "packing" / "__pycache__").touch()
+    (package / "packing" / "planning" / "__pycache__").touch()
     blocked = tmp_path / "home"
     blocked.touch()
     names = ("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR")

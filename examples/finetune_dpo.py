@@ -1,0 +1,59 @@
+"""Direct preference optimization on packed pairs. Both sides of a pair stay in one pack."""
+
+import copy
+from functools import partial
+
+import torch
+from byte_tokenizer import byte_tokenizer
+from fine_tuning import run, sequences_in, tiny_llama, train
+from torch.nn.functional import logsigmoid
+from transformers import LlamaForCausalLM
+
+from ray_equal_split import pack, read_corpus
+from ray_equal_split.text import tokenize
+from ray_equal_split.torch import PackedCollator, sequence_logprobs
+
+BETA = 0.1
+PAIRS = [
+    {
+        "question": f"What is {n} squared?",
+        "chosen": str(n * n),
+        "rejected": "No idea" + "!" * (n % 9),
+    }
+    for n in range(72)
+]
+
+
+def packs_from(path):
+    return pack(tokenize(read_corpus(path), byte_tokenizer()), 320)
+
+
+def dpo_loss(ratios):
+    """`ratios` are each sequence's log-probability less the reference's: chosen, rejected, ..."""
+    chosen, rejected = ratios.view(-1, 2).unbind(1)
+    return -logsigmoid(BETA * (chosen - rejected)).sum(), len(chosen)
+
+
+def packed(reference, model, packs):
+    batch = PackedCollator()(packs)
+    own, theirs = (sequence_logprobs(m(**batch).logits, batch) for m in (model, reference))
+    return dpo_loss(own - theirs)
+
+
+def one_by_one(reference, model, packs):
+    def logprob(model, sequence):
+        return -model(**sequence, num_items_in_batch=1).loss
+
+    ratios = [logprob(model, s) - logprob(reference, s) for s in sequences_in(packs)]
+    return dpo_loss(torch.stack(ratios))
+
+
+def loop():
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(tiny_llama())
+    reference = copy.deepcopy(model).requires_grad_(False)
+    return train(model, partial(packed, reference), partial(one_by_one, reference))
+
+
+if __name__ == "__main__":
+    run(loop, packs_from, PAIRS)

@@ -1,0 +1,12 @@
+import re
+
+import pytest
+
+
+@pytest.mark.parametrize("name", ["chat", "dpo", "vision"])
+def test_each_step_has_the_loss_of_its_examples_run_one_by_one(run_example, name):
+    output = run_example(f"finetune_{name}.py")
+    steps = re.findall(r"loss ([\d.]+), and one by one ([\d.]+)", output)
+    packed, alone = ([float(loss) for loss in losses] for losses in zip(*steps, strict=True))
+    assert len(packed) >= 3 and packed[-1] < packed[0]
+    assert packed == pytest.approx(alone, abs=1e-4)
