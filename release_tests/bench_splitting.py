@@ -137,7 +137,7 @@ CASES: dict[str, tuple[str, Callable[[], tuple[float, float]]]] = {
 def run(lengths: Path | None = None) -> list[Table]:
     table = Table("splitting", ["work", "Ray", "ours", "speed-up"], [])
     with local_ray(log_to_driver=False):
-        for label, (work, measure) in CASES.items():
+        for work, measure in CASES.values():
             theirs, ours = measure()
             table.rows.append(
                 [work, f"{theirs * 1e3:,.0f} ms", f"{ours * 1e3:,.0f} ms", f"{theirs / ours:.1f} x"]
