@@ -23,8 +23,11 @@ class Seekable(Protocol):
     def count_chunks(self, epoch: int, first: int) -> int:
         """How many chunks the epoch has from chunk `first` on."""
 
-    def chunks(self, epoch: int, first: int) -> Iterator[Any]:
-        """The input of each chunk's task, from chunk `first` on."""
+    def chunks(self, epoch: int, first: int, block: int = 0) -> Iterator[Any]:
+        """The input of each chunk's task, from chunk `first` on.
+
+        Of that chunk, only its first block and those from number `block` on are given out.
+        """
 
     def describe(self, epoch: int, first: int) -> dict[str, Any]:
         """As JSON, all that decides the stream from this chunk on."""

@@ -55,6 +55,7 @@ class BlockMap(MapBatches):
 class ChunkSource(LogicalOperator, SourceOperator):
     stream: Seekable = dataclasses.field(kw_only=True)
     first: int = 0
+    block: int = 0
 
     @property
     def num_outputs(self) -> int:
@@ -91,7 +92,7 @@ class _ChunkFeed(InputDataBuffer):
 def _plan_chunk_source(op: ChunkSource, inputs: list[Any], context: DataContext) -> Any:
     epoch = context._execution_idx
     count = op.stream.count_chunks(epoch, op.first)
-    return _ChunkFeed(context, op.stream.chunks(epoch, op.first), count)
+    return _ChunkFeed(context, op.stream.chunks(epoch, op.first, op.block), count)
 
 
 @internals()
@@ -157,9 +158,9 @@ def seekable_stream(ds: Dataset) -> Seekable | None:
 
 
 @internals()
-def seek(ds: Dataset, stream: Seekable, first: int) -> Dataset:
-    """A seekable `ds`, with `stream` as its source, from chunk `first` on."""
+def seek(ds: Dataset, stream: Seekable, first: int, block: int) -> Dataset:
+    """A seekable `ds`, with `stream` as its source, from a block of chunk `first` on."""
     op: Any = ds._logical_plan.dag
-    source = ChunkSource(stream=stream, first=first)
+    source = ChunkSource(stream=stream, first=first, block=block)
     moved = dataclasses.replace(op, input_dependencies=[source], known_rows=None)
     return Dataset._from_parent(ds, LogicalPlan(moved, ds.context))

@@ -98,6 +98,7 @@ class Chunk(NamedTuple):
     sources: list[SourceParts]
     schemas: list[pa.Schema]  # Of all sources after the steps, also those with no part here.
     key: int | None  # Of the rows' order. None keeps each source's.
+    first_block: int  # Blocks between the very first and this one are not needed.
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,8 +159,9 @@ class Recipe:
         elif order is not None:
             table = pa.table([whole(column) for column in table.columns], schema=schema)
         edges = sorted({len(table) * block // self.blocks for block in range(self.blocks + 1)})
-        for start, stop in itertools.pairwise(edges):
-            yield table[start:stop] if order is None else take_rows(table, order[start:stop])
+        for block, (start, stop) in enumerate(itertools.pairwise(edges)):
+            if not 0 < block < chunk.first_block:
+                yield table[start:stop] if order is None else take_rows(table, order[start:stop])
 
     def read(self, source: SourceParts, only_places: bool = False) -> pa.Table:
         """A source's parts in their order. A piece is read once, however many passes hold it."""

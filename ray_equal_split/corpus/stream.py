@@ -94,7 +94,7 @@ class Corpus:
         eras = [era for era in self._eras_from(epoch, first) if era.epoch <= epoch]
         return max(0, eras[-1].end(epoch) - first)
 
-    def chunks(self, epoch: int, first: int) -> Iterator[Chunk]:
+    def chunks(self, epoch: int, first: int, block: int = 0) -> Iterator[Chunk]:
         if self.options.weights and self._without_tokens and not (epoch or first):
             logger.warning(
                 "The sources %s have no tokens in column %r, so weights and tokens= count bytes. "
@@ -113,7 +113,7 @@ class Corpus:
                 if parts := list(map(part, lines[name].stretches(before[name], after[name]))):
                     sources.append(SourceParts(name, index.schema, index.counts_tokens, parts))
             key = random_key(self.options.seed, epoch, number) if self.options.shuffle else None
-            yield Chunk(sources, self.schemas, key)
+            yield Chunk(sources, self.schemas, key, block if number == first else 0)
 
     def describe(self, epoch: int, first: int) -> dict[str, Any]:
         return {

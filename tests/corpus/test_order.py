@@ -266,14 +266,12 @@ def test_other_files_are_refused_even_by_a_remix(tmp_path):
 class Counting(pafs.FSSpecHandler):
     """A local file system that counts the bytes read."""
 
-    nbytes = 0
-
     def open_input_file(self, path):
         handler = self
 
         class File(io.FileIO):
             def read(self, size=-1):
-                handler.nbytes += len(data := super().read(size))
+                handler.reads.append(len(data := super().read(size)))
                 return data
 
         return pa.PythonFile(File(path), "r")
@@ -285,15 +283,16 @@ def test_little_more_is_read_than_is_used(tmp_path, weights, most):
     if weights:
         sources["small"] = write_source(tmp_path / "small", 8000, 1, 2000, group=100, longest=400)
     counting = Counting(fsspec.filesystem("file"))
+    counting.reads = []
     corpus = corpus_of(
         sources, weights=weights, chunk_bytes=500_000, filesystem=pafs.PyFileSystem(counting)
     )
-    counting.nbytes = 0  # The footers have been read.
+    counting.reads.clear()  # The footers have been read.
     rows = sum(map(len, chunks_of(corpus)))
     files = (pq.read_metadata(path) for path in sources["big"].iterdir())
     groups = (file.row_group(number) for file in files for number in range(file.num_row_groups))
     stored = sum(group.column(leaf).total_compressed_size for group in groups for leaf in (0, 1))
-    assert 0.9 < counting.nbytes / (rows * stored / 8000) <= most
+    assert 0.9 < sum(counting.reads) / (rows * stored / 8000) <= most
 
 
 @pytest.mark.parametrize(

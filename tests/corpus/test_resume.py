@@ -10,6 +10,7 @@ import pytest
 import ray
 
 from ray_equal_split import StateError, pack, read_corpus
+from ray_equal_split.corpus import stage
 from tests.corpus.files import chunks_of, corpus_of, write_source
 from tests.helpers import distinct, flat, ids, load, record, splits_of
 
@@ -50,10 +51,12 @@ def real(steps):
     ("n", "options"),
     [(2, {}), (6, {"replicas": 2, "multiple_of": 4, **PAD}), (3, {"interleave": True, **PAD})],
 )
-def test_a_stop_at_every_step_resumes_exactly(sources, n, options):
+def test_a_stop_at_every_step_resumes_exactly(sources, n, options, monkeypatch):
+    monkeypatch.setattr(stage, "_BLOCK_BYTES", CHUNK // n)  # Several blocks in a chunk.
     ds = packs_of(sources["a"], transform=thinned())
     steps, states = record(splits_of(ds, n, **options), 2)
     assert len({state["seek"]["chunk"] for state in states}) >= 4
+    assert any(state["seek"]["block"] for state in states)
     assert max(len(json.dumps(state)) for state in states) < 1500
     resumed = splits_of(ds, n, **options)
     for step, state in enumerate(states):
@@ -61,7 +64,8 @@ def test_a_stop_at_every_step_resumes_exactly(sources, n, options):
         assert record(resumed, 2) == (steps[step:], states[step:])
 
 
-def test_a_chain_of_resumes_at_other_world_sizes_gives_every_row_once(sources):
+def test_a_chain_of_resumes_at_other_world_sizes_gives_every_row_once(sources, monkeypatch):
+    monkeypatch.setattr(stage, "_BLOCK_BYTES", CHUNK // 4)
     seen, state = [], None
     for n in (3, 1, 8, 2, 5):
         steps, states = record(splits_of(packs_of(sources), n, state, **PAD), 2)

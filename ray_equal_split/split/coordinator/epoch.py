@@ -33,13 +33,13 @@ class Epoch:
         self._source, self._run, self._before_pull = source, run, before_pull
 
         seek = resume.seek if resume else None
-        chunk, self._first_row = (seek.chunk, seek.row) if seek else (0, 0)
+        chunk, block, self._first_row = seek[:3] if seek else (0, 0, 0)
         self._history = History()
         self._chunks: ChunkLog | None = None
         self._fingerprint: Fingerprint | None = None
         parts = 1
         if options.deterministic and source.seekable:
-            self._chunks = ChunkLog(source.seekable, run.epoch, chunk, self._first_row)
+            self._chunks = ChunkLog(source.seekable, run.epoch, seek)
             parts = -(-_PARTS_PER_CHUNK * layout.shards // source.seekable.blocks_per_chunk)
         if options.deterministic and (not source.seekable or (resume and resume.fingerprint)):
             self._fingerprint = Fingerprint()
@@ -64,7 +64,7 @@ class Epoch:
         self._passed = 0  # Rows that the fastest split has read.
         self._error: Exception | None = None
         self._pump: asyncio.Task[None] | None = None
-        self._stream = open_stream(source, run.epoch, source.from_chunk(chunk))
+        self._stream = open_stream(source, run.epoch, source.from_chunk(chunk, block))
         self.stats = self._stream.stats
 
         needed, total = layout.shards * (layout.rows_per_split or 0), source.total
@@ -137,10 +137,10 @@ class Epoch:
         # The part of the stream that the leader is done with, counting what a resume skips.
         passed = dealer.start.stream_rows + self._passed * dealer.layout.shards
         blocks, last = await self._stream.pull(passed - self._first_row)
+        if self._chunks:
+            blocks = list(filter(self._chunks.add, blocks))
         for block in blocks:
             self._pulled += block.rows
-            if self._chunks:
-                self._chunks.add(block)
             if self._fingerprint:
                 self._fingerprint.add(block)
         if dealer.seen < frontier <= self._pulled:

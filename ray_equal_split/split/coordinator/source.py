@@ -53,8 +53,8 @@ class Source:
         shards = self.options.n // self.options.replicas
         return nbytes >= shards * self.budget.reply or blocks >= shards * MOST_SPANS
 
-    def from_chunk(self, chunk: int) -> Dataset:
-        return _ray.seek(self.ds, self.seekable, chunk) if self.seekable else self.ds
+    def from_chunk(self, chunk: int, block: int = 0) -> Dataset:
+        return _ray.seek(self.ds, self.seekable, chunk, block) if self.seekable else self.ds
 
     def files(self) -> "asyncio.Future[Files | None]":
         """The files' identity. The first call starts to find it, and later ones share that."""
@@ -73,7 +73,7 @@ class Source:
     async def state_before(self, epoch: int) -> State:
         start = Position(self.options.layout)
         if self.seekable:
-            return State(epoch, start, seek=Seek(0, 0, 0, "", self.seekable.describe(epoch, 0)))
+            return State(epoch, start, seek=Seek(0, 0, 0, 0, "", self.seekable.describe(epoch, 0)))
         return State(epoch, start, total=self.total, files=await self.files())
 
     async def adopt(self, state: State, check: bool, remix: bool) -> tuple[State, Seekable | None]:

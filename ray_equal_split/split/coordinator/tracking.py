@@ -55,26 +55,36 @@ def hash_block(earlier: list[str], block: Any, rows: list[int]) -> list[str]:
     return hash_rows(earlier[-1], _ray.iter_rows([_ray.pick_rows(block, np.array(rows))]))
 
 
-class _ChunkStart(NamedTuple):
+class _BlockStart(NamedTuple):
     row: int
     chunk: int
-    summary: "asyncio.Task[str]"
+    block: int
+    summary: "asyncio.Task[str]"  # Of its chunk's first block.
 
 
 class ChunkLog:
-    """Where each chunk of a seekable stream began, in a run that starts at `chunk` and `row`."""
+    """Where each block of a seekable stream began, in a run that starts at `seek`."""
 
-    def __init__(self, stream: Seekable, epoch: int, chunk: int, row: int) -> None:
-        self._stream, self._epoch, self._first, self._row = stream, epoch, chunk, row
-        self._starts: list[_ChunkStart] = []
+    def __init__(self, stream: Seekable, epoch: int, seek: Seek | None) -> None:
+        self._stream, self._epoch = stream, epoch
+        self._first, self._first_block, self._row = seek[:3] if seek else (0, 0, 0)
+        self._starts: list[_BlockStart] = []
+        self._next: _BlockStart | None = None  # The next block, if its chunk goes on.
 
-    def add(self, block: _ray.Block) -> None:
+    def add(self, block: _ray.Block) -> bool:
+        """Whether it is part of the run. A block before the seek's only shows its chunk's hash."""
         assert block.task is not None
-        chunk = self._first + block.task
-        if not self._starts or self._starts[-1].chunk != chunk:
+        chunk, start = self._first + block.task, self._next
+        if start is None or start.chunk != chunk:
             summary = _in_background(on_block(self._stream.summarize, block))
-            self._starts.append(_ChunkStart(self._row, chunk, summary))
+            start = _BlockStart(self._row, chunk, 0, summary)
+            if chunk == self._first and self._first_block:
+                self._next = start._replace(block=self._first_block)
+                return False
+        self._starts.append(start)
         self._row += block.rows
+        self._next = start._replace(row=self._row, block=start.block + 1)
+        return True
 
     async def seek_for(self, position: Position) -> Seek:
         layout = position.layout
@@ -83,10 +93,11 @@ class ChunkLog:
         first = self._holding(min(position.first_unconsumed, position.frontier - repeatable))
         begun = self._holding(position.frontier - 1).chunk + 1
         described = self._stream.describe(self._epoch, first.chunk)
-        return Seek(first.chunk, first.row, begun, await asyncio.shield(first.summary), described)
+        summary = await asyncio.shield(first.summary)
+        return Seek(first.chunk, first.block, first.row, begun, summary, described)
 
     async def first_summary(self) -> str:
         return await asyncio.shield(self._starts[0].summary)
 
-    def _holding(self, row: int) -> _ChunkStart:
+    def _holding(self, row: int) -> _BlockStart:
         return self._starts[max(0, bisect_right(self._starts, row, key=lambda s: s.row) - 1)]

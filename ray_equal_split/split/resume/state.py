@@ -25,7 +25,8 @@ class Seek(NamedTuple):
     """Where to start a seekable stream, in place of its first chunk."""
 
     chunk: int  # The first that a resume needs.
-    row: int  # That chunk's first row.
+    block: int  # The first of that chunk's that it needs.
+    row: int  # That block's first row.
     begun: int  # No chunk from this one on has a consumed row.
     summary: str  # Of that chunk's first block.
     stream: dict[str, Any]  # The stream's own description.
