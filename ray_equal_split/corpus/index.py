@@ -108,6 +108,11 @@ def build_index(name: str, paths: list[str], options: CorpusOptions) -> SourceIn
     else:
         progress = Progress(f"Indexed {{:,}} of {len(files):,} files of source {_escaped(name)}.")
         entries = map_on_cluster(survey, files, options.task_options, progress)
+    empty = [entry.known.file.name for entry in entries if not len(entry.units)]
+    if 0 < len(empty) < len(entries):
+        warnings.warn(
+            f"source {name!r}: {len(empty):,} files have no rows, such as {empty[0]}", stacklevel=4
+        )
     if len(paths) > _MOST_STORED_PATHS:
         paths = [_common_folder(paths)]
     return assemble(name, [location(path, options.filesystem) for path in paths], entries)

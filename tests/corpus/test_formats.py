@@ -73,6 +73,7 @@ FILES = {
     "declared.csv": ("sep=;\r\n" + as_csv(";") + "\r\n").encode(),
     "numpy.csv": as_csv(ids=lambda ids: f"[{'. '.join(map(str, ids))}.]", end="\r").encode(),
     "bare.tsv": as_csv("\t", ids=lambda ids: " ".join(map(str, ids))).encode("utf-16"),
+    "spreadsheet.csv": (as_csv(end=",\n") + ",,,\n").encode(),
     "a.csv.gz": gzip.compress(as_csv().encode()),
     "groups.parquet": as_bytes(pq.write_table, row_group_size=40),
     "one_group.parquet": as_bytes(pq.write_table),
@@ -159,7 +160,6 @@ def test_files_of_one_source_may_differ_too(write, tmp_path):
     write("a.jsonl", '{"id": 1, "meta": {"a": 1}}')
     write("b.csv", "id,score,code,ok\n2.0,1,007,TRUE\n3,0.25,8,\n")
     write("c.jsonl", '{"id": 4, "meta": {"b": 2}}')
-    write("d.jsonl", "")
     assert pa.Table.from_pylist(read(tmp_path)).to_pydict() == {
         "id": [1, 2, 3, 4],
         "meta": [{"a": 1, "b": None}, None, None, {"a": None, "b": 2}],
@@ -168,6 +168,9 @@ def test_files_of_one_source_may_differ_too(write, tmp_path):
         "ok": [None, True, None, None],
     }
     assert read(tmp_path, columns=["score"]) == [{"score": x} for x in (None, 1, 0.25, None)]
+    write("d.jsonl", "")
+    with pytest.warns(UserWarning, match=r"1 files have no rows, such as .*d\.jsonl"):
+        assert len(read(tmp_path)) == 4
 
 
 def damaged_group():
@@ -195,6 +198,7 @@ DAMAGED = [
     ("a.json", b'[\n{"a": "caf\xe9"}]', "line 2: .*not UTF-8"),
     ("a.csv", 'a,b\n1,"x\ny"\n2,3,4\n', "line 4: the row has 3 cells"),
     ("a.csv", 'a,b\n1,"never closed\n2,x\n', "line 2: not CSV"),
+    ("a.csv", "A report,,\na,b,c\n", "line 1: most columns have no name"),
     ("a.csv", "a,a\n1,2\n", "line 1: some columns share a name"),
     ("a.csv", b"a,b\n1,caf\xe9\n", "line 2: .*not UTF-8"),
     ("a.csv", "input_ids\n[1 2]\n[1 2 ... 9]\n", "line 3: .*not a list of token ids"),

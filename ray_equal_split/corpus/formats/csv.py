@@ -85,9 +85,19 @@ def _records(text: io.TextIOBase, path: str) -> Iterator[tuple[int, dict[str, st
         for cells in reader:
             if names is None:
                 names = _header(line, cells)
+            elif not "".join(cells).strip():
+                pass  # A blank line, or one of nothing but delimiters, as spreadsheets leave.
             elif len(cells) == len(names):
-                yield line, dict(zip(names, cells, strict=True))
-            elif "".join(cells).strip():
+                named = zip(names, cells, strict=True)
+                yield (
+                    line,
+                    {
+                        name or f"column_{i}": cell
+                        for i, (name, cell) in enumerate(named)
+                        if name or cell
+                    },
+                )
+            else:
                 raise LineError(
                     line,
                     f"the row has {len(cells)} cells between {delimiter!r}, and the first line "
@@ -100,8 +110,11 @@ def _records(text: io.TextIOBase, path: str) -> Iterator[tuple[int, dict[str, st
 
 
 def _header(line: int, cells: list[str]) -> list[str]:
-    names = [cell.strip() or f"column_{place}" for place, cell in enumerate(cells)]
-    if len(set(names)) < len(names):
+    names = [cell.strip() for cell in cells]
+    given = list(filter(None, names))
+    if len(given) < len(names) - len(given):
+        raise LineError(line, f"most columns have no name: {names}; the header must come first")
+    if len(set(given)) < len(given):
         raise LineError(line, f"some columns share a name: {names}")
     return names
 
