@@ -1,6 +1,5 @@
 """What the fine-tuning examples share: a tiny model, the loop, and a check of every step's loss."""
 
-import argparse
 import json
 import sys
 import tempfile
@@ -13,7 +12,7 @@ import pyarrow as pa
 import ray.train.torch
 import torch
 import torch.distributed as dist
-from launch import fit
+from launch import cluster_arguments, fit
 from local_ray import local_ray
 from transformers import LlamaConfig
 
@@ -58,10 +57,7 @@ def train(module: torch.nn.Module, packed: Loss, one_by_one: Loss) -> list[list[
 
 def run(loop: Callable[[], Any], packs_from: Callable[[Path], Any], sample: list[Any]) -> None:
     """Train on the packs of a JSON file that holds the `sample` rows."""
-    parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
-    parser.add_argument("--address", help="of a running Ray cluster (default: start one here)")
-    parser.add_argument("--storage", help="a folder that all machines can reach")
-    args = parser.parse_args()
+    args = cluster_arguments()
     with (
         tempfile.TemporaryDirectory(dir=args.storage) as folder,
         local_ray(args.address, log_to_driver=False),

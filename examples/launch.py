@@ -1,5 +1,6 @@
 """Start a `TorchTrainer` job on whatever the cluster has."""
 
+import argparse
 import sys
 import tempfile
 from collections.abc import Callable
@@ -8,6 +9,13 @@ from typing import Any
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
+
+
+def cluster_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
+    parser.add_argument("--address", help="of a running Ray cluster (default: start one here)")
+    parser.add_argument("--storage", help="a folder that all machines can reach")
+    return parser.parse_args()
 
 
 def fit(

@@ -2,7 +2,6 @@
 back on fewer workers and with other weights, without reading again what it has trained on.
 """
 
-import argparse
 import json
 import os
 import pydoc_data.topics
@@ -23,7 +22,7 @@ import torch
 import torch.distributed as dist
 import train_packed
 from corpus import stdlib_functions
-from launch import fit
+from launch import cluster_arguments, fit
 from local_ray import local_ray
 
 from ray_equal_split import EqualSplitConfig, pack, read_corpus
@@ -127,10 +126,7 @@ def describe(rows: list[tuple[str, int, int]]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--address", help="of a running Ray cluster (default: start one here)")
-    parser.add_argument("--storage", help="a folder that all machines can reach")
-    args = parser.parse_args()
+    args = cluster_arguments()
     with (
         tempfile.TemporaryDirectory(dir=args.storage) as folder,
         local_ray(args.address, log_to_driver=False),

@@ -1,6 +1,5 @@
 """The driver's side of the three framework examples: the same data, model and checks for each."""
 
-import argparse
 import itertools
 import sys
 from collections.abc import Callable
@@ -11,7 +10,7 @@ import pyarrow as pa
 import ray
 import torch
 from corpus import stdlib_functions
-from launch import fit
+from launch import cluster_arguments, fit
 from local_ray import local_ray
 from ray.data import RandomSeedConfig
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -40,10 +39,7 @@ def tiny_llama(log: Any) -> torch.nn.Module:
 
 def run(train: Callable[[dict[str, Any]], dict[str, int]], max_failures: int = 0) -> None:
     """`train` runs on each worker. It returns the steps "scheduled" and "taken"."""
-    parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
-    parser.add_argument("--address", help="of a running Ray cluster (default: start one here)")
-    parser.add_argument("--storage", help="for checkpoints, where all machines can reach it")
-    args = parser.parse_args()
+    args = cluster_arguments()
     sequences = [text.encode()[:MAX_LENGTH] for text in itertools.islice(stdlib_functions(), 100)]
 
     with local_ray(args.address, log_to_driver=False):

@@ -1,5 +1,6 @@
 """Turns a table of packs into the tensors that a causal language model takes."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -14,7 +15,16 @@ from .._checks import column_names, whole_number
 from .._lazy import lazy_names
 from .._runs import offsets_of, ranges
 from ..packing.arrow import columns
-from ..packing.arrow.columns import GROUP_SIZES, IGNORED, LABELS, SEQ_ALIGN, SEQ_LENGTHS
+from ..packing.arrow.columns import (
+    ATTENTION_MASK,
+    GROUP_SIZES,
+    IGNORED,
+    LABELS,
+    SEQ_ALIGN,
+    SEQ_LENGTHS,
+)
+
+_LOSS_MASKS = ("assistant_masks", "completion_mask", "loss_mask")
 
 __getattr__ = lazy_names(__name__, {"scored_tokens": "torch.scores"})  # Released from here.
 
@@ -33,7 +43,8 @@ class PackedCollator(ArrowBatchCollateFn):
         pad_to: The width of every row. By default, that of the batch's longest.
         flatten: Lay all packs end to end in one row, so that there is no padding.
         column: The column of token ids. It becomes `input_ids`.
-        mask_column: A per-token column that is 0 or false where a token must not be scored.
+        mask_column: A per-token column that is 0 or false where a token must not be scored,
+            or a list of them. A token whose `attention_mask` is 0 is never scored.
         padding_column: The splitter's `padding_column`: packs marked in it are not scored. `pack`
             writes no plain boolean column, so `"auto"` takes the one that is there, if any.
         extra_columns: Per-token columns to add to the batch, padded with zeros.
@@ -49,12 +60,14 @@ class PackedCollator(ArrowBatchCollateFn):
     pad_to: int | None = None
     flatten: bool = False
     column: str = "input_ids"
-    mask_column: str | None = None
+    mask_column: str | Sequence[str] | None = None
     padding_column: str | None = "auto"
     extra_columns: Sequence[str] = ()
     sequence_columns: Sequence[str] = ()
     unpack: bool = False
     seq_starts: bool | None = None
+
+    _warned = False  # Of an unused mask. It is no field.
 
     def __post_init__(self) -> None:
         whole_number("pad_token_id", self.pad_token_id, least=0)
@@ -99,8 +112,8 @@ class PackedCollator(ArrowBatchCollateFn):
         labels = (read(LABELS) if has_labels else tokens).astype(np.int64)
         labels[offsets_of(lengths)[:-1]] = IGNORED  # Or the sequence before would predict them.
         labels[np.repeat(self._repeats(batch), pack_tokens)] = IGNORED
-        if self.mask_column is not None:
-            labels[read(self.mask_column) == 0] = IGNORED
+        for name in self._masks(batch):
+            labels[read(name) == 0] = IGNORED
 
         values: dict[str, Any] = {"input_ids": spread(tokens, self.pad_token_id)}
         if self.unpack:
@@ -116,6 +129,26 @@ class PackedCollator(ArrowBatchCollateFn):
             values["seq_starts"] = torch.from_numpy(starts)
         values |= {name: spread(read(name), 0) for name in self.extra_columns}
         return values | {name: _per_sequence(batch, name) for name in self.sequence_columns}
+
+    def _masks(self, batch: pa.Table) -> list[str]:
+        """The masks to apply. One that says what to score, and was not named, gets a warning."""
+        names, given = batch.column_names, self.mask_column
+        masks = [given] if isinstance(given, str) else list(given or ())
+        unused = [n for n in _LOSS_MASKS if n in names and n not in self.extra_columns]
+        if given is None and unused and LABELS not in names and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"the packs have the masks {unused}, but every token is scored; pass "
+                f"mask_column={unused} to apply them, or mask_column=[] if that is intended",
+                stacklevel=3,
+            )
+        is_flat = ATTENTION_MASK in names and is_list(batch[ATTENTION_MASK].type)
+        is_flat = is_flat and not is_list(values_of(batch[ATTENTION_MASK]).type)
+        per_token = (
+            is_flat
+            and lengths_of(batch[ATTENTION_MASK]).sum() == lengths_of(batch[self.column]).sum()
+        )
+        return masks + [ATTENTION_MASK] * bool(per_token)
 
     def _place(
         self, positions: np.ndarray, bounds: np.ndarray

@@ -73,6 +73,21 @@ def test_prompt_masks_are_respected():
     assert collate(masked, mask_column="answer")["labels"] == expected
 
 
+def test_every_mask_must_allow_a_token_and_padding_is_never_scored():
+    packs = with_columns(a=[[1, 1, 0, 1, 1], [1, 1]], b=[[1, 0, 1, 1, 1], [1, 1]])
+    assert collate(packs, mask_column=["a", "b"])["labels"][0] == [X, X, X, X, 5]
+    padded = with_columns(attention_mask=[[1, 1, 0, 1, 1], [1, 0]])
+    assert collate(padded)["labels"] == [[X, 2, X, X, 5], [X] * 5]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_mask_that_is_not_used_gets_one_warning():
+    packs, collator = with_columns(assistant_masks=[[0, 0, 1, 0, 1], [0, 1]]), PackedCollator()
+    with pytest.warns(UserWarning, match=r"mask_column=\['assistant_masks'\]"):
+        collator(packs)
+    assert collator(packs)["labels"].tolist() == collate(packs, mask_column=[])["labels"]
+
+
 def test_repeats_are_never_scored():
     packs = with_columns(repeat=[True, False])
     for options in ({}, {"padding_column": "repeat"}):
