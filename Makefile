@@ -6,18 +6,23 @@ SMOKE := tests/released tests/torch/test_collator.py tests/corpus/test_stage.py 
 	tests/split/test_pressure.py::test_a_half_read_validation_set_does_not_stall_training \
 	tests/corpus/test_resume.py::test_a_chain_of_resumes_at_other_world_sizes_gives_every_row_once
 
-.PHONY: demo test test-fast test-oldest smoke-oldest release-test lint bench
+.PHONY: demo test test-fast test-jobs test-oldest smoke-oldest release-test lint bench
 
 # make demo ARGS="--data my.jsonl"
 demo: .venv/.dev
 	$(BIN)/python examples/train_packed.py $(ARGS)
 
-test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+# To pick tests by name, call .venv/bin/pytest.
+test: test-fast
+	$(BIN)/pytest -m "cluster and not job" $(ARGS)
 
 # Those that need no cluster.
 test-fast: .venv/.dev
-	$(BIN)/pytest -m "not cluster" $(ARGS)
+	$(BIN)/pytest -m "not cluster" --numprocesses 2 $(ARGS)
+
+# Whole Ray Train jobs, such as the examples. Each spends most of its time importing torch.
+test-jobs: .venv/.dev
+	$(BIN)/pytest -m job $(ARGS)
 
 smoke-oldest: .venv-oldest/.dev
 	.venv-oldest/bin/pytest $(SMOKE) $(ARGS)

@@ -12,6 +12,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "cluster" in item.fixturenames:
             item.add_marker("cluster")
+        if "run_example" in item.fixturenames:
+            item.add_marker("job")
 
 
 @pytest.fixture(scope="session", autouse=True)

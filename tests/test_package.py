@@ -59,6 +59,7 @@ def test_docstring_examples_run(cluster):
     assert sum(result.attempted for result in results) > 10
 
 
+@pytest.mark.job
 def test_readme_snippets_run(cluster, tmp_path):
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert snippets

@@ -24,6 +24,7 @@ def fit(loop, datasets, config, folder):
     ).fit()
 
 
+@pytest.mark.job
 def test_ranks_take_equal_steps_over_an_unpredictable_stream(tmp_path):
     def sequences(batch):
         import numpy as np
@@ -68,6 +69,7 @@ def test_ranks_take_equal_steps_over_an_unpredictable_stream(tmp_path):
     eventually(lambda: live_actors("Coordinator") <= before)
 
 
+@pytest.mark.job
 def test_a_misspelt_dataset_name_fails_the_job(tmp_path):
     config = EqualSplitConfig(per_dataset={"valid": {"remainder": "pad"}})
     with pytest.raises(Exception, match=r"per_dataset names \['valid'\].*\['val'\]"):

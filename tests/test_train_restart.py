@@ -16,7 +16,7 @@ from ray.train import Checkpoint, FailureConfig, RunConfig, ScalingConfig, Train
 from ray_equal_split import EqualSplitConfig
 from ray_equal_split.torch import data_loader
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.job]
 
 ROWS, EPOCHS = 101, 3
 

@@ -11,6 +11,7 @@ from ray_equal_split import EqualSplitConfig
 from ray_equal_split.torch import data_loader
 
 
+@pytest.mark.job
 def test_the_metric_on_three_workers_equals_the_single_process_one(cluster):
     errors = np.random.default_rng(0).exponential(size=100)
 

@@ -34,6 +34,7 @@ def test_the_demo_trains_and_is_brief(run_example):
     assert len(output.splitlines()) < 20
 
 
+@pytest.mark.job
 def test_two_ranks_give_the_gradient_of_one(cluster):
     sequences = [torch.randint(50, (n,), generator=torch.manual_seed(n)) for n in (9, 4, 3, 2)]
     table = pa.table({"input_ids": [ids.tolist() for ids in sequences]})
