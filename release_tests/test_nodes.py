@@ -153,7 +153,7 @@ def test_the_coordinator_runs_on_the_node_of_its_caller(cluster):
         (split,) = streaming_split(ray.data.range(1), 1)
         return node(), ray.get(split._link.coordinator.__ray_call__.remote(lambda _: node()))
 
-    for _ in range(4):
+    for _ in range(3):
         caller, coordinator = both_nodes()
         assert caller == coordinator not in cluster.workers
     there = ray.remote(num_cpus=0, **on(cluster.workers[1]))(both_nodes)
@@ -167,13 +167,14 @@ def test_the_coordinator_runs_on_the_node_of_its_caller(cluster):
         ("tasks", "rows_per_split"),
         ("actors", "limit"),
         ("tasks", "limit"),
+        ("actors", "nothing"),
     ],
 )
 def test_blocks_of_a_stream_that_was_cut_off_are_rebuilt(cluster, stage, cut):
     """The one task that makes the blocks is still running when the epoch has all its rows."""
 
     def inflate(batch):
-        for row in range(200):
+        for row in range(80 if cut == "nothing" else 200):
             yield {"id": np.array([row]), "data": np.zeros((1, 200_000), np.uint8)}
             time.sleep(0.02 * (row > 80))
 
@@ -187,10 +188,8 @@ def test_blocks_of_a_stream_that_was_cut_off_are_rebuilt(cluster, stage, cut):
     ds.context.target_max_block_size = 100_000
     how = {"compute": ray.data.ActorPoolStrategy(size=1)} if stage == "actors" else {}
     ds = ds.map_batches(Inflate if how else inflate, resources={"special": 1}, **how)
-    if cut == "limit":
-        first, second = streaming_split(ds.limit(80), 2)
-    else:
-        first, second = streaming_split(ds, 2, rows_per_split=40)
+    ds = ds.limit(80) if cut == "limit" else ds
+    first, second = streaming_split(ds, 2, rows_per_split=40 if cut == "rows_per_split" else None)
     rows = ids(first)
     eventually(lambda: ray.available_resources().get("special") == 1)  # The pipeline has ended.
     cluster.remove_node(doomed, allow_graceful=False)

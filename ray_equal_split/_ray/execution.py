@@ -99,6 +99,8 @@ class Execution:
         self._ds, self._epoch, self._ordered = ds, epoch, ordered
         self._executor: Any = None
         self._bundles: Any = None
+        # Ray starts an actor again to rebuild its blocks, from arguments that the executor holds.
+        self._kept: Any = None
         self._final_stats: Any = None
         self._stopped = self._pulling = False
         self._lock = threading.Lock()
@@ -202,13 +204,16 @@ class Execution:
 
     @internals()
     def stop(self, force: bool = True) -> None:
-        """End the run. `force` cancels tasks and kills actors, so lost blocks stay lost."""
+        """End the run. Until a call with `force`, its blocks can be rebuilt if they are lost."""
         with self._lock:
             self._stopped = True
             if self._executor:
                 self._executor.shutdown(force=force)
                 self._final_stats = self._executor.get_stats()
+                self._kept = None if force else self._executor
                 self._executor = self._bundles = self.steering = None
+            elif force:
+                self._kept = None
 
 
 def _source_blocks(executor: Any) -> tuple[int, ...]:

@@ -94,6 +94,8 @@ class Link:
                 raise type(error.cause)(*error.cause.args) from None
             raise
         except (RayActorError, OwnerDiedError) as error:
+            if isinstance(refs, list) and isinstance(error, RayActorError):
+                raise  # Of blocks, so it is about an actor of the pipeline.
             raise SplitError(
                 f"the coordinator of split {self.split} has died, or the process that made the "
                 f"splits has, so the rest of its rows are gone. Ray says: {error}"

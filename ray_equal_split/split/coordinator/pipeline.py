@@ -131,13 +131,12 @@ class Pipeline(Stream):
         self._stop_execution(force=True)
 
     def _stop_execution(self, force: bool) -> None:
-        if self._execution in self._source.running:
-            self._source.running.remove(self._execution)
-            stopping = in_thread(self._execution.stop, force)
-            if not self._complete:
-                # Blocks in flight hang on the executor's reference cycles, which an idle actor
-                # never collects by itself. The delay lets a pull that was under way unwind.
-                stopping.add_done_callback(lambda done: done.get_loop().call_later(1, gc.collect))
+        self._source.running.discard(self._execution)
+        stopping = in_thread(self._execution.stop, force)
+        if not self._complete:
+            # Blocks in flight hang on the executor's reference cycles, which an idle actor never
+            # collects by itself. The delay lets a pull that was under way unwind.
+            stopping.add_done_callback(lambda done: done.get_loop().call_later(1, gc.collect))
 
     async def _fill(self, passed: float) -> None:
         """Wait for at least one more block, the end, or an error."""
