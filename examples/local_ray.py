@@ -40,6 +40,7 @@ def no_cloud_probe() -> Iterator[None]:
         # Downloaded models and user-level packages stay in reach.
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
         "PYTHONUSERBASE": site.getuserbase(),
+        "AWS_EC2_METADATA_DISABLED": "true",  # For the tests' S3 client.
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Nodes use the loopback address.
     }
