@@ -38,7 +38,7 @@ def as_lists(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """The column with a plain Arrow list type. A tensor's first axis becomes the list."""
     if not _is_tensor(column.type):
         return column
-    chunks = column.chunks or [pa.array([], column.type)]
+    chunks = column.chunks or [pa.nulls(0, column.type)]
     return pa.chunked_array([_tensor_as_lists(chunk) for chunk in chunks])
 
 
@@ -81,7 +81,7 @@ def whole(values: pa.ChunkedArray) -> pa.Array:
 
 def empty_table(schema: pa.Schema) -> pa.Table:
     """`Schema.empty_table` lacks union and nested run-end types."""
-    return pa.table([pa.nulls(0, kind) for kind in schema.types], schema=schema)
+    return pa.Table.from_batches([], schema)
 
 
 def take_runs(values: pa.ChunkedArray, starts: np.ndarray, lengths: np.ndarray) -> pa.Array:
