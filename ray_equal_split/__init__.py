@@ -8,7 +8,16 @@ from ._moved import keep_old_paths
 if TYPE_CHECKING:
     from .corpus import read_corpus
     from .packing import Estimate, Packer, PackPlan, estimate, pack, plan_packs
-    from .split import EpochSummary, SplitError, SplitIterator, StateError, streaming_split
+    from .replay import source_rows
+    from .split import (
+        EpochSummary,
+        Progress,
+        SplitError,
+        SplitIterator,
+        SplitProgress,
+        StateError,
+        streaming_split,
+    )
     from .train import EqualSplitConfig
 
 __version__ = "0.2.0"
@@ -19,13 +28,16 @@ __all__ = [
     "Estimate",
     "PackPlan",
     "Packer",
+    "Progress",
     "SplitError",
     "SplitIterator",
+    "SplitProgress",
     "StateError",
     "estimate",
     "pack",
     "plan_packs",
     "read_corpus",
+    "source_rows",
     "streaming_split",
 ]
 
@@ -33,7 +45,16 @@ __all__ = [
 _PARTS = {
     "corpus": ("read_corpus",),
     "packing": ("Estimate", "PackPlan", "Packer", "estimate", "pack", "plan_packs"),
-    "split": ("EpochSummary", "SplitError", "SplitIterator", "StateError", "streaming_split"),
+    "replay": ("source_rows",),
+    "split": (
+        "EpochSummary",
+        "Progress",
+        "SplitProgress",
+        "SplitError",
+        "SplitIterator",
+        "StateError",
+        "streaming_split",
+    ),
     "train": ("EqualSplitConfig",),
 }
 __getattr__ = lazy_names(__name__, {name: part for part in _PARTS for name in _PARTS[part]})

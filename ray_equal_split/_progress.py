@@ -4,7 +4,7 @@ import sys
 import time
 
 
-class Progress:
+class ProgressLine:
     """`text` is formatted with the count so far."""
 
     def __init__(self, text: str, every_s: float = 2.0) -> None:

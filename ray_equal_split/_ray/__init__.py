@@ -10,6 +10,7 @@ from .blocks import (
     slice_rows,
     to_arrow,
     unwrap_finalized,
+    without_pinning,
 )
 from .data import (
     block_dependent_stage,
@@ -21,9 +22,17 @@ from .data import (
     private_copy,
     schema_of,
     stored_blocks,
+    take_over_blocks,
 )
 from .execution import Execution, allow_blocking_calls, check_fit, on_this_node
 from .fit import internals
+from .monitoring import (
+    dataset_name_of,
+    find_cluster,
+    live_jobs,
+    report_iteration,
+    started_the_cluster,
+)
 from .operators import chunk_dataset, chunks_in, map_blocks, seek, seekable_stream, streams_in
 from .steering import Steering
 from .store import delete_key, list_keys, read_key, write_key
@@ -50,14 +59,17 @@ __all__ = [
     "concat",
     "configure_unsplit",
     "copy_for_epoch",
+    "dataset_name_of",
     "dataset_of",
     "delete_key",
     "end_with_workers",
+    "find_cluster",
     "input_files",
     "is_on_this_node",
     "iter_rows",
     "known_rows",
     "list_keys",
+    "live_jobs",
     "map_blocks",
     "materialized",
     "on_this_node",
@@ -66,19 +78,23 @@ __all__ = [
     "private_copy",
     "read_key",
     "rebatch",
+    "report_iteration",
     "resolve_batch_format",
     "schema_of",
     "seek",
     "seekable_stream",
     "slice_rows",
+    "started_the_cluster",
     "stored_blocks",
     "streams_in",
     "tag_tasks",
+    "take_over_blocks",
     "task_number",
     "task_option_names",
     "task_tag",
     "to_arrow",
     "trainer_datasets",
     "unwrap_finalized",
+    "without_pinning",
     "write_key",
 ]

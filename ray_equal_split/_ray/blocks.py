@@ -1,6 +1,6 @@
 """Blocks: Arrow tables or pandas frames, and references to them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,3 +104,11 @@ def unwrap_finalized(finalized: Any) -> Any:
     if finalized.on_consume:
         finalized.on_consume()
     return finalized.data
+
+
+@internals()
+def without_pinning(collate: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """The two steps of a `_collate_fn`. Ray pins a batch only if all its values are tensors."""
+    if type(collate).__name__ != "_PinMemoryCollateFnWrapper":
+        return collate, lambda batch: batch
+    return collate._collate_fn, type(collate)(lambda batch: batch)

@@ -130,3 +130,17 @@ def materialized(blocks: Iterable[Any], context: DataContext) -> MaterializedDat
     source = operators.InputData(input_data=list(map(bundle_of, blocks)))
     stats = DatasetStats(metadata={}, parent=None)
     return MaterializedDataset(LogicalPlan(source, context), context, stats)
+
+
+@internals()
+def take_over_blocks(ds: Dataset, most_bytes: int) -> bool:
+    """Copy the blocks that `ds` starts from, to outlive their owner. False if too many."""
+    sources = (
+        op for op in ds._logical_plan.dag.post_order_iter() if isinstance(op, SourceOperator)
+    )
+    inputs: list[Any] = [bundles for op in sources if (bundles := op.output_data())]
+    if sum(bundle.size_bytes() for bundles in inputs for bundle in bundles) > most_bytes:
+        return False
+    for bundles in inputs:
+        bundles[:] = [bundle_of(ray.get(ref)) for bundle in bundles for ref in bundle.block_refs]
+    return True

@@ -96,6 +96,8 @@ class Execution:
         self.schema: Any = None
         self.steering: Steering | None = None  # From its start to its stop.
         self.source_blocks: tuple[int, ...] = ()  # How many blocks each reader was asked for.
+        self.id = ""  # Ray's, by which its dashboard knows the run.
+        self.callbacks: list[Any] = []
         self._ds, self._epoch, self._ordered = ds, epoch, ordered
         self._executor: Any = None
         self._bundles: Any = None
@@ -116,6 +118,7 @@ class Execution:
                 executor = ds._create_executor()
                 self._bundles = _bundle_iterator()(ds, executor)  # Dropping it ends the run.
             self._executor = executor
+            self.id, self.callbacks = executor._dataset_id, executor._callbacks
             executor.set_external_consumer_bytes(0)
             self._held = _HeldBytes(executor)
             self.steering = Steering(executor)

@@ -5,14 +5,16 @@ import os
 import sys
 from collections.abc import Sequence
 
-from . import plan
+from . import plan, status
 
 PROGRESS_EVERY_S = 2.0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ray-equal-split")
-    plan.add_parser(parser.add_subparsers(dest="command", required=True))
+    commands = parser.add_subparsers(dest="command", required=True)
+    for command in (plan, status):
+        command.add_parser(commands)
     args = parser.parse_args(argv)
     try:
         args.run(args, PROGRESS_EVERY_S)

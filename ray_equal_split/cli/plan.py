@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from .._checks import whole_number
-from .._progress import Progress
+from .._progress import ProgressLine
 from ..corpus import list_files
 from ..packing.arrow import sizes_from
 from ..packing.options import ALGORITHMS, BIN_PACKING, OVERLONG, PackOptions
@@ -144,7 +144,7 @@ def _fill(kind: Any, values: dict[str, Any]) -> Any:
 
 
 def _progress(batches: Iterable[pa.Table], verb: str, every_s: float) -> Iterator[pa.Table]:
-    progress = Progress(f"{verb} {{:,}} sequences", every_s)
+    progress = ProgressLine(f"{verb} {{:,}} sequences", every_s)
     for batch in batches:
         yield batch
         progress.add(len(batch))

@@ -146,9 +146,12 @@ class Recipe:
     blocks: int
     steps: tuple[Step, ...] = ()
     ending: Ending | None = None
+    report: Callable[[dict[str, int]], Any] | None = None  # Gets each source's tokens in a chunk.
 
     def make(self, chunk: Chunk) -> Iterator[pa.Table]:
         tables = [self.run_steps(self.read(source), source) for source in chunk.sources]
+        if self.report:
+            self.report({s.name: self._size(t) for s, t in zip(chunk.sources, tables, strict=True)})
         if not (tables := [table for table in tables if len(table)]):
             return
         schema = merge_schemas([*chunk.schemas, *(table.schema for table in tables)])
@@ -162,6 +165,10 @@ class Recipe:
         for block, (start, stop) in enumerate(itertools.pairwise(edges)):
             if not 0 < block < chunk.first_block:
                 yield table[start:stop] if order is None else take_rows(table, order[start:stop])
+
+    def _size(self, table: pa.Table) -> int:
+        tokens = token_counts(table, self.wanted.tokens)
+        return len(table) if tokens is None else int(tokens.sum())
 
     def read(self, source: SourceParts, only_places: bool = False) -> pa.Table:
         """A source's parts in their order. A piece is read once, however many passes hold it."""

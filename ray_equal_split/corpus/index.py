@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from .._progress import Progress
+from .._progress import ProgressLine
 from .chunk import KnownFile, Part
 from .formats import UNKNOWN, File, ParquetReader, Unit, Wanted, merge_schemas, reader_for
 from .listing import check_distinct, list_files, location
@@ -106,7 +106,9 @@ def build_index(name: str, paths: list[str], options: CorpusOptions) -> SourceIn
     if len(files) <= _FEW_FILES and (only_footers or sum(f.size for f in files) <= 1 << 24):
         entries = survey(files)
     else:
-        progress = Progress(f"Indexed {{:,}} of {len(files):,} files of source {_escaped(name)}.")
+        progress = ProgressLine(
+            f"Indexed {{:,}} of {len(files):,} files of source {_escaped(name)}."
+        )
         entries = map_on_cluster(survey, files, options.task_options, progress)
     empty = [entry.known.file.name for entry in entries if not len(entry.units)]
     if 0 < len(empty) < len(entries):

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import ray
 
 from .. import _ray
-from .._progress import Progress
+from .._progress import ProgressLine
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -18,7 +18,7 @@ def map_on_cluster(
     function: Callable[[Sequence[T]], list[U]],
     jobs: Sequence[T],
     task_options: dict[str, Any],
-    progress: Progress,
+    progress: ProgressLine,
 ) -> list[U]:
     """A result for each job. `function` gets them a batch at a time, and a ValueError as it is."""
     if not ray.is_initialized():

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from .._arrow import empty_table, lengths_of
-from .._progress import Progress
+from .._progress import ProgressLine
 from .chunk import Recipe, SourceParts
 from .formats import merge_schemas, row_sizes, token_counts
 from .index import SourceIndex
@@ -42,7 +42,9 @@ def measure(index: SourceIndex, recipe: Recipe, options: CorpusOptions) -> Measu
     jobs = [SourceParts(index.name, index.schema, False, [index.part(pick)]) for pick in picks]
     nbytes = (_TOKEN_BYTES if has_tokens else _TEXT_BYTES) // len(jobs)
     run = functools.partial(_measure_pieces, recipe, nbytes, options.seed)
-    progress = Progress(f"Sampled {{}} of {len(jobs)} pieces, to count tokens and find columns.")
+    progress = ProgressLine(
+        f"Sampled {{}} of {len(jobs)} pieces, to count tokens and find columns."
+    )
     results = map_on_cluster(run, jobs, options.task_options, progress)
 
     schemas = [result.schema for result in results if result.schema is not None]

@@ -18,6 +18,7 @@ from .formats import merge_schemas
 from .index import SourceIndex, build_index
 from .options import CorpusOptions, Paths
 from .stream import Corpus
+from .totals import SourceTotals
 
 _BLOCK_BYTES, _MOST_BLOCKS = 16 << 20, 16  # A chunk leaves its task as blocks of about this size.
 
@@ -89,10 +90,12 @@ def read_corpus(
             Step("transform", transform if inspect.isclass(transform) else lambda: transform)
         )
     blocks = min(max(1, options.chunk_bytes // _BLOCK_BYTES), _MOST_BLOCKS)
-    recipe = Recipe(options.wanted, options.provenance, blocks, tuple(steps))
+    totals = SourceTotals()
+    recipe = Recipe(options.wanted, options.provenance, blocks, tuple(steps), report=totals.send)
     if not ray.is_initialized():
         ray.init()  # As Ray's own readers do.
-    return _dataset(Corpus(options, indexes, recipe), DataContext.get_current().copy())
+    totals.attach(context := DataContext.get_current().copy())
+    return _dataset(Corpus(options, indexes, recipe), context)
 
 
 def is_corpus(ds: Dataset) -> bool:

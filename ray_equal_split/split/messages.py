@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+REPORT_EVERY_S = 1.0
+
 
 class Span(NamedTuple):
     """Rows of one block. The split fetches the block and slices it."""
@@ -31,10 +33,22 @@ class Reply(NamedTuple):
     warnings: list[str]
 
 
+class Activity(NamedTuple):
+    """What a split's loop has done so far."""
+
+    rows: int = 0
+    batches: int = 0
+    waited_s: float = 0.0
+    elapsed_s: float = 0.0
+    idle_s: float = 0.0
+    waiting: bool = True
+    seconds: tuple[tuple[str, float], ...] = ()  # Spent on each kind of work, by Ray's names.
+
+
 class Outcome(NamedTuple):
     """How a split's loop ended."""
 
-    waited_s: float
+    activity: Activity
     read_all: bool = True
     only_looked: bool = False  # It was left after one batch.
 

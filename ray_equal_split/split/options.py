@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Literal
 
 from .._checks import column_name, known_options, one_of, true_or_false, whole_number
 from .dealing import Layout
@@ -13,6 +13,7 @@ _NEED_EQUALITY = (
     "multiple_of",
     "replicas",
     "rows_per_split",
+    "epoch_rows",
     "deterministic",
     "interleave",
 )
@@ -32,6 +33,7 @@ class SplitOptions:
     interleave: bool = False
     prefetch_next_epoch: bool = False
     max_lag_bytes: int | None = None
+    epoch_rows: int | Literal["count"] | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -48,6 +50,15 @@ class SplitOptions:
             column_name("padding_column", self.padding_column)
             if self.remainder != "pad":
                 raise ValueError('padding_column marks repeated rows; pass remainder="pad" too')
+        if isinstance(self.epoch_rows, str):
+            if self.epoch_rows != "count":
+                raise ValueError(
+                    f'epoch_rows must be an integer or "count", not {self.epoch_rows!r}'
+                )
+        elif self.epoch_rows is not None:
+            object.__setattr__(self, "epoch_rows", whole_number("epoch_rows", self.epoch_rows))
+        if self.epoch_rows and self.rows_per_split:
+            raise ValueError("epoch_rows and rows_per_split both fix an epoch's length; pass one")
         if self.n % self.replicas:
             raise ValueError(f"n={self.n} must be a multiple of replicas={self.replicas}")
         if (self.rows_per_split or 0) % self.multiple_of:
@@ -80,9 +91,14 @@ class SplitOptions:
 
     @property
     def layout(self) -> Layout:
-        shards = self.n // self.replicas
+        """Under `epoch_rows="count"` it lacks the count, which only the coordinator has."""
         return Layout(
-            shards, self.multiple_of, self.remainder, self.rows_per_split, self.interleave
+            self.n // self.replicas,
+            self.multiple_of,
+            self.remainder,
+            self.rows_per_split,
+            self.interleave,
+            None if isinstance(self.epoch_rows, str) else self.epoch_rows,
         )
 
     @property

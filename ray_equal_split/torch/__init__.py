@@ -1,13 +1,17 @@
 """The parts that need PyTorch. Nothing else in the package imports it."""
 
 from .collator import PackedCollator
+from .distributed import distributed_split
+from .isolation import check_isolation
 from .loader import data_loader
 from .masks import flex_block_mask, sdpa_mask, segment_ids
 from .scores import scored_tokens, sequence_logprobs
 
 __all__ = [
     "PackedCollator",
+    "check_isolation",
     "data_loader",
+    "distributed_split",
     "flex_block_mask",
     "scored_tokens",
     "sdpa_mask",

@@ -1,8 +1,11 @@
-"""The private names of torch and Transformers that we use. One that has gone is an error."""
+"""The private names of torch and the training stacks that we use. One that has gone is an error."""
 
+import sys
+import traceback
 from collections.abc import Callable
 from importlib import import_module
 from importlib.metadata import version
+from itertools import islice
 from typing import Any
 
 
@@ -27,3 +30,36 @@ def check_hooks(base: type, *names: str) -> None:
     for name in names:
         if not hasattr(base, name):
             raise _gone(base.__module__.partition(".")[0], f"{base.__name__}.{name}")
+
+
+def accelerate_shares_rows() -> bool:
+    """Whether this process has an `Accelerator` with context parallelism."""
+    if not (module := sys.modules.get("accelerate.state")):
+        return False
+    check_hooks(module.AcceleratorState, "_shared_state")
+    config = module.AcceleratorState._shared_state.get("parallelism_config")
+    return bool(config and config.cp_enabled)
+
+
+class FitLoop:
+    """Lightning's training loop, at the start of an epoch."""
+
+    def __init__(self, loop: Any) -> None:
+        check_hooks(type(loop), "_load_combined_loader_states")
+        self.load_states: Callable[[], None] = loop._load_combined_loader_states
+        self.has_unloaded_states = loop.restarting and bool(loop._combined_loader_states_to_load)
+        progress = loop.epoch_loop.batch_progress
+        done = progress.current.processed if loop.restarting and not progress.is_last_batch else 0
+        # In an epoch that is resumed in its middle, and that its user has not cut short.
+        is_whole = repr(loop.trainer.limit_train_batches) == "1.0"
+        self.batches_left: int | None = loop.max_batches - done if done and is_whole else None
+
+
+def calling_fit_loop() -> FitLoop | None:
+    """The loop that is calling a sampler. Lightning gives a loader no other way to reach it."""
+    for frame, _ in islice(traceback.walk_stack(sys._getframe(1)), 4):
+        if "lightning" in frame.f_globals.get("__name__", "").partition(".")[0]:
+            loop: Any = frame.f_locals.get("self")
+            if loop is getattr(getattr(loop, "trainer", None), "fit_loop", False):
+                return FitLoop(loop)
+    return None

@@ -1,4 +1,4 @@
-"""Turns a table of packs into the tensors that a causal language model takes."""
+"""Turns a table of packs into the tensors that a language model takes."""
 
 import warnings
 from collections.abc import Sequence
@@ -10,11 +10,10 @@ import pyarrow as pa
 import torch
 from ray.data.collate_fn import ArrowBatchCollateFn
 
-from .._arrow import is_list, lengths_of, values_of
-from .._checks import column_names, whole_number
+from .._arrow import lengths_of, values_of
+from .._checks import column_names, true_or_false, whole_number
 from .._lazy import lazy_names
 from .._runs import offsets_of, ranges
-from ..packing.arrow import columns
 from ..packing.arrow.columns import (
     ATTENTION_MASK,
     GROUP_SIZES,
@@ -23,8 +22,24 @@ from ..packing.arrow.columns import (
     SEQ_ALIGN,
     SEQ_LENGTHS,
 )
+from .columns import is_per_token, per_sequence, per_token, repeats
+from .masks import encoder_mask, segment_ids
+from .rope import RopeIndex
+
+POSITION_IDS = "position_ids"
 
 _LOSS_MASKS = ("assistant_masks", "completion_mask", "loss_mask")
+# Without one of these a model runs all the same, on other input.
+_MODEL_INPUTS = (
+    "pixel_values",
+    "pixel_values_videos",
+    "image_grid_thw",
+    "video_grid_thw",
+    "image_sizes",
+    "input_features",
+    "input_values",
+)
+_MOST_UNSCORED_BATCHES = 5  # In a row.
 
 __getattr__ = lazy_names(__name__, {"scored_tokens": "torch.scores"})  # Released from here.
 
@@ -53,6 +68,11 @@ class PackedCollator(ArrowBatchCollateFn):
         unpack: One sequence a row, padded, with an `attention_mask`. It suits any model.
         seq_starts: Add where each sequence starts, for `sequence_logprobs`. By default only for
             packs of groups.
+        seq_idx: Add each token's sequence number, for convolution and state-space kernels.
+        plain_scalars: Give `use_cache` and `max_length_*` as Python values, which is faster.
+        causal: False for an encoder: add a mask that looks both ways, and keep each sequence's
+            first label.
+        mrope: The config of a Qwen vision model, which takes positions on three axes.
     """
 
     pad_token_id: int = 0
@@ -66,8 +86,15 @@ class PackedCollator(ArrowBatchCollateFn):
     sequence_columns: Sequence[str] = ()
     unpack: bool = False
     seq_starts: bool | None = None
+    seq_idx: bool = False
+    plain_scalars: bool = False
+    causal: bool = True
+    mrope: Any = None
 
-    _warned = False  # Of an unused mask. It is no field.
+    # These are no fields.
+    _warned = frozenset[str]()
+    _unscored_batches = 0
+    _rope_index = None
 
     def __post_init__(self) -> None:
         whole_number("pad_token_id", self.pad_token_id, least=0)
@@ -75,6 +102,9 @@ class PackedCollator(ArrowBatchCollateFn):
             whole_number("pad_to", self.pad_to)
         for name in ("extra_columns", "sequence_columns"):
             column_names(name, getattr(self, name))
+        for name in ("seq_idx", "plain_scalars", "causal"):
+            true_or_false(name, getattr(self, name))
+        self._rope_index = None if self.mrope is None else RopeIndex(self.mrope)
         if self.unpack and self.flatten:
             raise ValueError(
                 "unpack=True gives each sequence a row, and flatten=True all one; pick one"
@@ -94,61 +124,137 @@ class PackedCollator(ArrowBatchCollateFn):
         pack_tokens = np.diff(offsets_of(lengths)[bounds])
         align = batch[SEQ_ALIGN].to_numpy() if SEQ_ALIGN in batch.column_names else 1
         positions = lengths + -lengths % np.repeat(np.broadcast_to(align, len(batch)), per_pack)
+        lengths, positions, bounds = self._cut_at_restarts(
+            batch, pack_tokens, lengths, positions, bounds
+        )
         if self.flatten or self.unpack:
             bounds = bounds[[0, -1]] if self.flatten else np.arange(len(lengths) + 1)
         shape, starts = self._place(positions, bounds)
         places = ranges(starts, lengths)
-
-        def read(name: str) -> np.ndarray:
-            return _per_token(batch, name, pack_tokens)
 
         def spread(values: np.ndarray, fill: int) -> torch.Tensor:
             out = np.full((shape[0] * shape[1], *values.shape[1:]), fill, values.dtype)
             out[places] = values
             return torch.from_numpy(out.reshape(*shape, *values.shape[1:]))
 
-        tokens = read(self.column).astype(np.int64)
-        has_labels = LABELS in batch.column_names and LABELS not in self.sequence_columns
-        labels = (read(LABELS) if has_labels else tokens).astype(np.int64)
-        labels[offsets_of(lengths)[:-1]] = IGNORED  # Or the sequence before would predict them.
-        labels[np.repeat(self._repeats(batch), pack_tokens)] = IGNORED
-        for name in self._masks(batch):
-            labels[read(name) == 0] = IGNORED
-
+        self._check_unused(batch, pack_tokens)
+        tokens = per_token(batch, self.column, pack_tokens).astype(np.int64)
+        own = {name: per_sequence(batch, name) for name in self.sequence_columns}
         values: dict[str, Any] = {"input_ids": spread(tokens, self.pad_token_id)}
         if self.unpack:
-            values["attention_mask"] = spread(np.ones_like(tokens), 0)
+            values[ATTENTION_MASK] = spread(np.ones_like(tokens), 0)
         else:
-            values |= _isolation(starts, positions, shape)
-        values[LABELS] = spread(labels, IGNORED)
-        if (
-            GROUP_SIZES in batch.column_names and not self.unpack
-            if self.seq_starts is None
-            else self.seq_starts
-        ):
+            values |= self._isolation(starts, positions, shape)
+        if not self.causal:  # These tokens could look ahead at padding, so it has to be hidden.
+            real = np.ones_like(tokens)
+            if is_per_token(batch, ATTENTION_MASK, pack_tokens):
+                real = (per_token(batch, ATTENTION_MASK, pack_tokens) != 0).astype(np.int64)
+            values[ATTENTION_MASK] = spread(real, 0)
+            if not self.unpack:
+                values[ATTENTION_MASK] = encoder_mask(values[POSITION_IDS], values[ATTENTION_MASK])
+        if self._rope_index:
+            axes = spread(self._rope_index(tokens, lengths, own), 0).permute(2, 0, 1)
+            # The first of four axes is the one from which the model builds its mask.
+            text = [] if self.unpack else [values[POSITION_IDS][None]]
+            values[POSITION_IDS] = torch.cat([*text, axes])
+        values[LABELS] = spread(self._labels(batch, pack_tokens, tokens, lengths), IGNORED)
+        has_groups = GROUP_SIZES in batch.column_names and not self.unpack
+        if has_groups if self.seq_starts is None else self.seq_starts:
             values["seq_starts"] = torch.from_numpy(starts)
-        values |= {name: spread(read(name), 0) for name in self.extra_columns}
-        return values | {name: _per_sequence(batch, name) for name in self.sequence_columns}
+        values |= {n: spread(per_token(batch, n, pack_tokens), 0) for n in self.extra_columns}
+        return values | own
 
-    def _masks(self, batch: pa.Table) -> list[str]:
-        """The masks to apply. One that says what to score, and was not named, gets a warning."""
-        names, given = batch.column_names, self.mask_column
-        masks = [given] if isinstance(given, str) else list(given or ())
-        unused = [n for n in _LOSS_MASKS if n in names and n not in self.extra_columns]
-        if given is None and unused and LABELS not in names and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"the packs have the masks {unused}, but every token is scored; pass "
-                f"mask_column={unused} to apply them, or mask_column=[] if that is intended",
-                stacklevel=3,
+    def _cut_at_restarts(
+        self,
+        batch: pa.Table,
+        pack_tokens: np.ndarray,
+        lengths: np.ndarray,
+        positions: np.ndarray,
+        bounds: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A row whose own `position_ids` go back to 0 holds several sequences."""
+        if POSITION_IDS not in batch.column_names or POSITION_IDS in self.extra_columns:
+            return lengths, positions, bounds
+        offsets = offsets_of(lengths)
+        given = np.zeros(0)
+        if flat := is_per_token(batch, POSITION_IDS, pack_tokens):
+            given = per_token(batch, POSITION_IDS, pack_tokens).astype(np.int64)
+        edges = np.union1d(offsets, np.flatnonzero(given == 0))
+        if not flat or not np.isin(np.flatnonzero(np.diff(given) != 1) + 1, edges).all():
+            self._warn(
+                f"the column {POSITION_IDS!r} does not just count each sequence's tokens, but the "
+                "batch's positions do; drop it, or name it in extra_columns to use it as it is"
             )
-        is_flat = ATTENTION_MASK in names and is_list(batch[ATTENTION_MASK].type)
-        is_flat = is_flat and not is_list(values_of(batch[ATTENTION_MASK]).type)
-        per_token = (
-            is_flat
-            and lengths_of(batch[ATTENTION_MASK]).sum() == lengths_of(batch[self.column]).sum()
-        )
-        return masks + [ATTENTION_MASK] * bool(per_token)
+        first_pieces, pieces = np.searchsorted(edges, offsets), np.diff(edges)
+        filled = pieces.copy()
+        filled[first_pieces[1:] - 1] += positions - lengths
+        return pieces, filled, first_pieces[bounds]
+
+    def _labels(
+        self, batch: pa.Table, pack_tokens: np.ndarray, tokens: np.ndarray, lengths: np.ndarray
+    ) -> np.ndarray:
+        has_labels = LABELS in batch.column_names and LABELS not in self.sequence_columns
+        labels = (per_token(batch, LABELS, pack_tokens) if has_labels else tokens).astype(np.int64)
+        if self.causal:
+            labels[offsets_of(lengths)[:-1]] = IGNORED  # Or the sequence before would predict them.
+        elif LABELS not in batch.column_names:
+            self._warn(
+                "the packs have no 'labels', so each token is its own label, which an encoder "
+                "can see; add that column, or mask the batch's input_ids yourself"
+            )
+        repeated = repeats(batch, self.padding_column)
+        labels[np.repeat(repeated, pack_tokens)] = IGNORED
+        given = self.mask_column
+        masks = [given] if isinstance(given, str) else list(given or ())
+        for name in masks + [ATTENTION_MASK] * is_per_token(batch, ATTENTION_MASK, pack_tokens):
+            labels[per_token(batch, name, pack_tokens) == 0] = IGNORED
+
+        if (labels != IGNORED).any() or LABELS in self.sequence_columns:
+            self._unscored_batches = 0
+        elif not repeated.all():
+            self._unscored_batches += 1
+        if self._unscored_batches == _MOST_UNSCORED_BATCHES:
+            self._warn(
+                f"{_MOST_UNSCORED_BATCHES} batches in a row score no token, so the model learns "
+                f"nothing from them; look at {[LABELS] * has_labels + masks or 'their lengths'}. "
+                "A chat template with no generation tags gives a mask of zeros, and truncation "
+                "can cut off every answer"
+            )
+        return labels
+
+    def _check_unused(self, batch: pa.Table, pack_tokens: np.ndarray) -> None:
+        """Name the columns that would change what a batch means, and that it leaves out."""
+        unused = set(batch.column_names) - {*self.extra_columns, *self.sequence_columns}
+        masks = [name for name in _LOSS_MASKS if name in unused]
+        if masks and self.mask_column is None and not self._labels_obey(batch, pack_tokens, masks):
+            self._warn(
+                f"the packs have the masks {masks}, but tokens that they rule out are scored; "
+                f"pass mask_column={masks} to apply them, or mask_column=[] if that is intended"
+            )
+        if inputs := [name for name in _MODEL_INPUTS if name in unused]:
+            self._warn(
+                f"the packs have the columns {inputs}, which the model will not get; add them to "
+                "sequence_columns, or drop them"
+            )
+        name = "token_type_ids"
+        has_types = name in unused and is_per_token(batch, name, pack_tokens)
+        if has_types and per_token(batch, name, pack_tokens).any():
+            self._warn(
+                f"the packs have the column {name!r}, which the model will not get; add it to "
+                "extra_columns, or drop it"
+            )
+
+    @staticmethod
+    def _labels_obey(batch: pa.Table, pack_tokens: np.ndarray, masks: list[str]) -> bool:
+        if not all(is_per_token(batch, name, pack_tokens) for name in (LABELS, *masks)):
+            return False
+        scored = per_token(batch, LABELS, pack_tokens) != IGNORED
+        return all(per_token(batch, name, pack_tokens)[scored].all() for name in masks)
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned |= {text}
+            warnings.warn(text, stacklevel=4)
 
     def _place(
         self, positions: np.ndarray, bounds: np.ndarray
@@ -165,80 +271,27 @@ class PackedCollator(ArrowBatchCollateFn):
         shifts = np.arange(rows) * width - offsets[bounds[:-1]]
         return (rows, width), offsets[:-1] + np.repeat(shifts, np.diff(bounds))
 
-    def _repeats(self, batch: pa.Table) -> np.ndarray:
-        """For each pack, whether it is there only to fill up the split."""
-        names = [] if self.padding_column is None else [self.padding_column]
-        if self.padding_column == "auto":
-            names = [field.name for field in batch.schema if pa.types.is_boolean(field.type)]
-        if len(names) > 1:
-            raise ValueError(f"any of {names} could mark padding; pass padding_column= or None")
-        if not names:
-            return np.zeros(len(batch), bool)
-        columns.check_present(batch.column_names, names[0])
-        return batch[names[0]].to_numpy().astype(bool)
-
-
-def _isolation(
-    starts: np.ndarray, positions: np.ndarray, shape: tuple[int, int]
-) -> dict[str, torch.Tensor]:
-    """What keeps the sequences apart. All are tensors, or Ray would move none to the device."""
-    # A segment is a sequence with its filler, or all the padding of a row.
-    edges = np.unique(np.r_[starts, starts + positions, np.arange(shape[0] + 1) * shape[1]])
-    segments = np.diff(edges)
-    cumulative = torch.from_numpy(edges.astype(np.int32))
-    longest = torch.tensor(segments.max(initial=0))
-    return {
-        "position_ids": torch.from_numpy(ranges(0 * segments, segments).reshape(shape)),
-        # Transformers finds the sequences in `position_ids` only while it keeps no cache,
-        "use_cache": torch.tensor(False),
-        # and under FlashAttention only in a single row, unless it is given their bounds.
-        "cu_seq_lens_q": cumulative,
-        "cu_seq_lens_k": cumulative,
-        "max_length_q": longest,
-        "max_length_k": longest,
-    }
-
-
-def _per_token(batch: pa.Table, name: str, pack_tokens: np.ndarray) -> np.ndarray:
-    """The column's values for all packs, end to end."""
-    columns.check_present(batch.column_names, name)
-    column = batch[name]
-    columns.check_all_rows_scored(name, column)
-    if not is_list(column.type) or (lengths_of(column) != pack_tokens).any():
-        raise ValueError(f"column {name!r} does not have a value for each token in {SEQ_LENGTHS!r}")
-    values = values_of(column)
-    columns.check_no_null(values, name)
-    if name == LABELS:
-        columns.check_labels(values)
-    array = values.to_numpy()
-    return np.stack(array) if array.dtype == object else array  # A vector for each token.
-
-
-def _per_sequence(batch: pa.Table, name: str) -> torch.Tensor | list[Any]:
-    """The column's entries for all packs, end to end. Those that are no numbers stay a list."""
-    columns.check_present(batch.column_names, name)
-    entries = lengths_of(batch[GROUP_SIZES if GROUP_SIZES in batch.column_names else SEQ_LENGTHS])
-    if not is_list(batch[name].type) or (lengths_of(batch[name]) != entries).any():
-        raise ValueError(
-            f"column {name!r} does not have an entry for each sequence; if it is a list, name it "
-            "in pack's per_sequence, and if it is per token, in extra_columns"
-        )
-    values, shape = values_of(batch[name]), [-1]
-    if is_list(values.type):
-        values = values_of(values)
-    while is_list(values.type):
-        if len(sizes := np.unique(lengths_of(values))) > 1:
-            raise ValueError(
-                f"the entries of column {name!r} differ in more than their first axis, so they "
-                f"cannot be concatenated: {sizes[0]} and {sizes[-1]} along axis {len(shape)}"
-            )
-        values, shape = values_of(values), [*shape, int(sizes.max(initial=0))]
-    if not (
-        pa.types.is_integer(values.type)
-        or pa.types.is_floating(values.type)
-        or values.type == pa.bool_()
-    ):
-        return values_of(batch[name]).to_pylist()
-    if values.null_count:
-        raise ValueError(f"column {name!r} has a null, which no tensor can hold")
-    return torch.tensor(values.to_numpy().reshape(shape if len(values) else [0, *shape[1:]]))
+    def _isolation(
+        self, starts: np.ndarray, positions: np.ndarray, shape: tuple[int, int]
+    ) -> dict[str, Any]:
+        """What keeps the sequences apart."""
+        # A segment is a sequence with its filler, or all the padding of a row.
+        edges = np.unique(np.r_[starts, starts + positions, np.arange(shape[0] + 1) * shape[1]])
+        segments = np.diff(edges)
+        cumulative = torch.from_numpy(edges.astype(np.int32))
+        position_ids = torch.from_numpy(ranges(0 * segments, segments).reshape(shape))
+        longest = int(segments.max(initial=0))
+        scalar: Any = (lambda value: value) if self.plain_scalars else torch.tensor
+        values = {
+            POSITION_IDS: position_ids,
+            # Transformers finds the sequences in `position_ids` only while it keeps no cache,
+            "use_cache": scalar(False),
+            # and under FlashAttention only in a single row, unless it is given their bounds.
+            "cu_seq_lens_q": cumulative,
+            "cu_seq_lens_k": cumulative,
+            "max_length_q": scalar(longest),
+            "max_length_k": scalar(longest),
+        }
+        if self.seq_idx:
+            values["seq_idx"] = segment_ids(position_ids).int()
+        return values

@@ -10,8 +10,10 @@ import pyarrow as pa
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from .._scalars import split_off_scalars
 from ..split import Batching, SplitError, SplitIterator, StateError
-from ._compat import tree_map
+from ._compat import accelerate_shares_rows, calling_fit_loop, tree_map
+from .collator import PackedCollator
 from .tensors import to_tensors
 from .workers import Workers
 
@@ -68,6 +70,15 @@ def data_loader(
     )
 
 
+def refuse_packs(collator: Any) -> None:
+    """For a job whose ranks share each row."""
+    if isinstance(collator, PackedCollator) and not collator.unpack:
+        raise ValueError(
+            "Accelerate's context parallelism drops the mask that keeps the sequences of a pack "
+            "apart; use PackedCollator(unpack=True), or tensor or data parallelism"
+        )
+
+
 @dataclass(eq=False)
 class SplitRows(IterableDataset[Any]):
     """A loader's `dataset`. Because it is iterable-style, no framework adds a sharding sampler."""
@@ -81,7 +92,7 @@ class SplitRows(IterableDataset[Any]):
         if (rows := self.split.num_rows()) is None:
             raise TypeError(
                 "the split has no length, because only running its pipeline could tell; pass "
-                "rows_per_split=, which estimate() gives after pack()"
+                'epoch_rows="count", or a number'
             )
         return rows
 
@@ -97,10 +108,29 @@ class SplitRows(IterableDataset[Any]):
         Lightning stops at a loader's length, so its end-of-epoch state lies inside that epoch, and
         a resume has to be moved on. Without a length, it has begun the epoch before it names it.
         """
+        loop = calling_fit_loop()
         if self.split.is_reading and self.split.num_rows() is None:
             self.read_ahead = True
-        else:
-            self.split.set_epoch(epoch)
+            if loop and loop.has_unloaded_states:
+                raise StateError(
+                    "Lightning began to read this loader before it had loaded the checkpoint, "
+                    'because of estimated_stepping_batches; split with epoch_rows="count"'
+                )
+            return
+        if loop:  # It skips this if `estimated_stepping_batches` has set the loader up early.
+            loop.load_states()
+        self.split.set_epoch(epoch)
+        if loop and loop.batches_left is not None and (rows := self.split.next_rows()):
+            size = self.batching.batch_size or 1
+            if (lost := rows - loop.batches_left * size) >= (
+                size if self.batching.drop_last else 1
+            ):
+                warnings.warn(
+                    f"Lightning counts batches, so it will end this resumed epoch with {lost:,} of "
+                    f"each rank's {rows:,} remaining rows unread; to train on them, resume with "
+                    "the saved job's batch_size x workers",
+                    stacklevel=2,
+                )
 
 
 class _NoState(StateError, AttributeError):
@@ -112,13 +142,16 @@ class SplitLoader(DataLoader[Any]):
 
     dataset: SplitRows
     _is_accelerate_prepared = True  # `Accelerator.prepare` would shard it again.
+    first_epoch = 0  # The split's epoch that `set_epoch(0)` names.
 
     def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
+        if accelerate_shares_rows():
+            refuse_packs(self.collate_fn)
         return self.dataset.split.read_epoch(self.dataset.batching, self._prepare)
 
     def set_epoch(self, epoch: int) -> None:
         """Name the epoch that the next iteration reads."""
-        self.dataset.split.set_epoch(epoch)
+        self.dataset.split.set_epoch(self.first_epoch + epoch)
 
     def __getattr__(self, name: str) -> Any:
         # Lightning saves the state of any loader that has these methods, so here they are absent.
@@ -140,7 +173,8 @@ class SplitLoader(DataLoader[Any]):
         if (device := self.dataset.device) is None:
             return batch
         how = {"device": device, "non_blocking": self.pin_memory}
-        return tree_map(lambda value: value.to(**how) if hasattr(value, "to") else value, batch)
+        rest, put_back = split_off_scalars(batch)
+        return put_back(tree_map(lambda x: x.to(**how) if hasattr(x, "to") else x, rest))
 
 
 class ResumableSplitLoader(SplitLoader):
@@ -156,7 +190,7 @@ class ResumableSplitLoader(SplitLoader):
         if self.dataset.read_ahead and state["rows"]:
             warnings.warn(
                 "Lightning reads one batch ahead of a loader with no length, so a resume from this "
-                "mid-epoch checkpoint would skip that batch; pass rows_per_split=",
+                "mid-epoch checkpoint would skip that batch; pass epoch_rows=",
                 stacklevel=2,
             )
         return state

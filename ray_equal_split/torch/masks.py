@@ -5,6 +5,7 @@ Everything here is computed from the batch's `position_ids`, on the device that 
 
 import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+from torch.nn.functional import pad
 
 
 def segment_ids(position_ids: torch.Tensor) -> torch.Tensor:
@@ -13,6 +14,8 @@ def segment_ids(position_ids: torch.Tensor) -> torch.Tensor:
     >>> segment_ids(torch.tensor([[0, 1, 2, 0, 1, 0]])).tolist()
     [[0, 0, 0, 1, 1, 2]]
     """
+    if position_ids.dim() == 3:  # From `mrope`. The first axis counts tokens.
+        position_ids = position_ids[0]
     return (position_ids == 0).cumsum(-1) - 1
 
 
@@ -29,9 +32,19 @@ def sdpa_mask(position_ids: torch.Tensor, *, causal: bool = True) -> torch.Tenso
     return mask.tril() if causal else mask
 
 
+def encoder_mask(position_ids: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+    """A mask to add to the scores, which eager attention and SDPA both take. It hides padding."""
+    real = real.bool()
+    alike = real[:, None, :, None] == real[:, None, None, :]
+    visible = sdpa_mask(position_ids, causal=False) & alike
+    return torch.where(visible, 0.0, torch.finfo(torch.float32).min)
+
+
 def flex_block_mask(position_ids: torch.Tensor, *, causal: bool = True) -> BlockMask:
     """A `block_mask` for `flex_attention`, which then skips the blocks between sequences."""
-    segments = segment_ids(position_ids)
+    rows, length = position_ids.shape[-2:]
+    # torch 2.5 asks about whole blocks of 128.
+    segments = pad(segment_ids(position_ids), (0, -length % 128), value=-1)
 
     def visible(
         row: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor
@@ -39,5 +52,4 @@ def flex_block_mask(position_ids: torch.Tensor, *, causal: bool = True) -> Block
         same = segments[row, query] == segments[row, key]
         return same & (key <= query) if causal else same
 
-    rows, length = segments.shape
     return create_block_mask(visible, rows, None, length, length, device=str(segments.device))

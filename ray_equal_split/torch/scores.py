@@ -44,9 +44,12 @@ def sequence_logprobs(logits: torch.Tensor, batch: Mapping[str, torch.Tensor]) -
             for row, wanted in zip(logits, labels, strict=True)
         ]
     )
-    if "position_ids" not in batch:  # One sequence a row.
+    positions = batch.get("position_ids")
+    if positions is not None and positions.dim() == 3:  # From `mrope`: packs have a fourth axis.
+        positions = positions[0] if len(positions) == 4 else None
+    if positions is None:  # One sequence a row.
         return -losses.sum(-1)
-    is_first = batch["position_ids"].to(logits.device).flatten() == 0
+    is_first = positions.to(logits.device).flatten() == 0
     segments = is_first.cumsum(0) - 1
     sums = losses.new_zeros(int(is_first.sum())).index_add(
         0, segments, -pad(losses, (1, 0)).flatten()

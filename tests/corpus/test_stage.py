@@ -131,9 +131,9 @@ def test_errors_name_their_cause(folder):
 
 
 def test_the_index_is_built_on_the_cluster_once_and_shows_progress(tmp_path, monkeypatch, capsys):
-    folder, progress = write_source(tmp_path / "a", 0, 30, 5), index.Progress
+    folder, progress = write_source(tmp_path / "a", 0, 30, 5), index.ProgressLine
     monkeypatch.setattr(index, "_FEW_FILES", 0)
-    monkeypatch.setattr(index, "Progress", lambda text: progress(text, every_s=0))
+    monkeypatch.setattr(index, "ProgressLine", lambda text: progress(text, every_s=0))
     ds = read_corpus(folder)
     assert "Indexed 30 of 30 files of source 'data'." in capsys.readouterr().err
     (folder / "later.parquet").write_bytes(b"damaged")

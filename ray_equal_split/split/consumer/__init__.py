@@ -2,6 +2,6 @@
 
 from .iterator import SplitIterator
 from .reading import Batching
-from .start import start_splits, streaming_split
+from .start import start_shared_splits, start_splits, streaming_split
 
-__all__ = ["Batching", "SplitIterator", "start_splits", "streaming_split"]
+__all__ = ["Batching", "SplitIterator", "start_shared_splits", "start_splits", "streaming_split"]

@@ -9,11 +9,13 @@ from ray.data.block import BlockAccessor
 
 from ... import _ray
 from ..._checks import true_or_false, whole_number
+from ..._scalars import split_off_scalars
 from ..coordinator import Coordinator
 from ..errors import SUPERSEDED, SplitError, StateError
 from ..messages import EpochSummary
 from ..options import SplitOptions
-from ..resume import State
+from ..progress import Progress
+from ..resume import State, other_length
 from .link import NOT_FOR_WORKERS, Link, warn
 from .prefetch import ahead, mapped
 from .reading import Batching, Reading, Usage
@@ -57,6 +59,11 @@ class SplitIterator(DataIterator):
         """Whether a loop over this copy of the split is under way."""
         return self._reading is not None and self._reading.open
 
+    @property
+    def real_rows(self) -> int:
+        """How many of the rows that the latest loop has fetched are no repeats. Those come last."""
+        return self._reading.real_rows if self._reading else 0
+
     # Epochs
 
     def set_epoch(self, epoch: int) -> None:
@@ -82,8 +89,28 @@ class SplitIterator(DataIterator):
         options = self.options
         if options.rows_per_split or not options.equal:
             return options.rows_per_split
-        total = self._link.call(Coordinator.total_rows)
-        return None if total is None else options.layout.share(total)
+        return self._link.call(Coordinator.num_rows)
+
+    def next_epoch(self) -> int:
+        """The epoch that the next iteration reads."""
+        return self._link.call(Coordinator.upcoming, self._link.split, False)[0]
+
+    def next_rows(self) -> int | None:
+        """Like `num_rows`, for the next iteration. After a resume it is what the epoch has left."""
+        link = self._link
+        return link.call(Coordinator.upcoming, link.split, self.options.equal)[1]
+
+    def progress(self) -> Progress:
+        """How far every split of the job is. It can be called at any time, from any thread.
+
+        >>> first, second = streaming_split(ray.data.range(10), 2)
+        >>> rows = list(first.iter_rows())
+        >>> [split.rows for split in second.progress().splits]
+        [5, 0]
+        """
+        if reading := self._reading:
+            reading.report(wait=True)
+        return self._link.call(Coordinator.progress)
 
     def peek(self, rows: int = 1) -> list[dict[str, Any]]:
         """The first rows of the stream, as `Dataset.take` gives them. They are not one split's."""
@@ -137,10 +164,11 @@ class SplitIterator(DataIterator):
         """
         self._need_determinism("load_state_dict()")
         how = true_or_false("check_stream", check_stream), true_or_false("remix", remix)
-        link = self._link
-        for text in link.call(Coordinator.load, link.split, State.from_dict(state), *how):
+        link, saved = self._link, State.from_dict(state)
+        for text in link.call(Coordinator.load, link.split, saved, *how):
             logger.warning(text)
         self._supersede()
+        warn(other_length(saved.position.layout, self.options.layout))
 
     def _need_determinism(self, call: str) -> None:
         if not self.options.deterministic:
@@ -184,17 +212,28 @@ class SplitIterator(DataIterator):
         batch_format = _ray.resolve_batch_format(batch_format)
         depth = batching.prefetch_batches
 
-        def convert(block: Any) -> tuple[Any, int]:
-            batch = BlockAccessor.for_block(block).to_batch_format(batch_format)
-            return _collate_fn(batch) if _collate_fn else batch, len(block)
+        collate, pin = _ray.without_pinning(_collate_fn)
 
         def prepare(blocks: Iterator[Any]) -> Iterable[tuple[Any, int]]:
+            assert self._reading
+            timed = self._reading.timed
+
+            def convert(block: Any) -> tuple[Any, int]:
+                to_format = BlockAccessor.for_block(block).to_batch_format
+                batch = timed("format_batch", to_format, batch_format)
+                return timed("collate_batch", collate, batch) if collate else batch, len(block)
+
+            def move(batch: Any) -> tuple[Any, Callable[[Any], Any]]:
+                assert _finalize_fn
+                rest, put_back = split_off_scalars(batch)
+                return timed("finalize_batch", _finalize_fn, pin(rest)), put_back
+
             batches = mapped(convert, blocks, depth)
             if not _finalize_fn:
                 return ahead(batches, min(1, depth))
             # Finalizing copies to the GPU, so it runs at most one batch ahead.
-            moved = ahead(((_finalize_fn(batch), rows) for batch, rows in batches), min(1, depth))
-            return ((_ray.unwrap_finalized(batch), rows) for batch, rows in moved)
+            moved = ahead(((*move(batch), rows) for batch, rows in batches), min(1, depth))
+            return ((back(_ray.unwrap_finalized(batch)), rows) for batch, back, rows in moved)
 
         return _ray.Reiterable(lambda: self.read_epoch(batching, prepare))
 

@@ -1,7 +1,8 @@
 """One split's pass over one epoch."""
 
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,8 +12,9 @@ from ..._checks import whole_number
 from ..._ray import rebatch
 from ..coordinator import Coordinator
 from ..errors import SplitError, StateError
-from ..messages import Outcome
+from ..messages import Activity, Outcome
 from ..resume import State
+from .heartbeat import heartbeat
 from .link import Link, warn
 from .prefetch import ahead
 from .shuffle import shuffle
@@ -62,9 +64,18 @@ class Reading:
         self._warnings = self._claim.warnings
         self._rows = self._items = 0
         self._length: int | None = None  # Known from the last reply on.
+        self.real_rows = 0  # Those fetched so far that are no repeats. Repeats come last.
         self._waited_s = 0.0
+        self._waiting_since: float | None = self._began
+        self._handed_at = self._began
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._seconds["initialize"] = time.perf_counter() - self._began
+        self._reported: int | None = (
+            None  # Items. It is none while the caller waits, since that time grows.
+        )
         self._given_up = ""
         self.open = True
+        heartbeat.add(self)
 
     @property
     def read_all(self) -> bool:
@@ -72,6 +83,33 @@ class Reading:
         how = self._batching
         least = how.batch_size if how.drop_last and how.batch_size else 1
         return self._length is not None and self._length - self._rows < least
+
+    def timed(self, work: str, function: Callable[..., T], *args: Any) -> T:
+        began = time.perf_counter()
+        result = function(*args)
+        self._seconds[work] += time.perf_counter() - began
+        return result
+
+    def report(self, wait: bool = False) -> None:
+        """Tell the coordinator what has changed. Any thread may call this."""
+        activity = self._activity()
+        if activity.batches != self._reported or activity.waiting or wait:
+            self._reported = None if activity.waiting else activity.batches
+            if self.open and ray.is_initialized():
+                send: Any = self._link.call if wait else self._link.send
+                send(Coordinator.report, self._link.split, self._claim.id, activity)
+
+    def _activity(self) -> Activity:
+        waited_s, since, now = self._waited_s, self._waiting_since, time.perf_counter()
+        return Activity(
+            self._rows,
+            self._items,
+            waited_s + (now - since if since else 0),
+            now - self._began,
+            now - self._handed_at,
+            since is not None,
+            tuple(self._seconds.copy().items()),
+        )
 
     def batches(self) -> Iterator[Any]:
         """The epoch's batches, each as a block."""
@@ -87,45 +125,52 @@ class Reading:
         return (block for block in blocks if len(block) == how.batch_size or not how.drop_last)
 
     def _fetch(self) -> Iterator[list[Any]]:
-        dealt = 0
+        link, dealt = self._link, 0
         while self._length is None:
-            reply = self._link.call(Coordinator.take, self._link.split, self._claim.id)
+            reply = self.timed(
+                "get_ref_bundles", link.call, Coordinator.take, link.split, self._claim.id
+            )
             self._warnings += reply.warnings
             dealt += sum(len(span.rows) for span in reply.spans)
+            self.real_rows += sum(len(span.rows) for span in reply.spans if not span.padding)
             self._length = dealt if reply.last else None
-            yield self._link.fetch(reply.spans)
+            yield self.timed("get", link.fetch, reply.spans)
 
     def deliver(self, items: Iterable[tuple[T, int]]) -> Generator[T, None, None]:
         """Yield each item, and count the rows that are paired with it."""
-        since = self._began
         for item, rows in items:
-            self._count(rows, since)
+            self._handed_at = self._count(rows)
+            if not self._items:
+                self._seconds["time_to_first_batch"] = self._waited_s
             self._items += 1
             yield item
             if self._given_up:
                 raise SplitError(self._given_up)
-            since = time.perf_counter()
-        self._count(0, since)
-        outcome = Outcome(self._waited_s)
+            self._waiting_since = time.perf_counter()
+        self._count(0)
+        outcome = Outcome(self._activity())
         warnings = self._link.call(Coordinator.finish, self._link.split, self._claim.id, outcome)
         self.open = False
         warn(warnings)
 
-    def _count(self, rows: int, waiting_since: float) -> None:
-        wait = time.perf_counter() - waiting_since
+    def _count(self, rows: int) -> float:
+        """End a wait that has brought `rows`. Returns the time."""
+        now = time.perf_counter()
+        wait, self._waiting_since = now - (self._waiting_since or now), None
         self._waited_s += wait
         self._usage.waited_s += wait
         self._rows += rows
         self._usage.rows += rows
         while self._warnings:
             warn([self._warnings.pop(0)])
+        return now
 
     def give_up(self, reason: str = "") -> None:
         """Leave the rest of the epoch. This can run in a finalizer, so it waits for nothing."""
         if self.open:
             self.open, self._given_up = False, reason
             if not self._link.forked and ray.is_initialized():
-                outcome = Outcome(self._waited_s, self.read_all, only_looked=self._items == 1)
+                outcome = Outcome(self._activity(), self.read_all, only_looked=self._items == 1)
                 self._link.tell(Coordinator.leave, self._link.split, self._claim.id, outcome)
 
     def state(self) -> State:

@@ -9,6 +9,7 @@ from ray.data import Dataset
 
 from ... import _ray
 from ..coordinator import Coordinator
+from ..directory import new_name
 from ..options import SplitOptions
 from .iterator import SplitIterator
 from .link import Link
@@ -31,6 +32,7 @@ def streaming_split(
     interleave: bool = False,
     prefetch_next_epoch: bool = False,
     max_lag_bytes: int | None = None,
+    epoch_rows: int | Literal["count"] | None = None,
 ) -> list[SplitIterator]:
     """Split `ds` into `n` iterators with equal row counts, none of which waits for another.
 
@@ -50,6 +52,8 @@ def streaming_split(
         interleave: Deal row `j` to shard `j % shards`. Every split then fetches every block.
         prefetch_next_epoch: Start the next epoch's pipeline as soon as this one's has finished.
         max_lag_bytes: Cut off a split that falls further behind than this.
+        epoch_rows: A fixed epoch length over all shards, so it suits every world size. `"count"`
+            finds it with one pass over the dataset.
     """
     options = SplitOptions(
         n,
@@ -64,16 +68,28 @@ def streaming_split(
         interleave=interleave,
         prefetch_next_epoch=prefetch_next_epoch,
         max_lag_bytes=max_lag_bytes,
+        epoch_rows=epoch_rows,
     )
     return start_splits(ds, options)[1]
 
 
-def start_splits(ds: Dataset, options: SplitOptions) -> tuple[Any, list[SplitIterator]]:
+def start_splits(
+    ds: Dataset, options: SplitOptions, **actor_options: Any
+) -> tuple[Any, list[SplitIterator]]:
     """The coordinator's handle, and its splits."""
     _ray.check_dataset(ds)
     _ray.check_fit()
     # The caller owns the actor, so on the caller's node it adds no new way for the job to fail.
-    actor = _CoordinatorActor.options(**_ray.on_this_node(), max_concurrency=4 * options.n + 1000)
+    actor_options |= _ray.on_this_node() | new_name()
+    actor = _CoordinatorActor.options(**actor_options, max_concurrency=4 * options.n + 1000)
     coordinator = actor.remote(ds, options)
     options = replace(options, locality_hints=None)  # A pickled split need not grow with n.
     return coordinator, [SplitIterator(Link(coordinator, i, options)) for i in range(options.n)]
+
+
+def start_shared_splits(
+    ds: Dataset, options: SplitOptions, jobs: Sequence[str]
+) -> tuple[list[SplitIterator], bool]:
+    """Splits that last until all their Ray `jobs` have ended, and whether this process may end."""
+    coordinator, splits = start_splits(ds, options, lifetime="detached")
+    return splits, Link(coordinator, 0, options).call(Coordinator.serve_jobs, jobs)

@@ -1,8 +1,10 @@
 """The coordinator. It turns calls into lifecycle events, and keeps an `Epoch` for each run."""
 
 import asyncio
+import logging
 import math
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import ray
@@ -10,17 +12,23 @@ from ray.data import DataContext, Dataset
 
 from ... import _ray
 from ..._seekable import Seekable
+from ..._totals import TaskTotals
 from ..errors import StateError
-from ..messages import Claim, EpochSummary, Outcome, Reply, Span
+from ..messages import REPORT_EVERY_S, Activity, Claim, EpochSummary, Outcome, Reply, Span
 from ..options import SplitOptions
+from ..progress import Progress
 from ..resume import State
 from .alerts import Alerts
 from .epoch import Epoch
 from .lifecycle import Lifecycle, Phase, Run
-from .pipeline import first_blocks
+from .monitor import Monitor
+from .pipeline import count_rows, first_blocks
 from .source import Source
 from .threads import in_thread
 
+logger = logging.getLogger("ray_equal_split")
+
+_MOST_COPIED_BYTES = 2**30
 _NO_SEEK = (
     "This resume computes the consumed part of its epoch again, because another Ray stage follows "
     "read_corpus. To resume at once, do that work in read_corpus(transform=), and let only "
@@ -43,6 +51,11 @@ class Coordinator:
         self._prefetch: asyncio.Task[None] | None = None
         self._adoption: tuple[Any, asyncio.Task[tuple[State, Seekable | None]]] | None = None
         self._explain_no_seek = bool(_ray.streams_in(ds)) and not self._source.seekable
+        self._counting: asyncio.Task[int] | None = None
+        self._monitor = Monitor(ds.name or "dataset", options.n)
+        self._latest: _ray.Execution | None = None  # Of the epoch that was claimed last.
+        self._own_id = ds.get_dataset_id()
+        self._exporting: asyncio.Task[None] | None = None
 
     def __ray_shutdown__(self) -> None:
         for execution in list(self._source.running):
@@ -58,14 +71,35 @@ class Coordinator:
 
         asyncio.get_running_loop().call_later(0.5, in_thread, end)
 
+    async def serve_jobs(self, jobs: Sequence[str]) -> bool:
+        """For a detached actor: close each split when its Ray job ends, and end with the last.
+
+        Returns whether it needs nothing more of the process that started it.
+        """
+        self._watching = asyncio.create_task(self._follow_jobs(jobs))
+        copied = await in_thread(_ray.take_over_blocks, self._source.ds, _MOST_COPIED_BYTES)
+        self._source = Source(self._source.ds, self._options)
+        return copied
+
+    async def _follow_jobs(self, jobs: Sequence[str]) -> None:
+        while live := await in_thread(_ray.live_jobs) & set(jobs):
+            for split, job in enumerate(jobs):
+                if job not in live and not self._lifecycle.splits[split].end:
+                    await self.close(split)
+            await asyncio.sleep(2)
+        await self.shutdown_executor()
+
     # Reading an epoch: claim, take until the last reply, then finish or leave.
 
     async def claim(self, split: int, batch_size: int) -> Claim:
+        await self._count_once()
         run = self._lifecycle.claim(split)
         self._follow_lifecycle(batch_size)
         epoch, loop = self._epochs[run], self._lifecycle.splits[split].loop
         assert loop
-        self._source.stats = epoch.stats
+        self._source.stats, self._latest = epoch.stats, epoch.execution
+        self._monitor.begin(split)
+        self._exporting = self._exporting or asyncio.create_task(self._export_while_open())
         if self._options.prefetch_next_epoch and run.claims == 1:
             self._prefetch = asyncio.create_task(self._prefetch_after(run, batch_size))
         self._alerts.check_side_by_side(self._lifecycle.runs)
@@ -80,12 +114,19 @@ class Coordinator:
             self._alerts.check_length(run.epoch, epoch.dealer, *epoch.stream_length)
         return Reply(spans, last, self._alerts.take())
 
+    async def report(self, split: int, loop: int, activity: Activity) -> None:
+        if self._lifecycle.is_current(split, loop):
+            execution = self._epoch_of(split, loop).execution
+            self._monitor.record(split, activity, execution.id if execution else self._own_id)
+
     async def finish(self, split: int, loop: int, outcome: Outcome) -> list[str]:
+        await self.report(split, loop, outcome.activity)
         self._end_loop(split, loop, outcome)
         return self._alerts.take()
 
     async def leave(self, split: int, loop: int, outcome: Outcome) -> None:
         """The loop was left. Nobody waits for the answer, and the split may have moved on."""
+        await self.report(split, loop, outcome.activity)
         if self._lifecycle.is_current(split, loop):
             self._end_loop(split, loop, outcome)
 
@@ -109,8 +150,11 @@ class Coordinator:
         dealer = epoch.dealer
         dropped = dealer.dropped + (total - dealer.seen if total is not None and dealer.full else 0)
         self._summaries[split] = EpochSummary(
-            run.epoch, epoch.taken[split], dropped, dealer.padded, outcome.waited_s
+            run.epoch, epoch.taken[split], dropped, dealer.padded, outcome.activity.waited_s
         )
+        if not epoch.summarized:
+            epoch.summarized = True
+            self._monitor.count_remainder(dropped, dealer.padded)
         self._lifecycle.finish(split, loop, outcome.only_looked)
         self._follow_lifecycle()
         self._check_laggards()
@@ -135,11 +179,10 @@ class Coordinator:
         """Called when some split has nothing left to read, so that a backlog is a lag behind it."""
         limit = self._options.max_lag_bytes or math.inf
         store = self._source.store_bytes if self._source.stored is None else math.inf
-        bound, backlog = min(limit, store / 4), Counter[int]()
+        bound = min(limit, store / 4)
         if sum(max(epoch.backlog.values(), default=0) for epoch in self._epochs.values()) <= bound:
             return
-        for epoch in self._epochs.values():
-            backlog.update(epoch.backlog)
+        backlog = self._backlog()
         for split in (split for split, nbytes in backlog.items() if nbytes > bound):
             owed = self._lifecycle.owed(split)
             nbytes = sum(self._epochs[run].backlog.get(split, 0) for run in owed)
@@ -154,6 +197,41 @@ class Coordinator:
             elif nbytes > store:
                 self._alerts.spilling(split, nbytes, store)
         self._follow_lifecycle()
+
+    def _backlog(self) -> Counter[int]:
+        backlog = Counter[int]()
+        for epoch in self._epochs.values():
+            backlog.update(epoch.backlog)
+        return backlog
+
+    async def _count_once(self) -> None:
+        """Under `epoch_rows="count"`, find the count, unless a state has given it."""
+        if self._source.needs_count:
+            self._counting = self._counting or asyncio.create_task(count_rows(self._source))
+            rows = await asyncio.shield(self._counting)
+            if self._source.needs_count:
+                self._source.set_count(rows)
+
+    # Watching
+
+    async def progress(self) -> Progress:
+        backlog, statuses = self._backlog(), enumerate(self._lifecycle.splits)
+        totals: dict[str, Counter[str]] = {"packing": Counter(), "sources": Counter()}
+        for callback in self._latest.callbacks if self._latest else ():
+            if isinstance(callback, TaskTotals):
+                totals[callback.kind].update(callback.totals)
+        splits = [self._monitor.progress(i, status, backlog[i]) for i, status in statuses]
+        return Progress(self._monitor.dataset, splits, *map(dict, totals.values()))
+
+    async def _export_while_open(self) -> None:
+        try:
+            while not all(status.end for status in self._lifecycle.splits):
+                await asyncio.sleep(2 * REPORT_EVERY_S)
+                self._monitor.export(self._backlog())
+                for report in self._monitor.take_for_ray():
+                    await in_thread(_ray.report_iteration, *report)
+        except Exception as error:
+            logger.warning("The splits' metrics are no longer exported: %s", error)
 
     # Resume
 
@@ -184,6 +262,9 @@ class Coordinator:
             self._adoption = request, asyncio.create_task(self._source.adopt(*request))
         state, stream = await asyncio.shield(self._adoption[1])
         self._lifecycle.load(split, state)
+        saved, same_data = state.position.layout, check_stream or state.position.frontier
+        if self._options.epoch_rows == "count" and saved.counted and same_data:
+            self._source.set_count(saved.epoch_rows)
         self._source.seekable = stream
         self._follow_lifecycle()
         if self._explain_no_seek and state.position.frontier:
@@ -196,8 +277,23 @@ class Coordinator:
     async def summary(self, split: int) -> EpochSummary | None:
         return self._summaries.get(split)
 
-    async def total_rows(self) -> int | None:
-        return self._source.total
+    async def num_rows(self) -> int | None:
+        await self._count_once()
+        layout = self._source.layout
+        total = self._source.total if layout.fixed_rows is None else layout.fixed_rows
+        return None if total is None else layout.share(total)
+
+    async def upcoming(self, split: int, with_rows: bool) -> tuple[int, int | None]:
+        """The epoch that the split's next loop reads, and the rows that it has left of it."""
+        status, rows = self._lifecycle.splits[split], await self.num_rows() if with_rows else None
+        if rows is not None and status.next_resume:
+            layout, start = self._source.layout, status.next_resume.position
+            total = layout.fixed_rows or self._source.total or 0
+            if start.layout == layout:
+                rows = layout.share(max(0, total - start.earlier)) - start.rows
+            else:
+                rows = layout.share(max(0, total - start.stream_rows))
+        return status.next_epoch, rows
 
     async def context(self) -> DataContext:
         return self._source.ds.context

@@ -28,15 +28,18 @@ class Alerts:
         """Compare an epoch that is fully dealt with its stream, of `about` so many `rows`."""
         layout = dealer.layout
         used = dealer.earlier + layout.shards * dealer.level - dealer.padded
-        fixed = layout.rows_per_split is not None
-        cause = f"{layout.shards} shards with " + (
-            f"rows_per_split={layout.rows_per_split:,}"
-            if fixed
-            else f"multiple_of={layout.multiple_of}"
-        )
+        fixed, cause = layout.fixed_rows is not None and not layout.counted, layout
         most_repeats = -(-dealer.padded // max(1, len(dealer.padding_pool)))
         if not rows:
             self._warn("empty", f"epoch {epoch} is empty: the dataset gave 0 rows")
+        elif layout.counted and rows != layout.epoch_rows:
+            self._warn(
+                "counted",
+                f'epoch {epoch} has {about}{rows:,} rows, and epoch_rows="count" found '
+                f"{layout.epoch_rows:,} in the first. Every epoch keeps that length, so this one "
+                f"uses {used:,} rows and {dealer.padded:,} repeats. A shuffle before pack() does "
+                'that; with remainder="pad", a padding_column marks the repeats',
+            )
         elif dealer.dropped and not used:
             self._warn(
                 "dropped",

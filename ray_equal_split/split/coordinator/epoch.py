@@ -25,10 +25,11 @@ class Epoch:
     def __init__(
         self, source: Source, run: Run, opening: int, before_pull: Callable[[], None]
     ) -> None:
-        options, layout, resume = source.options, source.options.layout, run.resume
+        options, layout, resume = source.options, source.layout, run.resume
         self.seed = run.epoch if options.deterministic else secrets.randbits(63)
         self.taken = dict.fromkeys(run.members, 0)
         self.ended = False  # No further rows will be dealt.
+        self.summarized = False  # Some split has finished it.
         self.stream_length: tuple[int, str] | None = None  # Once it has ended well.
         self._source, self._run, self._before_pull = source, run, before_pull
 
@@ -65,10 +66,10 @@ class Epoch:
         self._error: Exception | None = None
         self._pump: asyncio.Task[None] | None = None
         self._stream = open_stream(source, run.epoch, source.from_chunk(chunk, block))
-        self.stats = self._stream.stats
+        self.stats, self.execution = self._stream.stats, self._stream.execution
 
-        needed, total = layout.shards * (layout.rows_per_split or 0), source.total
-        if total is not None and total < needed and layout.remainder == "drop":
+        needed, total = layout.shards * layout.share(layout.fixed_rows or 0), source.total
+        if total is not None and total < needed and not layout.pads:
             self._end(too_short(layout, total))
 
     async def take(self, split: int) -> tuple[list[Span], bool]:

@@ -46,8 +46,24 @@ async def first_blocks(source: Source, epoch: int, rows: int) -> list[Block]:
     return blocks
 
 
+async def count_rows(source: Source) -> int:
+    """The rows of the first epoch, from a run of its own if the plan does not tell."""
+    if source.total is not None:
+        return source.total
+    stream, rows, last = open_stream(source, 0), 0, False
+    try:
+        while not last:
+            blocks, last = await stream.pull(rows)
+            rows += sum(block.rows for block in blocks)
+    finally:
+        stream.stop()
+    return rows
+
+
 class Stream:
     """Blocks that are already in the object store."""
+
+    execution: _ray.Execution | None = None
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -86,7 +102,7 @@ class Pipeline(Stream):
 
     def __init__(self, source: Source, ds: Dataset, epoch: int, ordered: bool) -> None:
         super().__init__(source)
-        self._execution = execution = _ray.Execution(ds, epoch, ordered)
+        self.execution = self._execution = execution = _ray.Execution(ds, epoch, ordered)
         self.stats = execution.stats
         self._room = Room(epoch, max(source.store_bytes, _LEAST_ROOM_BYTES))
         self._ended = asyncio.Event()  # No further block will join `_ready`.

@@ -25,6 +25,7 @@ logger = logging.getLogger("ray_equal_split")
 class Source:
     def __init__(self, ds: Dataset, options: SplitOptions) -> None:
         self.ds, self.options = ds, options
+        self.layout = options.layout
         self.total = _ray.known_rows(ds)
         self.stored = _ray.stored_blocks(ds)
         if self.stored:
@@ -38,6 +39,13 @@ class Source:
         self.stats: Callable[[], str] = ds.stats  # Of the latest run.
         self.running: set[_ray.Execution] = set()
         self._files: asyncio.Future[Files | None] | None = None
+
+    @property
+    def needs_count(self) -> bool:
+        return self.options.epoch_rows == "count" and not self.layout.counted
+
+    def set_count(self, rows: int | None) -> None:
+        self.layout = replace(self.layout, epoch_rows=rows, counted=True)
 
     def locate(self, blocks: list[Block]) -> list[Block]:
         """Add each block's node. It is only a hint, not worth a long wait or an error."""
@@ -71,7 +79,7 @@ class Source:
             return None
 
     async def state_before(self, epoch: int) -> State:
-        start = Position(self.options.layout)
+        start = Position(self.layout)
         if self.seekable:
             return State(epoch, start, seek=Seek(0, 0, 0, 0, "", self.seekable.describe(epoch, 0)))
         return State(epoch, start, total=self.total, files=await self.files())

@@ -89,7 +89,7 @@ class ChunkLog:
     async def seek_for(self, position: Position) -> Seek:
         layout = position.layout
         # Padding repeats the stream's last rows, so a resume near the end must make those again.
-        repeatable = layout.shards * layout.multiple_of if layout.remainder == "pad" else 1
+        repeatable = layout.shards * layout.multiple_of if layout.pads else 1
         first = self._holding(min(position.first_unconsumed, position.frontier - repeatable))
         begun = self._holding(position.frontier - 1).chunk + 1
         described = self._stream.describe(self._epoch, first.chunk)

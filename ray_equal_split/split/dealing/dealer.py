@@ -54,8 +54,13 @@ class Dealer:
         self.seen = self._first_row = first_row
         self.dropped = self.padded = 0
         self.limit: int | None = None
-        if layout.rows_per_split is not None:
-            self.limit = layout.share(max(0, layout.shards * layout.rows_per_split - self.earlier))
+        self._most_rows: int | None = None  # Of the stream, over all shards.
+        if layout.fixed_rows is not None:
+            rest = max(0, layout.fixed_rows - self.earlier)
+            self.limit = layout.share(rest)
+            self._most_rows = layout.shards * self.limit
+            if layout.epoch_rows is not None and not layout.counted:
+                self._most_rows = min(self._most_rows, rest)
 
         self._opening = -(-opening // layout.multiple_of) * layout.multiple_of
         self._first_level = self.level
@@ -86,7 +91,7 @@ class Dealer:
 
     @property
     def full(self) -> bool:
-        """Whether `rows_per_split` needs no further block."""
+        """Whether an epoch of fixed length needs no further block."""
         return self._room() == 0 and self.seen >= self.start.frontier
 
     def add(self, size: int, node: str | None = None, slack: float = 0) -> list[Deal]:
@@ -136,7 +141,7 @@ class Dealer:
                 f"the stream differs from the saved one: it ended after {self.seen:,} rows, "
                 f"and the saved one had at least {self.start.frontier:,}"
             )
-        if real < shards * quota and (self.layout.remainder == "drop" or not self.seen):
+        if real < shards * quota and not (self.layout.pads and self.seen):
             raise too_short(self.layout, self.seen)
 
         self._targets = targets = [
@@ -161,7 +166,8 @@ class Dealer:
     @property
     def padding_pool(self) -> range:
         """The rows that padding repeats: those of the last blocks."""
-        return range(self._tail[0] if self._tail else self.seen, self.seen)
+        end = min(self.seen, self._frontier)
+        return range(self._tail[0] if self._tail else end, end)
 
     def padding(self, shard: int) -> Iterator[Deal]:
         """The repeats that fill up a shard after `even_out`. There can be any number of them.
@@ -179,11 +185,11 @@ class Dealer:
         """The rows that a later deal may name. Blocks outside them can go."""
         for queue in self._pending:
             yield from queue
-        if self._tail and self.layout.remainder == "pad":
+        if self.layout.pads and self.padding_pool:
             yield self.padding_pool
 
     def _room(self) -> int | None:
-        return None if self.limit is None else max(0, self.layout.shards * self.limit - self._total)
+        return None if self._most_rows is None else max(0, self._most_rows - self._total)
 
     def _deal(self, rows: range, node: str | None = None, slack: float = 0) -> None:
         shards, lowest = self.layout.shards, self._lowest
@@ -218,7 +224,6 @@ class Dealer:
 
 def too_short(layout: Layout, rows: int) -> SplitError:
     return SplitError(
-        f"the stream has {rows:,} rows, too few for {layout.shards} shards of "
-        f"rows_per_split={layout.rows_per_split}; "
+        f"the stream has {rows:,} rows, too few for {layout}; "
         + ('lower it, or pass remainder="pad"' if rows else "there is no row to repeat either")
     )

@@ -12,6 +12,26 @@ class Layout:
     remainder: str = "drop"
     rows_per_split: int | None = None
     interleave: bool = False
+    epoch_rows: int | None = None  # Over all shards.
+    counted: bool = (
+        False  # `epoch_rows` is the first epoch's count, and others may differ a little.
+    )
+
+    @property
+    def fixed_rows(self) -> int | None:
+        """The rows that an epoch is to have, over all shards."""
+        return self.epoch_rows if self.rows_per_split is None else self.shards * self.rows_per_split
+
+    @property
+    def pads(self) -> bool:
+        """Whether an epoch that is too short is filled up with repeats."""
+        return self.remainder == "pad" or self.counted
+
+    def __str__(self) -> str:
+        option = "multiple_of"
+        if self.fixed_rows is not None:
+            option = "rows_per_split" if self.rows_per_split else "epoch_rows"
+        return f"{self.shards} shards with {option}={getattr(self, option):,}"
 
     def share(self, rows: int) -> int:
         """What each shard gets of so many rows."""

@@ -1,5 +1,6 @@
 """The errors for a state that does not fit its stream. Each names a way out that is safe."""
 
+from ..dealing import Layout
 from ..errors import StateError
 from .state import Files, State
 
@@ -54,3 +55,16 @@ def other_rows(
         "their order and just their content changes, as with random augmentation, pass "
         "check_stream=False to load_state_dict()"
     )
+
+
+def other_length(saved: Layout, layout: Layout) -> list[str]:
+    """A warning if `rows_per_split` gives an epoch another length at this number of shards."""
+    then, now = saved.fixed_rows, layout.fixed_rows
+    if not (then and now and layout.rows_per_split and saved.shards != layout.shards):
+        return []
+    if abs(then - now) < max(each.shards * each.multiple_of for each in (saved, layout)):
+        return []
+    return [
+        f"an epoch had {then:,} rows in the saved job, for {saved}, and now has {now:,}, for "
+        f"{layout}; pass epoch_rows={then}, which is the same at every world size"
+    ]

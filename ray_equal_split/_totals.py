@@ -1,0 +1,88 @@
+"""Adds up what the tasks of a stage count, in the process that runs the pipeline.
+
+A task leaves its counts so far in the name of a key in Ray's key-value store, so no actor has to
+start or be kept alive. The executor removes the keys as they come, and keeps one entry for each
+task, so a task that runs twice counts once.
+"""
+
+import copy
+import functools
+import json
+import time
+import uuid
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+from ray.data import DataContext
+
+from . import _ray
+
+_PREFIX = "counts/"
+_COLLECT_EVERY_S = 0.25
+_ABANDONED_AFTER_S = 3600  # Its execution has ended or died, so any other may remove the key.
+
+
+class TaskTotals(_ray.ExecutionCallback):
+    """The stage holds one, for its tasks to `send` to. Each execution gets a copy of its own."""
+
+    kind = ""  # Its name in `SplitIterator.progress()`.
+
+    def __init__(self) -> None:
+        self.totals: dict[str, int] = {}  # It is replaced whole, so any thread may read it.
+        self._stage = self._execution = uuid.uuid4().hex
+        self._dataset = ""
+        self._tasks: dict[int, dict[str, int]] = {}
+        self._collected_at = 0.0
+
+    def attach(self, context: DataContext) -> None:
+        factory: Any = functools.partial(copy.deepcopy, self)
+        context.custom_execution_callback_classes.append(factory)
+
+    def send(self, counts: Mapping[str, int]) -> bool:
+        """In a task: all that it has counted so far. False if no execution collects it."""
+        if execution := _ray.task_tag(self._stage):
+            counted = {name: value for name, value in counts.items() if value}
+            report = json.dumps([int(time.time()), _ray.task_number(), counted])
+            _ray.write_key(f"{_PREFIX}{execution}/{report}")
+        return bool(execution)
+
+    def export(self, more: Mapping[str, int], dataset: str) -> None:
+        """Update the metrics. The totals have just grown by `more`."""
+        raise NotImplementedError
+
+    def before_execution_starts(self, executor: object) -> None:
+        self._execution, self._dataset = uuid.uuid4().hex, _ray.dataset_name_of(executor)
+        _ray.tag_tasks(executor, self._stage, self._execution)
+        for key in _ray.list_keys(_PREFIX):
+            if _report_in(key)[0] < time.time() - _ABANDONED_AFTER_S:
+                _ray.delete_key(key)
+
+    def on_execution_step(self, executor: object) -> None:
+        if time.monotonic() - self._collected_at >= _COLLECT_EVERY_S:
+            self._collect()
+
+    def after_execution_succeeds(self, executor: object) -> None:
+        self._collect()
+
+    def after_execution_fails(self, executor: object, error: Exception) -> None:
+        self.after_execution_succeeds(executor)
+
+    def _collect(self) -> None:
+        if not ray.is_initialized():  # An abandoned execution may end after Ray has shut down.
+            return
+        more = Counter[str]()
+        for key in _ray.list_keys(f"{_PREFIX}{self._execution}/"):
+            _, task, counts = _report_in(key)
+            known = Counter(self._tasks.get(task))
+            more += Counter(counts) - known
+            self._tasks[task] = dict(known | Counter(counts))
+            _ray.delete_key(key)
+        self.totals = dict(Counter(self.totals) + more)
+        self.export(more, self._dataset)
+        self._collected_at = time.monotonic()
+
+
+def _report_in(key: str) -> Any:
+    return json.loads(key.split("/", 2)[2])

@@ -1,0 +1,88 @@
+"""Keeps what each split last reported, for `progress()` and for the metrics."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+
+from ... import _metrics
+from ..messages import REPORT_EVERY_S, Activity
+from ..progress import SplitProgress
+from .lifecycle import Phase, SplitStatus
+
+_MOST_FORWARDED = 32  # Splits at a time. Ray's own metrics take a call for each.
+
+
+@dataclass
+class _Latest:
+    activity: Activity = field(default_factory=Activity)
+    run: str = ""  # Ray's id of the run that it reads.
+    heard_at: float = field(default_factory=time.monotonic)
+
+
+class Monitor:
+    def __init__(self, dataset: str, n: int) -> None:
+        self.dataset = dataset
+        self._latest = [_Latest() for _ in range(n)]
+        self._rows, self._waited_s = Counter[int](), dict[int, float]()  # Not yet exported.
+        self._to_forward: dict[int, None] = {}
+
+    def begin(self, split: int) -> None:
+        self._latest[split] = _Latest()
+
+    def record(self, split: int, activity: Activity, run: str) -> None:
+        before = self._latest[split].activity
+        if activity.elapsed_s >= before.elapsed_s:  # Calls may overtake each other.
+            self._latest[split] = _Latest(activity, run)
+            self._rows[split] += activity.rows - before.rows
+            waited_s = activity.waited_s - before.waited_s
+            self._waited_s[split] = self._waited_s.get(split, 0) + waited_s
+            self._to_forward[split] = None
+
+    def progress(self, split: int, status: SplitStatus, backlog: int) -> SplitProgress:
+        activity, age = self._latest[split].activity, self._age(split)
+        state, reading = status.phase.value, status.phase is Phase.READING
+        # A split that waits goes on saying so. One that has fallen silent may have died.
+        if reading and activity.waiting and age < 3 * REPORT_EVERY_S:
+            state = "waiting"
+        if status.loop is None or status.phase is Phase.LOADED:
+            return SplitProgress(split, state, status.next_epoch, 0, 0, 0, age, backlog)
+        elapsed_s, idle_s = activity.elapsed_s + age * reading, activity.idle_s + age
+        epoch = status.loop.epoch
+        return SplitProgress(
+            split, state, epoch, activity.rows, activity.waited_s, elapsed_s, idle_s, backlog
+        )
+
+    def _age(self, split: int) -> float:
+        return time.monotonic() - self._latest[split].heard_at
+
+    def count_remainder(self, dropped: int, padded: int) -> None:
+        _metrics.count("dropped_rows", "Rows that no split got.", dropped, dataset=self.dataset)
+        _metrics.count(
+            "padded_rows", "Repeats that filled up splits.", padded, dataset=self.dataset
+        )
+
+    def export(self, backlog: Mapping[int, int]) -> None:
+        for split, latest in enumerate(self._latest):
+            tags = {"dataset": self.dataset, "split": str(split)}
+            idle_s = latest.activity.idle_s + self._age(split)
+            _metrics.count("rows", "Rows handed out.", self._rows.pop(split, 0), **tags)
+            waited_s = self._waited_s.pop(split, 0)
+            _metrics.count("waited_seconds", "Time spent waiting for batches.", waited_s, **tags)
+            _metrics.gauge("idle_seconds", "Time since the last batch.", idle_s, **tags)
+            _metrics.gauge("backlog_bytes", "Dealt, not fetched.", backlog.get(split, 0), **tags)
+
+    def take_for_ray(self) -> list[tuple[str, int, dict[str, float], int, int]]:
+        """Arguments for `_ray.report_iteration`, of the splits that have waited longest for it."""
+        reports = []
+        for split in list(islice(self._to_forward, _MOST_FORWARDED)):
+            del self._to_forward[split]
+            run, activity = self._latest[split].run, self._latest[split].activity
+            seconds = dict(activity.seconds) | {
+                "total": activity.elapsed_s,
+                "total_blocked": activity.waited_s,
+                "user": activity.elapsed_s - activity.waited_s,
+            }
+            reports += [(run, split, seconds, activity.rows, activity.batches)] * bool(run)
+        return reports

@@ -1,0 +1,90 @@
+"""Splits for ranks that `torchrun` or `accelerate launch` has started."""
+
+import atexit
+import sys
+import time
+from typing import Any
+
+import ray
+import torch.distributed as dist
+from ray import cloudpickle
+from ray.data import Dataset
+
+from .. import _ray
+from ..split import SplitError, SplitIterator, SplitOptions, start_shared_splits
+
+
+def distributed_split(ds: Dataset | None, **options: Any) -> SplitIterator:
+    """This rank's split of `ds`. Every rank of the default process group must call it.
+
+    Rank 0 makes the splits, so the others may pass `None`. A rank that has not called `ray.init`
+    joins rank 0's cluster. The splits last until every rank has left Ray.
+
+    Args:
+        ds: The dataset.
+        **options: Those of `streaming_split`. Rank 0's count.
+    """
+    if not dist.is_initialized():
+        raise RuntimeError(
+            "distributed_split needs a process group; call "
+            "torch.distributed.init_process_group() first"
+        )
+    address = _from_rank_0(lambda: _check(ds, options))
+    if not ray.is_initialized():
+        ray.init(address, log_to_driver=False)
+    context = ray.get_runtime_context()
+    ranks: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(ranks, (context.get_node_id(), context.get_job_id()))
+    nodes, jobs = zip(*ranks, strict=True)
+
+    def start() -> list[SplitIterator]:
+        assert ds is not None
+        if strangers := [r for r, node in enumerate(nodes) if node not in _node_ids()]:
+            raise SplitError(
+                f"ranks {strangers} are on another Ray cluster than rank 0; call "
+                "ray.init(address=...) with the same address on every rank, or only on rank 0"
+            )
+        checked = SplitOptions(len(ranks), locality_hints=nodes, **options)
+        splits, independent = start_shared_splits(ds, checked, jobs)
+        if not independent or _ray.started_the_cluster():
+            atexit.register(_outlast, set(jobs) - {jobs[0]})
+        return splits
+
+    return _from_rank_0(start)[dist.get_rank()]
+
+
+def _check(ds: Dataset | None, options: dict[str, Any]) -> str:
+    _ray.check_dataset(ds)
+    SplitOptions.check_without_n(options)
+    return ray.get_runtime_context().gcs_address
+
+
+def _node_ids() -> set[str]:
+    return {node["NodeID"] for node in ray.nodes()}
+
+
+def _from_rank_0(function: Any) -> Any:
+    """Its result on every rank. If it fails, every rank raises, and none is left waiting."""
+    sent: list[Any] = [None]
+    if dist.get_rank() == 0:
+        try:
+            sent[0] = cloudpickle.dumps((function(), None))
+        except Exception as error:
+            sent[0] = cloudpickle.dumps((None, error))
+            dist.broadcast_object_list(sent)
+            raise
+    dist.broadcast_object_list(sent)
+    result, failure = cloudpickle.loads(sent[0])
+    if failure:
+        raise failure
+    return result
+
+
+def _outlast(peers: set[str]) -> None:
+    """The cluster or the data ends with this process, so it stays, unless it has failed."""
+    if hasattr(sys, "last_value"):
+        return
+    if dist.is_initialized():
+        dist.destroy_process_group()  # A peer in a collective must fail, and not wait for this.
+    while ray.is_initialized() and peers & _ray.live_jobs():
+        time.sleep(0.5)
