@@ -35,7 +35,7 @@ def dpo_loss(ratios):
 
 
 def packed(reference, model, packs):
-    batch = PackedCollator()(packs)
+    batch = PackedCollator(plain_scalars=True)(packs)
     own, theirs = (sequence_logprobs(m(**batch).logits, batch) for m in (model, reference))
     return dpo_loss(own - theirs)
 

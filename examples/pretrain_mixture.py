@@ -55,7 +55,7 @@ def write_sources(folder: Path) -> dict[str, Path]:
 
 
 def train(config: dict[str, Any]) -> dict[str, Any]:
-    split, collate = ray.train.get_dataset_shard("train"), PackedCollator()
+    split, collate = ray.train.get_dataset_shard("train"), PackedCollator(plain_scalars=True)
     model, optimizer = train_packed.make_model(256, MAX_LENGTH)
     earlier, began = [], time.perf_counter()
     if checkpoint := ray.train.get_checkpoint():

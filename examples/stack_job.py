@@ -15,7 +15,7 @@ from local_ray import local_ray
 from ray.data import RandomSeedConfig
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from ray_equal_split import EqualSplitConfig, estimate, pack
+from ray_equal_split import EqualSplitConfig, pack
 
 WORKERS, EPOCHS, BATCH_SIZE, GRAD_ACCUM, MAX_LENGTH = 2, 2, 2, 2, 256
 
@@ -44,9 +44,7 @@ def run(train: Callable[[dict[str, Any]], dict[str, int]], max_failures: int = 0
 
     with local_ray(args.address, log_to_driver=False):
         ds = ray.data.from_arrow(pa.table({"input_ids": [list(ids) for ids in sequences]}))
-        job = {"world_size": WORKERS, "batch_size": BATCH_SIZE, "grad_accum": GRAD_ACCUM}
-        plan = estimate(ds, MAX_LENGTH, remainder="pad", **job)
-        # Shuffled after packing, so that every epoch has the count of packs that was estimated.
+        # Shuffled after packing, so that every epoch has the same number of packs.
         packs = pack(ds, MAX_LENGTH).random_shuffle(
             seed=RandomSeedConfig(0, reseed_after_execution=True)
         )
@@ -59,15 +57,15 @@ def run(train: Callable[[dict[str, Any]], dict[str, int]], max_failures: int = 0
             train_loop_config={"log": log},
             datasets={"train": packs},
             dataset_config=EqualSplitConfig(
-                rows_per_split=plan.rows_per_split,  # Gives the loader its length.
+                epoch_rows="count",  # Gives the loader its length.
+                multiple_of=BATCH_SIZE * GRAD_ACCUM,
                 remainder="pad",
                 padding_column="repeat",
                 deterministic=True,
             ),
         )
-        audit.check(log, sequences, EPOCHS, plan.steps_per_epoch * GRAD_ACCUM)
+        audit.check(log, sequences, EPOCHS, steps["scheduled"] // EPOCHS * GRAD_ACCUM)
 
-    steps = {"estimated": EPOCHS * plan.steps_per_epoch, **steps}
     print("steps:", ", ".join(f"{count} {name}" for name, count in steps.items()))
     if len(set(steps.values())) > 1:
         sys.exit("the step counts differ")

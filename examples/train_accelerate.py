@@ -18,7 +18,8 @@ def train(config: dict[str, Any]) -> dict[str, int]:
         step_scheduler_with_optimizer=False,
     )
     split = ray.train.get_dataset_shard("train")
-    loader = data_loader(split, BATCH_SIZE, collate_fn=PackedCollator(), device=accelerator.device)
+    collator = PackedCollator(plain_scalars=True)
+    loader = data_loader(split, BATCH_SIZE, collate_fn=collator, device=accelerator.device)
     model = tiny_llama(config["log"])
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     steps = EPOCHS * len(loader) // GRAD_ACCUM

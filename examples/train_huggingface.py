@@ -10,7 +10,6 @@ from ray.train.huggingface.transformers import RayTrainReportCallback
 from stack_job import BATCH_SIZE, EPOCHS, GRAD_ACCUM, run, tiny_llama
 from transformers import TrainerCallback, TrainingArguments
 
-from ray_equal_split.torch import PackedCollator
 from ray_equal_split.torch.huggingface import SplitTrainer
 
 
@@ -37,7 +36,6 @@ def train(config: dict[str, Any]) -> dict[str, int]:
                 save_steps=4,
                 use_cpu=ray.train.torch.get_device().type == "cpu",
             ),
-            data_collator=PackedCollator(),
             train_dataset=ray.train.get_dataset_shard("train"),
             callbacks=[RayTrainReportCallback(), *([] if checkpoint else [Preempt()])],
         )

@@ -41,7 +41,8 @@ def train(config: dict[str, Any]) -> dict[str, int]:
         enable_checkpointing=False,  # The callback saves them.
         logger=False,
     )
-    trainer.fit(module, data_loader(split, BATCH_SIZE, collate_fn=PackedCollator()))
+    collator = PackedCollator(plain_scalars=True)
+    trainer.fit(module, data_loader(split, BATCH_SIZE, collate_fn=collator))
     return {"scheduled": module.schedule.total_iters, "taken": module.schedule.last_epoch}
 
 

@@ -79,7 +79,7 @@ def train(config: dict[str, Any]) -> None:
     split = ray.train.get_dataset_shard("train")
     for epoch in range(config["epochs"]):
         batches = split.iter_torch_batches(
-            batch_size=config["batch_size"], collate_fn=PackedCollator()
+            batch_size=config["batch_size"], collate_fn=PackedCollator(plain_scalars=True)
         )
         ranks = run_epoch(model, optimizer, batches)
         if dist.get_rank() == 0:

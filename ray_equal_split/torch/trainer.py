@@ -11,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 import torch
+import transformers.trainer
 from ray.data.collate_fn import ArrowBatchCollateFn
 from torch.utils.data import DataLoader
 from transformers import Trainer
@@ -34,7 +35,6 @@ _HOOKS = (
     "_inner_training_loop",
     "_prepare_inputs",
     "_save_rng_state",
-    "get_resumed_dataloader",
     "set_initial_training_values",
 )
 
@@ -126,9 +126,7 @@ class SplitTraining(Trainer):
             return collator
         packed = None
         if collator is self._stock_collator:
-            tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
-            pad = getattr(tokenizer, "pad_token_id", None) or 0
-            packed = PackedCollator(pad, unpack=shares_rows, plain_scalars=True)
+            packed = PackedCollator(unpack=shares_rows, plain_scalars=True)
         return _RowCollator(collator, packed, shares_rows)
 
     # Steps
@@ -238,7 +236,13 @@ class SplitTraining(Trainer):
 
     def _inner_training_loop(self, batch_size: int | None = None, *others: Any, **how: Any) -> Any:
         self._checkpoint = how.get("resume_from_checkpoint")
-        return super()._inner_training_loop(batch_size, *others, **how)
+        older: dict[str, Any] = {}  # Before the hook was added, the Trainer called this function.
+        if isinstance(self.train_dataset, SplitRows) and not hasattr(
+            Trainer, "get_resumed_dataloader"
+        ):
+            older["skip_first_batches"] = self.get_resumed_dataloader
+        with _replaced(transformers.trainer, **older):
+            return super()._inner_training_loop(batch_size, *others, **how)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         """The state is loaded before the loader is asked for its length, which it may hold."""

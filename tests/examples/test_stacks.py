@@ -8,7 +8,7 @@ import ray
 def assert_all_was_trained_on_once(output):
     for epoch in range(2):
         assert f"epoch {epoch}: 2 ranks trained on 100 sequences, each once" in output
-    assert re.search(r"steps: ([1-9]\d*) estimated, \1 scheduled, \1 taken", output)
+    assert re.search(r"steps: ([1-9]\d*) scheduled, \1 taken", output)
 
 
 @pytest.mark.parametrize("stack", ["lightning", "accelerate"])

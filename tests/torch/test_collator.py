@@ -88,6 +88,54 @@ def test_a_mask_that_is_not_used_gets_one_warning():
     assert collator(packs)["labels"].tolist() == collate(packs, mask_column=[])["labels"]
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_mask_that_the_labels_obey_gets_no_warning():
+    masked = with_columns(completion_mask=[[0, 0, 1, 0, 1], [0, 1]])
+    collate(masked.append_column("labels", [[[X, X, 0, X, 5], [X, 0]]]))
+    with pytest.warns(UserWarning, match="completion_mask"):
+        collate(masked.append_column("labels", masked["input_ids"]))
+
+
+@pytest.mark.filterwarnings("error")
+def test_positions_that_restart_divide_a_row():
+    rows = {"input_ids": [[1, 2, 3, 4, 5], [6, 7]], "position_ids": [[0, 1, 0, 1, 2], [8, 9]]}
+    packs = Packer(12, align=4)(pa.table(rows))
+    batch = collate(packs)
+    assert batch["position_ids"] == [[0, 1, 0, 1, 2, 3, 4, 5, 0, 1, 2, 3]]
+    assert batch["labels"] == [[X, 2, X, 4, 5, X, X, X, X, 7, X, X]]
+    assert batch["cu_seq_lens_q"] == [0, 2, 8, 12]
+    assert collate(packs, unpack=True)["input_ids"] == [
+        [1, 2, 0, 0, 0, 0],
+        [3, 4, 5, 0, 0, 0],
+        [6, 7, 0, 0, 0, 0],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "option"),
+    [
+        ("position_ids", [[0, 2, 4, 0, 1], [0, 1]], "extra_columns"),
+        ("token_type_ids", [[0, 1, 1, 0, 1], [0, 1]], "extra_columns"),
+        ("pixel_values", [[[0.5], [0.5]], [[0.5]]], "sequence_columns"),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_an_input_that_the_model_would_not_get_is_named(name, values, option):
+    packs = with_columns(**{name: values})
+    with pytest.warns(UserWarning, match=f"{name}.*{option}"):
+        collate(packs)
+    assert name in collate(packs, **{option: [name]})
+
+
+@pytest.mark.filterwarnings("error")
+def test_batch_after_batch_with_nothing_to_score_gets_a_warning():
+    collator, empty = PackedCollator(), with_columns(labels=[[X] * 5, [X] * 2])
+    for packs in [*[empty] * 4, PACKS, *[with_columns(repeat=[True] * 2)] * 9, *[empty] * 4]:
+        collator(packs)
+    with pytest.warns(UserWarning, match="5 batches in a row score no token"):
+        collator(empty)
+
+
 def test_repeats_are_never_scored():
     packs = with_columns(repeat=[True, False])
     for options in ({}, {"padding_column": "repeat"}):

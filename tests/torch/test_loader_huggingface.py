@@ -1,14 +1,17 @@
-"""`SplitTrainer` in one process. tests/examples runs it on two."""
+"""`SplitTrainer` in one process. test_distributed.py and tests/examples run it on two."""
+
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
 import ray
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+from transformers import Trainer, TrainingArguments
 
 from ray_equal_split import StateError, pack, streaming_split
-from ray_equal_split.torch import PackedCollator
+from ray_equal_split.torch import PackedCollator, data_loader
 from ray_equal_split.torch.huggingface import SplitTrainer
+from tests.torch.models import tiny
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -91,13 +94,117 @@ def test_a_hook_that_the_trainer_has_lost_is_an_error(tmp_path, monkeypatch):
         SplitTrainer(Recorder(), arguments(tmp_path))
 
 
-def test_evaluation_scores_packs_as_single_sequences(tmp_path):
-    sequences = [list(range(length)) for length in (9, 2, 7, 5, 3)]
+def packs(**options):
+    sequences = [list(range(3, 3 + length)) for length in (9, 2, 7, 5, 3)]
     ds = pack(ray.data.from_arrow(pa.table({"input_ids": sequences})), 10)
-    (split,) = streaming_split(ds, 1, multiple_of=8, remainder="pad", padding_column="repeat")
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=10, num_hidden_layers=1, **sizes))
-    alone = [torch.tensor([ids]) for ids in sequences]
-    total = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in alone)
-    trainer = SplitTrainer(model, arguments(tmp_path), PackedCollator(), eval_dataset=split)
+    return streaming_split(ds, 1, **options)[0], [torch.tensor([ids]) for ids in sequences]
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 8])
+@pytest.mark.parametrize("marks", [{}, {"padding_column": "repeat"}])
+def test_eval_loss_is_the_mean_over_scored_tokens(tmp_path, marks, batch_size):
+    (split, alone), model = packs(multiple_of=8, remainder="pad", **marks), tiny("llama")
+    total = sum(model(ids, labels=ids, num_items_in_batch=1).loss.item() for ids in alone)
+    args = arguments(tmp_path, per_device_eval_batch_size=batch_size)
+    trainer = SplitTrainer(model, args, eval_dataset=split)
     assert trainer.evaluate()["eval_loss"] == pytest.approx(total / 21, abs=1e-5)
+
+
+def test_metrics_can_be_computed_batch_by_batch(tmp_path):
+    seen = []
+
+    def count(outputs, compute_result):
+        seen.append(len(outputs.label_ids))
+        return {"packs": sum(seen)} if compute_result else None
+
+    split, _ = packs(multiple_of=8, remainder="pad")
+    args = arguments(tmp_path, per_device_eval_batch_size=2, batch_eval_metrics=True)
+    trainer = SplitTrainer(tiny("llama"), args, eval_dataset=split, compute_metrics=count)
+    assert trainer.evaluate()["eval_packs"] == 3
+
+
+def test_rows_that_evaluation_drops_are_named(tmp_path):
+    trainer = SplitTrainer(tiny("llama"), arguments(tmp_path))
+    with pytest.warns(UserWarning, match="prediction left out 1 rows"):
+        assert len(trainer.predict(packs(multiple_of=2)[0]).predictions) == 2
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_second_training_and_a_retry_read_whole_epochs(tmp_path, deterministic):
+    class Small(Recorder):
+        def forward(self, id):
+            if len(id) > 2:
+                raise RuntimeError("CUDA out of memory.")
+            return super().forward(id)
+
+    args = arguments(tmp_path, per_device_train_batch_size=3, auto_find_batch_size=True)
+    trainer = SplitTrainer(Small(), args, train_dataset=only_split(deterministic=deterministic))
+    trainer.train()
+    trainer.train()
+    assert [row for batch in trainer.model.batches for row in batch] == [*range(ROWS)] * 4
+
+
+@pytest.mark.parametrize("collator", [None, PackedCollator()])
+@pytest.mark.filterwarnings("error:.*of a pack")
+def test_packs_reach_the_model_with_positions_and_plain_scalars(tmp_path, collator):
+    model, batches = tiny("llama"), []
+    model.register_forward_pre_hook(
+        lambda module, _, batch: batches.append(batch) if module.training else None,
+        with_kwargs=True,
+    )
+    SplitTrainer(model, arguments(tmp_path), collator, packs(epoch_rows="count")[0]).train()
+    assert sum(int((batch["labels"] != -100).sum()) for batch in batches) == 2 * 21
+    assert all("position_ids" in b and type(b["max_length_q"]) is int for b in batches)
+
+
+@pytest.mark.filterwarnings("error:.*of a pack")
+def test_a_leak_gets_a_warning_that_can_be_switched_off(tmp_path):
+    def train_bloom(collator=None, **options):
+        args = arguments(tmp_path, max_steps=1)
+        SplitTrainer(tiny("bloom"), args, collator, packs()[0], **options).train()
+
+    with pytest.warns(UserWarning, match="BloomForCausalLM lets .*unpack=True"):
+        train_bloom()
+    train_bloom(check_isolation=False)
+    train_bloom(PackedCollator(unpack=True))
+
+
+def test_a_collator_that_mixes_the_sequences_gets_a_warning(tmp_path):
+    def collator(rows):
+        return dict.fromkeys(("input_ids", "labels"), torch.tensor([rows[0]["input_ids"]]))
+
+    args = arguments(tmp_path, per_device_eval_batch_size=1)
+    with pytest.warns(UserWarning, match="no position_ids for packs"):
+        SplitTrainer(tiny("llama"), args, collator).evaluate(packs()[0])
+
+
+@pytest.mark.parametrize("size", ["get_tp_size", "get_cp_size"])
+def test_ranks_that_share_a_batch_need_replicas(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(Trainer, size, lambda _: 2)
+    with pytest.raises(ValueError, match="replicas=1; split with replicas=2"):
+        train(only_split(), tmp_path)
+
+
+def test_context_parallelism_takes_no_packs(tmp_path, monkeypatch):
+    monkeypatch.setattr(Trainer, "get_cp_size", lambda _: 2)
+    trainer = SplitTrainer(tiny("llama"), arguments(tmp_path))
+    assert "position_ids" not in trainer._table_collator()(pa.Table.from_pylist(packs()[0].peek()))
+    trainer.data_collator = PackedCollator()
+    with pytest.raises(ValueError, match=r"context parallelism drops the mask.*unpack=True"):
+        trainer._table_collator()
+    state = trainer.accelerator.state._shared_state
+    monkeypatch.setitem(state, "parallelism_config", SimpleNamespace(cp_enabled=True))
+    with pytest.raises(ValueError, match="context parallelism drops the mask"):
+        iter(data_loader(packs()[0], 1, collate_fn=PackedCollator()))
+
+
+def test_a_resume_takes_the_count_from_the_checkpoint(tmp_path):
+    whole = train(only_split(sized=False, deterministic=True, epoch_rows="count"), tmp_path)
+    runs = tmp_path / "runs"
+    ds = ray.data.from_arrow(pa.table({"id": range(ROWS)})).map_batches(
+        lambda batch: (runs.write_text(runs.read_text() + "x"), batch)[1]
+    )
+    runs.write_text("")
+    (split,) = streaming_split(ds, 1, deterministic=True, epoch_rows="count")
+    assert train(split, tmp_path / "again", tmp_path / "checkpoint-5").weight == whole.weight
+    assert runs.read_text() == "x"

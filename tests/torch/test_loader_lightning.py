@@ -13,6 +13,7 @@ from ray_equal_split.torch import data_loader
 pytestmark = [
     pytest.mark.usefixtures("cluster"),
     pytest.mark.filterwarnings("ignore:::lightning"),
+    pytest.mark.filterwarnings("error:Lightning counts batches"),
 ]
 
 EPOCH = [[0, 1], [2, 3], [4, 5]]
@@ -78,6 +79,26 @@ def test_a_resume_after_an_epoch_trains_on_a_whole_one(tmp_path, sized, determin
 def test_a_mid_epoch_checkpoint_without_a_length_warns(tmp_path):
     with pytest.warns(UserWarning, match="would skip that batch"):
         fit(tmp_path, loader_of(sized=False), every_n_train_steps=1)
+
+
+def test_a_schedule_that_asks_for_the_step_count_does_not_lose_the_state(tmp_path, monkeypatch):
+    def configure(self):
+        assert self.trainer.estimated_stepping_batches == 6
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    monkeypatch.setattr(Recorder, "configure_optimizers", configure)
+    fit(tmp_path, loader_of(), every_n_train_steps=1)
+    for step in (1, 3, 5):
+        resumed = fit(tmp_path / "again", loader_of(), checkpoint=tmp_path / f"step={step}.ckpt")
+        assert resumed.trained == (EPOCH * 2)[step:]
+
+
+def test_a_resumed_epoch_that_will_be_cut_short_gets_a_warning(tmp_path):
+    fit(tmp_path, loader := loader_of(), every_n_train_steps=1)
+    larger = data_loader(loader.dataset.split, 3)
+    with pytest.warns(UserWarning, match="with 1 of each rank's 4 remaining rows unread"):
+        resumed = fit(tmp_path / "again", larger, checkpoint=tmp_path / "step=1.ckpt")
+    assert resumed.trained[:2] == [[2, 3, 4], [0, 1, 2]]
 
 
 def test_predict(tmp_path):

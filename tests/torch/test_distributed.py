@@ -1,0 +1,62 @@
+"""Two real ranks under `torchrun`."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import ray
+
+from tests.helpers import distinct, eventually, live_actors
+from tests.torch.ranks import SEQUENCES
+
+ROOT = Path(__file__).parents[2]
+
+pytestmark = [pytest.mark.job, pytest.mark.usefixtures("cluster")]
+
+
+def torchrun(script, *args):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}"]
+    done = subprocess.run(
+        [sys.executable, *launch, ROOT / script, *args],
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def results(case, folder):
+    torchrun("tests/torch/ranks.py", case, ray.get_runtime_context().gcs_address, folder)
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+def test_rank_0_may_leave_first_and_nothing_outlives_the_last(tmp_path):
+    before = live_actors("Coordinator")
+    first, second = results("rank_0_leaves_first", tmp_path)
+    assert distinct([first["rows"][0], second["rows"][0]]) == 40
+    assert list(map(len, second["rows"])) == [20, 20]
+    assert "remainder must be" in first["error"] == second["error"]
+    eventually(lambda: live_actors("Coordinator") <= before)
+
+
+def test_evaluation_counts_each_row_once(tmp_path):
+    for rank in results("evaluate", tmp_path):
+        assert rank["losses"] == pytest.approx([rank["expected"]] * 2, abs=1e-5)
+        assert rank["predicted"] == sorted(len(ids) - 1 for ids in SEQUENCES)
+
+
+def test_the_example_trains():
+    address = ray.get_runtime_context().gcs_address
+    output = torchrun("examples/train_torchrun.py", "--address", address)
+    first, second = map(float, re.findall(r"mean loss ([\d.]+)", output))
+    assert second < first
+    assert len(set(re.findall(r"rank \d: (\d+) rows, (\d+) steps", output))) == 1
