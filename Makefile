@@ -1,12 +1,13 @@
 PYTHON ?= python3
-OLDEST_RAY := 2.56.1
+OLDEST := ray==2.56.1 'transformers==5.20.*' 'accelerate==1.15.*' 'trl==1.14.*' 'peft==0.21.*'
 BIN := .venv/bin
 SMOKE := tests/released tests/torch/test_collator.py tests/corpus/test_stage.py \
-	tests/packing/test_stage.py tests/split/test_equal.py \
+	tests/packing/test_stage.py tests/split/test_equal.py tests/torch/test_trl.py \
+	tests/torch/test_loader_huggingface.py tests/torch/test_scalars.py tests/split/test_progress.py \
 	tests/split/test_pressure.py::test_a_half_read_validation_set_does_not_stall_training \
 	tests/corpus/test_resume.py::test_a_chain_of_resumes_at_other_world_sizes_gives_every_row_once
 
-.PHONY: demo test test-fast test-jobs test-oldest smoke-oldest release-test lint bench
+.PHONY: demo test test-fast test-jobs test-gpu test-oldest smoke-oldest release-test lint docs bench
 
 # make demo ARGS="--data my.jsonl"
 demo: .venv/.dev
@@ -24,6 +25,9 @@ test-fast: .venv/.dev
 test-jobs: .venv/.dev
 	$(BIN)/pytest -m job $(ARGS)
 
+test-gpu: .venv/.dev
+	$(BIN)/pytest -m gpu -rs --capture=no tests release_tests $(ARGS)
+
 smoke-oldest: .venv-oldest/.dev
 	.venv-oldest/bin/pytest $(SMOKE) $(ARGS)
 
@@ -39,11 +43,15 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
+# Builds the manual into site/. A broken link or docstring fails it.
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
+
 # Rewrites the figures in docs/performance.md. LENGTHS is a folder of length histograms.
 bench: .venv/.bench
 	PYTHONPATH=examples $(BIN)/python -m release_tests.bench $(if $(LENGTHS),--lengths $(LENGTHS)) $(ARGS)
 
-.venv-oldest/.dev: PIN := ray==$(OLDEST_RAY)
+.venv-oldest/.dev: PIN := $(OLDEST)
 .venv/.dev .venv-oldest/.dev: pyproject.toml
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet "pip>=25.1"

@@ -44,7 +44,7 @@ def run(train: Callable[[dict[str, Any]], dict[str, int]], max_failures: int = 0
 
     with local_ray(args.address, log_to_driver=False):
         ds = ray.data.from_arrow(pa.table({"input_ids": [list(ids) for ids in sequences]}))
-        # Shuffled after packing, so that every epoch has the same number of packs.
+        # Shuffled after packing, since the audit wants every epoch to have the very same packs.
         packs = pack(ds, MAX_LENGTH).random_shuffle(
             seed=RandomSeedConfig(0, reseed_after_execution=True)
         )

@@ -9,12 +9,11 @@ import importlib
 import multiprocessing
 import os
 import platform
-import re
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 
-from release_tests.report import Table, show
+from release_tests.report import Table, fill, show
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 NAMES = sorted(
@@ -24,14 +23,6 @@ NAMES = sorted(
 
 def measure(name: str, lengths: Path | None) -> list[Table]:
     return importlib.import_module(f"release_tests.bench_{name}").run(lengths)
-
-
-def fill(name: str, text: str) -> None:
-    place = re.compile(f"(?<=<!-- {name} -->\n).*(?=<!-- /{name} -->)", re.DOTALL)
-    page, found = place.subn(lambda _: f"\n{text}\n\n", PAGE.read_text(encoding="utf-8"))
-    if not found:
-        raise SystemExit(f"{PAGE} has no place for the table {name!r}")
-    PAGE.write_text(page, encoding="utf-8")
 
 
 def setting(lengths: Path | None) -> str:
@@ -53,9 +44,9 @@ def main() -> None:
             tables = process.submit(measure, name, args.lengths).result()
         show(tables)
         for table in tables:
-            fill(table.name, table.markdown())
+            fill(PAGE, table.name, table.markdown())
     if not args.only:
-        fill("setting", setting(args.lengths))
+        fill(PAGE, "setting", setting(args.lengths))
 
 
 if __name__ == "__main__":

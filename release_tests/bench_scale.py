@@ -55,7 +55,7 @@ def dealing() -> Table:
 def read_epoch(splits: list[Any]) -> tuple[int, int, set[int]]:
     """Requests made, spans received, and the row counts that the splits got."""
     from ray_equal_split.split.coordinator import Coordinator
-    from ray_equal_split.split.messages import Outcome
+    from ray_equal_split.split.messages import Activity, Outcome
 
     async def read(link: Any) -> tuple[int, int, int]:
         loop = (await link.send(Coordinator.claim, link.split, 1)).id
@@ -64,7 +64,7 @@ def read_epoch(splits: list[Any]) -> tuple[int, int, set[int]]:
             dealt, last, _ = await link.send(Coordinator.take, link.split, loop)
             requests, spans = requests + 1, spans + len(dealt)
             rows += sum(len(span.rows) for span in dealt)
-        await link.send(Coordinator.finish, link.split, loop, Outcome(0.0))
+        await link.send(Coordinator.finish, link.split, loop, Outcome(Activity()))
         return requests, spans, rows
 
     async def read_all() -> list[tuple[int, int, int]]:

@@ -28,7 +28,7 @@ def differences(model, sequences, collate, max_length, align=1):
             logits.append(output.logits[row, start : start + length] - alone[index])
             start += length + -length % align
     parameters = list(model.parameters())
-    gradients = torch.autograd.grad(output.loss - loss, parameters)
+    gradients = torch.autograd.grad(output.loss - loss, parameters, materialize_grads=True)
     return _largest(logits), _largest([output.loss - loss]), _largest(gradients)
 
 

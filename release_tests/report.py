@@ -1,7 +1,9 @@
 """What a benchmark returns, and how it is printed."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass
@@ -18,3 +20,12 @@ class Table:
 def show(tables: Iterable[Table]) -> None:
     for table in tables:
         print(f"\n{table.name}\n\n{table.markdown()}", flush=True)
+
+
+def fill(page: Path, name: str, text: str) -> None:
+    """Put `text` between the page's comments `<!-- name -->` and `<!-- /name -->`."""
+    place = re.compile(f"(?<=<!-- {name} -->\n).*(?=<!-- /{name} -->)", re.DOTALL)
+    filled, found = place.subn(lambda _: f"\n{text}\n\n", page.read_text(encoding="utf-8"))
+    if not found:
+        raise SystemExit(f"{page} has no place for the table {name!r}")
+    page.write_text(filled, encoding="utf-8")

@@ -4,11 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+import torch
+from local_ray import no_cloud_probe
 
-ROOT = Path(__file__).parents[1]
+from tests.manual import ROOT, blocks, commands
 
 JOB = """
 import importlib.util, pathlib, sys
@@ -27,22 +28,27 @@ with local_ray():
 """
 
 
+def runner(folder):
+    def run(*command):
+        environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+def wheel(folder):
+    runner(folder)(sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT)
+    return next(folder.glob("*.whl"))
+
+
 @pytest.mark.quick
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_fresh_install_packs_and_splits(source, tmp_path):
-    def run(*command):
-        environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        done = subprocess.run(
-            command, cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    target = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
-        (target,) = tmp_path.glob("*.whl")
+    run = runner(tmp_path)
+    target = wheel(tmp_path) if source == "wheel" else f"git+{ROOT.as_uri()}"
     run(sys.executable, "-m", "venv", "venv")
     run("venv/bin/pip", "install", "--no-compile", target)
 
@@ -50,3 +56,28 @@ def test_a_fresh_install_packs_and_splits(source, tmp_path):
     assert "rows: [4, 4, 4]" in run("venv/bin/python", "-c", JOB)
     assert "--max-length" in run("venv/bin/ray-equal-split", "plan", "--help")
     shutil.rmtree(tmp_path / "venv")
+
+
+@pytest.mark.timeout(3600)
+def test_the_tutorials_run_from_a_wheel(tmp_path):
+    """With the real model, and with the first line that they advise for a small machine."""
+    run = runner(tmp_path)
+    run(sys.executable, "-m", "venv", "venv")
+    run(
+        "venv/bin/pip",
+        "install",
+        f"{wheel(tmp_path)}[trl]",
+        f"torch=={torch.__version__.partition('+')[0]}",
+    )
+    for page, result in (
+        ("fine-tuning", "the adapter is in"),
+        ("pretraining", "mixture: counting"),
+    ):
+        page = ROOT / f"docs/tutorial-{page}.md"
+        script = ["import ray; ray.init(num_cpus=8)", *blocks(page, "python")]
+        (tmp_path / "job.py").write_text("\n".join(script))
+        with no_cloud_probe():
+            print(output := run("venv/bin/python", "job.py"))
+        assert result in output
+        for line in commands(page, "ray-equal-split"):
+            assert "[[After 0 comes 1." in run(*f"venv/bin/{line}".split())

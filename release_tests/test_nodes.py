@@ -144,6 +144,33 @@ def test_blocks_of_a_removed_node_are_rebuilt(cluster):
     assert any(row["node"] != doomed.node_id for row in rows[2])
 
 
+@pytest.mark.parametrize("shuffle", ["of the dataset", "within a task"])
+def test_a_node_lost_under_an_unseeded_shuffle_gives_the_right_rows_or_an_error(cluster, shuffle):
+    special = {"num_cpus": 2, "resources": {"special": 1}, **STORE}
+    doomed = cluster.add_node(**special)
+    there = {"resources": {"special": 0.25}}
+    ds = payload(numbered(12), **there)
+    if shuffle == "of the dataset":
+        ds = ds.random_shuffle(**there)
+    else:
+        ds = ds.map_batches(
+            lambda table: table.take(np.random.default_rng().permutation(len(table))),
+            batch_size=None,
+            batch_format="pyarrow",
+            **there,
+        )
+    first, second = streaming_split(ds, 2)
+    rows = ids(first)
+    cluster.remove_node(doomed, allow_graceful=False)
+    replacement = cluster.add_node(**special)
+    try:
+        assert sorted(rows + ids(second)) == list(range(1200))
+    except SplitError as error:
+        assert "lost and rebuilt" in str(error)
+    finally:
+        cluster.remove_node(replacement)
+
+
 @pytest.mark.quick
 def test_the_coordinator_runs_on_the_node_of_its_caller(cluster):
     def both_nodes():

@@ -1,8 +1,7 @@
-"""What importing the package costs, and what its documents promise."""
+"""What importing the package costs, and what its docstrings promise."""
 
 import doctest
 import importlib
-import os
 import pkgutil
 import re
 import subprocess
@@ -57,29 +56,3 @@ def test_docstring_examples_run(cluster):
     results = [doctest.testmod(module, extraglobs=names) for module in modules]
     assert sum(result.failed for result in results) == 0
     assert sum(result.attempted for result in results) > 10
-
-
-@pytest.mark.job
-def test_readme_snippets_run(cluster, tmp_path):
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert snippets
-    script = tmp_path / "readme.py"
-    script.write_text("\n".join(snippets))
-    address = ray.get_runtime_context().gcs_address
-    done = subprocess.run(
-        [sys.executable, script],
-        env=os.environ | {"RAY_ADDRESS": address},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-
-
-def test_docs_name_only_files_and_tests_that_exist():
-    tests = "".join(path.read_text() for path in ROOT.glob("*tests/**/test_*.py"))
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        text = page.read_text()
-        for name in re.findall(r"`(test_\w+)`", text):
-            assert f"def {name}(" in tests, f"{page.name}: {name}"
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"

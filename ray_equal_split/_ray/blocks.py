@@ -1,5 +1,6 @@
 """Blocks: Arrow tables or pandas frames, and references to them."""
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -112,3 +113,12 @@ def without_pinning(collate: Any) -> tuple[Any, Callable[[Any], Any]]:
     if type(collate).__name__ != "_PinMemoryCollateFnWrapper":
         return collate, lambda batch: batch
     return collate._collate_fn, type(collate)(lambda batch: batch)
+
+
+def order_hash(block: Any) -> int:
+    """A quick hash of three rows, which another order of the block would change."""
+    try:
+        rows = to_arrow(pick_rows(block, np.arange(3) * (len(block) - 1) // 2))
+        return zlib.crc32(b"".join(batch.serialize() for batch in rows.to_batches()))
+    except (pa.ArrowException, TypeError, ValueError):  # Python objects that Arrow cannot hold.
+        return 0

@@ -14,6 +14,7 @@ class Span(NamedTuple):
     rows: range
     padding: bool
     nbytes: int  # The part of the block that this span keeps alive.
+    shared: bool = False  # Other splits read the block too, and Ray may have to rebuild it.
 
 
 class Claim(NamedTuple):

@@ -29,12 +29,12 @@ from .rope import RopeIndex
 POSITION_IDS = "position_ids"
 
 _LOSS_MASKS = ("assistant_masks", "completion_mask", "loss_mask")
+_GRIDS = ("image_grid_thw", "video_grid_thw")
 # Without one of these a model runs all the same, on other input.
 _MODEL_INPUTS = (
     "pixel_values",
     "pixel_values_videos",
-    "image_grid_thw",
-    "video_grid_thw",
+    *_GRIDS,
     "image_sizes",
     "input_features",
     "input_values",
@@ -235,6 +235,11 @@ class PackedCollator(ArrowBatchCollateFn):
             self._warn(
                 f"the packs have the columns {inputs}, which the model will not get; add them to "
                 "sequence_columns, or drop them"
+            )
+        if self.mrope is None and not self.unpack and set(_GRIDS) & set(self.sequence_columns):
+            self._warn(
+                "a model that takes image grids places its patches on three axes, but the batch's "
+                "positions have one; pass mrope=model.config"
             )
         name = "token_type_ids"
         has_types = name in unused and is_per_token(batch, name, pack_tokens)

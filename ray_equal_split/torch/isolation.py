@@ -66,7 +66,13 @@ def check_isolation(
         return output[rows]
 
     with _left_as_it_was(model):
-        before, again, after = run(first), run(first), run(second)
+        try:
+            before, again, after = run(first), run(first), run(second)
+        except NotIsolated:
+            raise
+        except ValueError as error:  # Transformers refuses packs for some layers that lack kernels.
+            name = type(inner).__name__
+            raise NotIsolated(f"{name} refuses packs ({error}). Use {_ALWAYS_WORKS}") from error
         tolerance = max(_tolerance(model), 4 * _change(before, again))
         if not (moved := _change(before, after)) <= tolerance:
             raise NotIsolated(

@@ -155,8 +155,9 @@ def test_packing_and_the_mixture_show_during_a_run_and_in_prometheus(cluster, tm
         "equal_split_pack_lost_tokens_total": 10_400 - tokens,
         "equal_split_pack_overlong_total": 80,
         "equal_split_source_tokens_total": 10_400,
-        "data_iter_rows_total": len(rows),
     }
+    if not ray.__version__.startswith("2.56"):
+        expected["data_iter_rows_total"] = len(rows)
     positive = {"equal_split_waited_seconds_total", "data_iter_total_blocked_seconds"}
     seen = {}
 

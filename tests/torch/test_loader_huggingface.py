@@ -55,6 +55,8 @@ def train(split, folder, checkpoint=None, **options):
 
 @pytest.mark.parametrize("options", [{}, {"max_steps": 8}], ids=["sized", "unsized"])
 def test_a_resume_from_any_step_ends_with_the_same_weights(tmp_path, options):
+    if options and not hasattr(Trainer, "get_resumed_dataloader"):
+        pytest.skip("this older Trainer carries an epoch's odd batch into the next epoch's step")
     split = only_split(sized=not options, deterministic=True)
     assert (split.num_rows() is None) == bool(options)
     whole = train(split, tmp_path, **options)

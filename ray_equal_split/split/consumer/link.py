@@ -11,7 +11,7 @@ import ray
 from ray.data.block import BlockAccessor
 from ray.exceptions import OwnerDiedError, RayActorError, RayTaskError
 
-from ..._ray import pick_rows, slice_rows
+from ..._ray import order_hash, pick_rows, slice_rows
 from ..coordinator import Coordinator
 from ..errors import SplitError
 from ..messages import Span
@@ -60,10 +60,16 @@ class Link:
             self._get(told)
         return self._get(self.send(method, *args, **kwargs))
 
-    def fetch(self, spans: list[Span]) -> list[Any]:
-        """The rows of each span, as a block. Consecutive rows are not copied."""
+    def fetch(self, spans: list[Span], hashes: dict[bytes, int] | None = None) -> list[Any]:
+        """The rows of each span, as a block. Consecutive rows are not copied.
+
+        `hashes` gets one for each block that other splits read too.
+        """
         refs = list(dict.fromkeys(span.ref for span in spans))
         blocks = dict(zip(refs, self._get(refs), strict=True))
+        if hashes is not None:
+            shared = {span.ref for span in spans if span.shared}
+            hashes |= {ref.binary(): order_hash(blocks[ref]) for ref in shared}
         return [self._cut(blocks[span.ref], span) for span in spans]
 
     def _cut(self, block: Any, span: Span) -> Any:

@@ -73,6 +73,7 @@ class Reading:
         self._reported: int | None = (
             None  # Items. It is none while the caller waits, since that time grows.
         )
+        self._hashes: dict[bytes, int] = {}  # They go to the coordinator with the next call.
         self._given_up = ""
         self.open = True
         heartbeat.add(self)
@@ -127,14 +128,18 @@ class Reading:
     def _fetch(self) -> Iterator[list[Any]]:
         link, dealt = self._link, 0
         while self._length is None:
-            reply = self.timed(
-                "get_ref_bundles", link.call, Coordinator.take, link.split, self._claim.id
-            )
+            hashes, self._hashes = self._hashes, {}
+            take = Coordinator.take, link.split, self._claim.id, hashes
+            reply = self.timed("get_ref_bundles", link.call, *take)
             self._warnings += reply.warnings
             dealt += sum(len(span.rows) for span in reply.spans)
             self.real_rows += sum(len(span.rows) for span in reply.spans if not span.padding)
             self._length = dealt if reply.last else None
-            yield self.timed("get", link.fetch, reply.spans)
+            blocks = self.timed("get", link.fetch, reply.spans, self._hashes)
+            if reply.last and self._hashes:  # A loop that knows its length makes no further call.
+                link.call(Coordinator.take, link.split, self._claim.id, self._hashes)
+            yield blocks
+            del blocks
 
     def deliver(self, items: Iterable[tuple[T, int]]) -> Generator[T, None, None]:
         """Yield each item, and count the rows that are paired with it."""

@@ -1,7 +1,6 @@
 """The coordinator. It turns calls into lifecycle events, and keeps an `Epoch` for each run."""
 
 import asyncio
-import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -25,8 +24,6 @@ from .monitor import Monitor
 from .pipeline import count_rows, first_blocks
 from .source import Source
 from .threads import in_thread
-
-logger = logging.getLogger("ray_equal_split")
 
 _MOST_COPIED_BYTES = 2**30
 _NO_SEEK = (
@@ -55,7 +52,6 @@ class Coordinator:
         self._monitor = Monitor(ds.name or "dataset", options.n)
         self._latest: _ray.Execution | None = None  # Of the epoch that was claimed last.
         self._own_id = ds.get_dataset_id()
-        self._exporting: asyncio.Task[None] | None = None
 
     def __ray_shutdown__(self) -> None:
         for execution in list(self._source.running):
@@ -99,15 +95,19 @@ class Coordinator:
         assert loop
         self._source.stats, self._latest = epoch.stats, epoch.execution
         self._monitor.begin(split)
-        self._exporting = self._exporting or asyncio.create_task(self._export_while_open())
+        if loop.id == 1:
+            asyncio.get_running_loop().call_later(REPORT_EVERY_S, self._export_while_open)
         if self._options.prefetch_next_epoch and run.claims == 1:
             self._prefetch = asyncio.create_task(self._prefetch_after(run, batch_size))
         self._alerts.check_side_by_side(self._lifecycle.runs)
         seed = (epoch.seed, split // self._options.replicas)
         return Claim(run.epoch, loop.id, seed, self._alerts.take())
 
-    async def take(self, split: int, loop: int) -> Reply:
+    async def take(self, split: int, loop: int, hashes: dict[bytes, int] | None = None) -> Reply:
+        """`hashes` are of the shared blocks in the split's last reply."""
         epoch = self._epoch_of(split, loop)
+        if hashes:
+            await epoch.check_blocks(hashes)
         spans, last = await epoch.take(split)
         run = self._lifecycle.run_of(split, loop)  # The split may have left while it waited.
         if epoch.stream_length:
@@ -223,15 +223,11 @@ class Coordinator:
         splits = [self._monitor.progress(i, status, backlog[i]) for i, status in statuses]
         return Progress(self._monitor.dataset, splits, *map(dict, totals.values()))
 
-    async def _export_while_open(self) -> None:
-        try:
-            while not all(status.end for status in self._lifecycle.splits):
-                await asyncio.sleep(2 * REPORT_EVERY_S)
-                self._monitor.export(self._backlog())
-                for report in self._monitor.take_for_ray():
-                    await in_thread(_ray.report_iteration, *report)
-        except Exception as error:
-            logger.warning("The splits' metrics are no longer exported: %s", error)
+    def _export_while_open(self) -> None:
+        """It is a timer, since a task that is pending when the actor ends would be logged."""
+        self._monitor.export(self._backlog())
+        if not all(status.end for status in self._lifecycle.splits):
+            asyncio.get_running_loop().call_later(2 * REPORT_EVERY_S, self._export_while_open)
 
     # Resume
 

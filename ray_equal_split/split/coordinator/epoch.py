@@ -4,14 +4,17 @@ import asyncio
 import secrets
 from collections.abc import Callable
 
+import ray
+
 from ..dealing import Dealer, History, too_short
-from ..errors import StateError
+from ..errors import SplitError, StateError
 from ..messages import Span
 from ..resume import State, other_rows
 from .lifecycle import Run
 from .pipeline import open_stream
 from .queues import EqualQueues, SharedQueue
 from .source import Source
+from .threads import in_thread
 from .tracking import ChunkLog, Fingerprint
 
 # A chunk is dealt in at least this many parts for each shard. All shards then read the same chunk
@@ -61,6 +64,7 @@ class Epoch:
         )
         self.backlog = self._queues.backlog
         self._waiting: dict[int, asyncio.Future[None]] = {}
+        self._hashes: dict[bytes, int] = {}
         self._pulled = self._first_row  # Where the blocks that have come so far end.
         self._passed = 0  # Rows that the fastest split has read.
         self._error: Exception | None = None
@@ -88,6 +92,16 @@ class Epoch:
         self._passed = max(self._passed, self.taken[split])
         self.taken[split] += sum(len(span.rows) for span in spans)
         return spans, self.ended and not self._error and not self._queues.has(split)
+
+    async def check_blocks(self, hashes: dict[bytes, int]) -> None:
+        """Splits that share a block must have found the same rows in it, or some are repeated."""
+        same = [self._hashes.setdefault(block, found) == found for block, found in hashes.items()]
+        if not all(same) and not all(node["Alive"] for node in await in_thread(ray.nodes)):
+            raise SplitError(
+                "a block that several splits share was lost and rebuilt with other rows, or in "
+                "another order; equal splits need stages that give the same rows when Ray runs "
+                "them again, so seed them"
+            )
 
     def release(self, split: int) -> None:
         """Hold nothing more for `split`."""

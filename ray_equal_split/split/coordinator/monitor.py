@@ -1,12 +1,14 @@
 """Keeps what each split last reported, for `progress()` and for the metrics."""
 
 import time
+import warnings
 from collections import Counter
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import islice
 
-from ... import _metrics
+from ... import _metrics, _ray
 from ..messages import REPORT_EVERY_S, Activity
 from ..progress import SplitProgress
 from .lifecycle import Phase, SplitStatus
@@ -27,6 +29,7 @@ class Monitor:
         self._latest = [_Latest() for _ in range(n)]
         self._rows, self._waited_s = Counter[int](), dict[int, float]()  # Not yet exported.
         self._to_forward: dict[int, None] = {}
+        self._forwarding = ThreadPoolExecutor(1, "ray_equal_split.metrics")
 
     def begin(self, split: int) -> None:
         self._latest[split] = _Latest()
@@ -72,17 +75,23 @@ class Monitor:
             _metrics.count("waited_seconds", "Time spent waiting for batches.", waited_s, **tags)
             _metrics.gauge("idle_seconds", "Time since the last batch.", idle_s, **tags)
             _metrics.gauge("backlog_bytes", "Dealt, not fetched.", backlog.get(split, 0), **tags)
+        self._forward_to_ray()
 
-    def take_for_ray(self) -> list[tuple[str, int, dict[str, float], int, int]]:
-        """Arguments for `_ray.report_iteration`, of the splits that have waited longest for it."""
-        reports = []
+    def _forward_to_ray(self) -> None:
+        """Set Ray's own iteration metrics, for the splits that have waited longest for that."""
         for split in list(islice(self._to_forward, _MOST_FORWARDED)):
             del self._to_forward[split]
-            run, activity = self._latest[split].run, self._latest[split].activity
-            seconds = dict(activity.seconds) | {
-                "total": activity.elapsed_s,
-                "total_blocked": activity.waited_s,
-                "user": activity.elapsed_s - activity.waited_s,
-            }
-            reports += [(run, split, seconds, activity.rows, activity.batches)] * bool(run)
-        return reports
+            if run := self._latest[split].run:
+                self._forwarding.submit(_forward, run, split, self._latest[split].activity)
+
+
+def _forward(run: str, split: int, activity: Activity) -> None:
+    seconds = dict(activity.seconds) | {
+        "total": activity.elapsed_s,
+        "total_blocked": activity.waited_s,
+        "user": activity.elapsed_s - activity.waited_s,
+    }
+    try:
+        _ray.report_iteration(run, split, seconds, activity.rows, activity.batches)
+    except RuntimeError as error:
+        warnings.warn(f"Ray's iteration metrics are not exported: {error}", stacklevel=1)

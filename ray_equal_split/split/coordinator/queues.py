@@ -12,6 +12,7 @@ from ..messages import Span
 from ..options import SplitOptions
 
 MOST_SPANS = 256  # In one reply.
+_INLINE_BYTES = 50_000  # Ray keeps a smaller block in its owner, so no node's loss affects it.
 _MOST_LEAD = 16  # Blocks by which locality may put a shard ahead of the others.
 
 
@@ -117,7 +118,9 @@ class EqualQueues:
             offset, block = self._held[place]
             if rows := range(rest.start - offset, min(rest.stop - offset, block.rows), step):
                 nbytes = block.nbytes * min(len(rows) * step, block.rows) // block.rows
-                yield Span(block.ref, block.rows, rows, deal.padding, nbytes)
+                shared = len(rows) < block.rows or self._replicas > 1
+                shared &= block.nbytes >= _INLINE_BYTES
+                yield Span(block.ref, block.rows, rows, deal.padding, nbytes, shared)
                 rest = rest[len(rows) :]
 
 

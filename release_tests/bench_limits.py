@@ -1,0 +1,87 @@
+"""What grows in a coordinator over a long stream, over many epochs, and with many splits."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import psutil
+import pyarrow as pa
+import ray
+from local_ray import local_ray
+
+from ray_equal_split import _ray, pack, streaming_split
+from release_tests.bench_scale import read_epoch
+from release_tests.report import Table, show
+
+USAGE = ["time", "memory", "threads", "Ray keys"]
+
+
+def usage(split: Any, began: float) -> list[str]:
+    def probe(_: Any) -> tuple[int, int]:
+        process = psutil.Process()
+        return process.memory_full_info().uss, process.num_threads()
+
+    seconds = time.perf_counter() - began
+    memory, threads = ray.get(split._link.coordinator.__ray_call__.remote(probe))
+    return [
+        f"{seconds:.0f} s",
+        f"{memory / 1e6:.0f} MB",
+        f"{threads}",
+        f"{len(_ray.list_keys(''))}",
+    ]
+
+
+def long_stream(blocks: int = 100_000) -> Table:
+    def sequences(batch: Any) -> pa.Table:
+        return pa.table({"input_ids": [[1, 2]] * 200 * len(batch["id"])})
+
+    table = Table("limits-blocks", ["blocks read", *USAGE], [])
+    # Each task of `pack` gets a window of 100 sequences, which makes one block of 4 packs.
+    ds = ray.data.range(blocks // 2, override_num_blocks=100).map_batches(
+        sequences, batch_size=None
+    )
+    (split,) = streaming_split(pack(ds, 50, window=100), 1, deterministic=True)
+    began = time.perf_counter()
+    for read, _ in enumerate(split.iter_batches(batch_size=4, batch_format="pyarrow"), 1):
+        if read in (blocks // 100, blocks // 10, blocks // 2, blocks):
+            table.rows.append([f"{read:,}", *usage(split, began)])
+            print(table.rows[-1], flush=True)
+    return table
+
+
+def short_epochs(epochs: int = 3000) -> Table:
+    table = Table("limits-epochs", ["dataset", "epochs read", *USAGE], [])
+    rows = ray.data.range(64, override_num_blocks=2)
+    for name, ds in (("materialized", rows.materialize()), ("a pipeline", rows)):
+        splits, began = streaming_split(ds, 2), time.perf_counter()
+        with ThreadPoolExecutor(2) as ranks:
+            for epoch in range(1, epochs + 1):
+                assert list(ranks.map(lambda s: len(list(s.iter_rows())), splits)) == [32, 32]
+                if epoch in (epochs // 10, epochs):
+                    table.rows.append([name, f"{epoch:,}", *usage(splits[0], began)])
+                    print(table.rows[-1], flush=True)
+    return table
+
+
+def interleaved() -> Table:
+    table = Table("limits-interleave", ["splits", "blocks", "spans", *USAGE], [])
+    for n, blocks in ((128, 200), (1024, 200), (1024, 800)):
+        ds = ray.data.from_blocks([pa.table({"id": range(4096)})] * blocks)
+        splits = streaming_split(ds, n, interleave=True, deterministic=True)
+        splits[0].num_rows()  # Waits until the coordinator has started.
+        began = time.perf_counter()
+        halves = ray.get([ray.remote(read_epoch).remote(splits[half::2]) for half in range(2)])
+        assert halves[0][2] == halves[1][2] == {4096 * blocks // n}
+        spans = sum(half[1] for half in halves)
+        table.rows.append([f"{n:,}", f"{blocks:,}", f"{spans:,}", *usage(splits[0], began)])
+    return table
+
+
+def run(lengths: Path | None = None) -> list[Table]:
+    with local_ray(log_to_driver=False):
+        return [long_stream(), short_epochs(), interleaved()]
+
+
+if __name__ == "__main__":
+    show(run())

@@ -1,0 +1,120 @@
+"""Every code block of the README and the manual runs. A tiny model stands in for the real one."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import ray
+import torch.distributed as dist
+from byte_tokenizer import byte_tokenizer
+from fine_tuning import tiny_llama
+from finetune_chat import CHATS
+from transformers import LlamaForCausalLM
+
+import ray_equal_split
+from ray_equal_split import pack, streaming_split
+from ray_equal_split.cli import main
+from tests.manual import MODEL, PAGES, ROOT, SCRIPTS, blocks, commands
+
+ROWS = pa.table({"input_ids": [[row % 250] * (2 + row % 30) for row in range(200)]})
+
+
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.stem)
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    """Works in a folder with the files that the pages name. Returns the model's folder."""
+    monkeypatch.chdir(tmp_path)
+    LlamaForCausalLM(tiny_llama()).save_pretrained("model")
+    byte_tokenizer().save_pretrained("model")
+    (tmp_path / "chats.json").write_text(json.dumps(CHATS))
+    for name in ("web", "code", "data"):
+        (tmp_path / name).mkdir()
+        pq.write_table(ROWS, tmp_path / name / "0.parquet")
+    return str(tmp_path / "model")
+
+
+def is_excerpt(block):
+    def flush_left(text):
+        return re.sub(r"(?m)^ +", "", text)
+
+    return any(flush_left(block) in flush_left(p.read_text()) for p in ROOT.glob("examples/*.py"))
+
+
+@each([page for page in PAGES if page not in SCRIPTS and blocks(page, "python")])
+def test_python_blocks_run(cluster, model, page):
+    """They may use a dataset of tokens, a split of its packs, a model and a training loop."""
+    ds = ray.data.from_arrow(ROWS)
+    names = {
+        "ds": ds,
+        "split": streaming_split(pack(ds, 64), 1, deterministic=True)[0],
+        "model": LlamaForCausalLM(tiny_llama()),
+        "loop": lambda: None,
+    }
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        for block in blocks(page, "python"):
+            if not is_excerpt(block):
+                exec(compile(block.replace(MODEL, model), page.name, "exec"), names)
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.job
+@each(SCRIPTS)
+def test_scripts_run(cluster, model, page, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
+    script = "\n".join(blocks(page, "python")).replace(MODEL, model)
+    (tmp_path / "job.py").write_text(script)
+    done = subprocess.run([sys.executable, "job.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    if "pretraining" in page.name:
+        first, second = map(float, re.findall(r"mixture: counting ([\d.]+)%", done.stdout))
+        assert first == pytest.approx(20, abs=1) and second > 35
+    elif "fine-tuning" in page.name:
+        before, after = re.search(r"([\d.]+) before, ([\d.]+) after", done.stdout).groups()
+        assert float(after) < float(before)
+
+
+@each([page for page in PAGES if commands(page, "ray-equal-split")])
+def test_commands_run(cluster, model, page):
+    for line in commands(page, "ray-equal-split"):
+        assert main(shlex.split(line.replace(MODEL, model))[1:]) == 0, line
+
+
+@each(PAGES)
+def test_a_page_names_only_what_exists(page):
+    text, project = page.read_text(), (ROOT / "pyproject.toml").read_text()
+    tests = "".join(path.read_text() for path in ROOT.glob("*tests/**/test_*.py"))
+    assert set(re.findall(r"^```(\w+)", text, re.MULTILINE)) <= {"python", "sh", "text"}
+    known = sum(len(commands(page, program)) for program in ("ray-equal-split", "make", "pip"))
+    assert known == sum(len(block.splitlines()) for block in blocks(page, "sh"))
+    for extras in re.findall(r'pip install "\.\[(.*?)\]"', text):
+        assert all(f"\n{extra} = [" in project for extra in extras.split(","))
+    for target in re.findall(r"(?:`|^)make ([a-z-]+)", text, re.MULTILINE):
+        assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+    for name in re.findall(r"`(test_\w+)`", text):
+        assert f"def {name}(" in tests
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+        assert (page.parent / target).exists()
+
+
+def test_troubleshooting_quotes_real_messages():
+    source = "".join(path.read_text() for path in ROOT.glob("ray_equal_split/**/*.py"))
+    source = re.sub(r"""["']\s*\n\s*f?["']""", "", source)  # Joins the lines of each message.
+    rows = (line for line in (ROOT / "docs/troubleshooting.md").read_text().splitlines())
+    quoted = [q for row in rows if row[:1] == "|" for q in re.findall("`(.*?)`", row.split("|")[1])]
+    assert len(quoted) > 20
+    assert [message for message in quoted if message not in source] == []
+
+
+def test_the_api_page_has_every_public_name():
+    listed = re.findall(r"^::: .*\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert {*ray_equal_split.__all__, *ray_equal_split.torch.__all__} <= set(listed)
