@@ -46,7 +46,6 @@ def long_stream(blocks: int = 100_000) -> Table:
     for read, _ in enumerate(split.iter_batches(batch_size=4, batch_format="pyarrow"), 1):
         if read in (blocks // 100, blocks // 10, blocks // 2, blocks):
             table.rows.append([f"{read:,}", *usage(split, began)])
-            print(table.rows[-1], flush=True)
     return table
 
 
@@ -60,7 +59,6 @@ def short_epochs(epochs: int = 3000) -> Table:
                 assert list(ranks.map(lambda s: len(list(s.iter_rows())), splits)) == [32, 32]
                 if epoch in (epochs // 10, epochs):
                     table.rows.append([name, f"{epoch:,}", *usage(splits[0], began)])
-                    print(table.rows[-1], flush=True)
     return table
 
 

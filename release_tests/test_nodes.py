@@ -160,13 +160,16 @@ def test_a_node_lost_under_an_unseeded_shuffle_gives_the_right_rows_or_an_error(
             **there,
         )
     first, second = streaming_split(ds, 2)
-    rows = ids(first)
+    reader = Consumer.options(**on(doomed.node_id)).remote()  # So no other node gets a copy.
+    rows = ray.get(reader.begin.remote(first)) + ray.get(reader.end.remote())
     cluster.remove_node(doomed, allow_graceful=False)
     replacement = cluster.add_node(**special)
     try:
-        assert sorted(rows + ids(second)) == list(range(1200))
-    except SplitError as error:
-        assert "lost and rebuilt" in str(error)
+        if shuffle == "of the dataset":
+            assert sorted(rows + ids(second)) == list(range(1200))
+        else:
+            with pytest.raises(SplitError, match="lost and rebuilt with other rows"):
+                ids(second)
     finally:
         cluster.remove_node(replacement)
 

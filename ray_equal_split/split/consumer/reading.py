@@ -12,7 +12,7 @@ from ..._checks import whole_number
 from ..._ray import rebatch
 from ..coordinator import Coordinator
 from ..errors import SplitError, StateError
-from ..messages import Activity, Outcome
+from ..messages import Activity, Outcome, Reply
 from ..resume import State
 from .heartbeat import heartbeat
 from .link import Link, warn
@@ -126,20 +126,25 @@ class Reading:
         return (block for block in blocks if len(block) == how.batch_size or not how.drop_last)
 
     def _fetch(self) -> Iterator[list[Any]]:
-        link, dealt = self._link, 0
+        dealt = 0
         while self._length is None:
-            hashes, self._hashes = self._hashes, {}
-            take = Coordinator.take, link.split, self._claim.id, hashes
-            reply = self.timed("get_ref_bundles", link.call, *take)
-            self._warnings += reply.warnings
+            reply = self.timed("get_ref_bundles", self._take)
             dealt += sum(len(span.rows) for span in reply.spans)
             self.real_rows += sum(len(span.rows) for span in reply.spans if not span.padding)
             self._length = dealt if reply.last else None
-            blocks = self.timed("get", link.fetch, reply.spans, self._hashes)
-            if reply.last and self._hashes:  # A loop that knows its length makes no further call.
-                link.call(Coordinator.take, link.split, self._claim.id, self._hashes)
-            yield blocks
-            del blocks
+            yield self._blocks_of(reply)
+
+    def _take(self) -> Reply:
+        hashes, self._hashes = self._hashes, {}
+        reply = self._link.call(Coordinator.take, self._link.split, self._claim.id, hashes)
+        self._warnings += reply.warnings
+        return reply
+
+    def _blocks_of(self, reply: Reply) -> list[Any]:
+        blocks = self.timed("get", self._link.fetch, reply.spans, self._hashes)
+        if reply.last and self._hashes:  # A loop that knows its length makes no further call.
+            self._take()
+        return blocks
 
     def deliver(self, items: Iterable[tuple[T, int]]) -> Generator[T, None, None]:
         """Yield each item, and count the rows that are paired with it."""

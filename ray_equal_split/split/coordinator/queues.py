@@ -22,12 +22,16 @@ class Budget:
 
     reply: int
     lead: float  # How far locality may put a shard ahead. Stored blocks cost nothing to hold.
+    losable: float = math.inf  # A block of this size may be lost with a node, and be rebuilt.
 
     @classmethod
-    def of(cls, options: SplitOptions, store_bytes: float, stored: bool) -> "Budget":
+    def of(
+        cls, options: SplitOptions, store_bytes: float, stored: bool, nodes: int = 1
+    ) -> "Budget":
         share = store_bytes / options.n
         reply = min(8 * 2**20, share / 32, (options.max_lag_bytes or math.inf) / 4)
-        return cls(max(1, int(reply)), math.inf if stored else share / 4)
+        losable = math.inf if nodes == 1 and stored else _INLINE_BYTES
+        return cls(max(1, int(reply)), math.inf if stored else share / 4, losable)
 
 
 class EqualQueues:
@@ -119,7 +123,7 @@ class EqualQueues:
             if rows := range(rest.start - offset, min(rest.stop - offset, block.rows), step):
                 nbytes = block.nbytes * min(len(rows) * step, block.rows) // block.rows
                 shared = len(rows) < block.rows or self._replicas > 1
-                shared &= block.nbytes >= _INLINE_BYTES
+                shared &= block.nbytes >= self._budget.losable
                 yield Span(block.ref, block.rows, rows, deal.padding, nbytes, shared)
                 rest = rest[len(rows) :]
 

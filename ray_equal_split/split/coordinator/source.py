@@ -33,7 +33,9 @@ class Source:
         self.seekable = _ray.seekable_stream(ds)  # A loaded state replaces it.
         self.block_dependent_stage = _ray.block_dependent_stage(ds)
         self.store_bytes = ray.cluster_resources().get("object_store_memory", float("inf"))
-        self.budget = Budget.of(options, self.store_bytes, self.stored is not None)
+        self.budget = Budget.of(
+            options, self.store_bytes, self.stored is not None, len(ray.nodes())
+        )
         schema = ds.schema(fetch_if_missing=False)
         self.schema = None if schema is None else schema.base_schema
         self.stats: Callable[[], str] = ds.stats  # Of the latest run.
