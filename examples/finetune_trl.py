@@ -3,6 +3,7 @@
 python examples/finetune_trl.py MODEL train.json val.json OUTPUT_FOLDER
 """
 
+import os
 import sys
 
 import ray.train
@@ -33,7 +34,7 @@ def train(job):
 
 
 def main(model, train_file, val_file, folder, loop=train):
-    files, cpu = {"train": train_file, "val": val_file}, not torch.cuda.is_available()
+    files, cpu = {"train": train_file, "val": val_file}, torch.cuda.device_count() < 2
     return TorchTrainer(
         loop,
         train_loop_config={"model": model, "cpu": cpu},
@@ -49,5 +50,8 @@ def main(model, train_file, val_file, folder, loop=train):
 if __name__ == "__main__":
     from local_ray import local_ray
 
+    if len(sys.argv) != 5:
+        sys.exit(__doc__)
+    model = os.path.abspath(sys.argv[1]) if os.path.isdir(sys.argv[1]) else sys.argv[1]
     with local_ray():
-        print(main(*sys.argv[1:]).checkpoint)
+        print(main(model, *map(os.path.abspath, sys.argv[2:])).checkpoint)

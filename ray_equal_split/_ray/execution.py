@@ -97,7 +97,7 @@ class Execution:
         self.steering: Steering | None = None  # From its start to its stop.
         self.source_blocks: tuple[int, ...] = ()  # How many blocks each reader was asked for.
         self.id = ""  # Ray's, by which its dashboard knows the run.
-        self.callbacks: list[Any] = []
+        self.counters: list[Any] = []  # Our `TaskTotals`. Ray's callbacks would hold the executor.
         self._ds, self._epoch, self._ordered = ds, epoch, ordered
         self._executor: Any = None
         self._bundles: Any = None
@@ -118,7 +118,8 @@ class Execution:
                 executor = ds._create_executor()
                 self._bundles = _bundle_iterator()(ds, executor)  # Dropping it ends the run.
             self._executor = executor
-            self.id, self.callbacks = executor._dataset_id, executor._callbacks
+            self.id = executor._dataset_id
+            self.counters = [each for each in executor._callbacks if hasattr(each, "totals")]
             executor.set_external_consumer_bytes(0)
             self._held = _HeldBytes(executor)
             self.steering = Steering(executor)

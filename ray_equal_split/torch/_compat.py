@@ -2,7 +2,8 @@
 
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.metadata import version
 from itertools import islice
@@ -63,3 +64,14 @@ def calling_fit_loop() -> FitLoop | None:
             if loop is getattr(getattr(loop, "trainer", None), "fit_loop", False):
                 return FitLoop(loop)
     return None
+
+
+@contextmanager
+def replaced(owner: Any, **values: Any) -> Iterator[None]:
+    """Give attributes other values for a while. They must exist."""
+    before = {name: getattr(owner, name) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)

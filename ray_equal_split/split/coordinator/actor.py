@@ -11,7 +11,6 @@ from ray.data import DataContext, Dataset
 
 from ... import _ray
 from ..._seekable import Seekable
-from ..._totals import TaskTotals
 from ..errors import StateError
 from ..messages import REPORT_EVERY_S, Activity, Claim, EpochSummary, Outcome, Reply, Span
 from ..options import SplitOptions
@@ -217,9 +216,8 @@ class Coordinator:
     async def progress(self) -> Progress:
         backlog, statuses = self._backlog(), enumerate(self._lifecycle.splits)
         totals: dict[str, Counter[str]] = {"packing": Counter(), "sources": Counter()}
-        for callback in self._latest.callbacks if self._latest else ():
-            if isinstance(callback, TaskTotals):
-                totals[callback.kind].update(callback.totals)
+        for counter in self._latest.counters if self._latest else ():
+            totals[counter.kind].update(counter.totals)
         splits = [self._monitor.progress(i, status, backlog[i]) for i, status in statuses]
         return Progress(self._monitor.dataset, splits, *map(dict, totals.values()))
 

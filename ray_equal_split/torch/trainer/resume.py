@@ -1,0 +1,77 @@
+"""Keeps a split's state in a Trainer's checkpoints."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import transformers.trainer
+from torch.utils.data import DataLoader
+from transformers import Trainer
+from transformers.trainer_utils import has_length
+
+from ...split import StateError
+from .._compat import replaced
+from ..loader import ResumableSplitLoader, SplitLoader, SplitRows
+
+STATE_FILE = "split_state.json"
+
+
+class SplitResume(Trainer):
+    """The split skips what was trained on, so the Trainer must not skip it again."""
+
+    _split_loader: SplitLoader | None = None
+    _checkpoint: str | None = None
+    _saved_epoch: int | None = None
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> DataLoader[Any]:
+        if self._split_loader is None:
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        return dataloader
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        if isinstance(self._split_loader, ResumableSplitLoader) and self.args.should_save:
+            saved = {
+                "global_batch_size": self.get_total_train_batch_size(self.args),
+                "split": self._split_loader.state_dict(),
+            }
+            Path(output_dir, STATE_FILE).write_text(json.dumps(saved))
+
+    def _inner_training_loop(self, batch_size: int | None = None, *others: Any, **how: Any) -> Any:
+        self._checkpoint = how.get("resume_from_checkpoint")
+        older: dict[str, Any] = {}  # Before the hook was added, the Trainer called this function.
+        if isinstance(self.train_dataset, SplitRows) and not hasattr(
+            Trainer, "get_resumed_dataloader"
+        ):
+            older["skip_first_batches"] = self.get_resumed_dataloader
+        with replaced(transformers.trainer, **older):
+            return super()._inner_training_loop(batch_size, *others, **how)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        """The state is loaded before the loader is asked for its length, which it may hold."""
+        loader, self._saved_epoch = self._split_loader, None
+        path = self._checkpoint and Path(self._checkpoint, STATE_FILE)
+        if loader is not None and path and path.exists() and not args.ignore_data_skip:
+            saved = json.loads(path.read_text())
+            if saved["global_batch_size"] != (size := self.get_total_train_batch_size(args)):
+                raise StateError(
+                    f"the checkpoint has a global batch of {saved['global_batch_size']} rows and "
+                    f"this job has {size}, but the Trainer finds its place by counting steps; "
+                    "change gradient_accumulation_steps or per_device_train_batch_size to match"
+                )
+            loader.load_state_dict(saved["split"])
+            self._saved_epoch = saved["split"]["epoch"]
+        return super().set_initial_training_values(args, dataloader)
+
+    def _init_training_state(self, *arguments: Any, **options: Any) -> tuple[int, int]:
+        """The epoch to begin with, and how many of its batches are done."""
+        epoch, batches = super()._init_training_state(*arguments, **options)
+        if self._split_loader is not None and self._saved_epoch is None and batches:
+            raise StateError(
+                f"{self._checkpoint} was saved mid-epoch and has no {STATE_FILE}, which needs "
+                "deterministic=True; pass ignore_data_skip=True to read that epoch again"
+            )
+        # Without a length, the Trainer takes all of training for one epoch.
+        if self._saved_epoch is not None and not has_length(self._split_loader):
+            return self._saved_epoch, batches
+        return epoch, batches
