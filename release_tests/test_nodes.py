@@ -159,7 +159,7 @@ def test_a_node_lost_under_an_unseeded_shuffle_gives_the_right_rows_or_an_error(
             batch_format="pyarrow",
             **there,
         )
-    first, second = streaming_split(ds, 2, deterministic=True)  # They share the first block.
+    first, second = streaming_split(ds, 2, interleave=True)  # They share every block.
     reader = Consumer.options(**on(doomed.node_id)).remote()  # So no other node gets a copy.
     rows = ray.get(reader.begin.remote(first)) + ray.get(reader.end.remote())
     cluster.remove_node(doomed, allow_graceful=False)

@@ -9,6 +9,7 @@ import ray
 import torch
 
 from ray_equal_split import SplitError, streaming_split
+from ray_equal_split.split.consumer.link import Link
 from tests.helpers import (
     SKEWED,
     blocks_of,
@@ -125,3 +126,24 @@ def test_a_dead_coordinator_is_an_error_that_says_so():
     for read in (lambda: flat(held), lambda: ids(idle), idle.schema):
         with pytest.raises(SplitError, match=r"coordinator of split . has died"):
             read()
+
+
+def test_a_block_that_ray_has_lost_track_of_is_asked_for_again(cluster, monkeypatch):
+    """Ray's race cannot be forced, so this gives its effect: no block until it is sent again."""
+    get, call, sent_again = ray.get, Link.call, []
+
+    def forgetful_get(refs, timeout=None):
+        if isinstance(refs, list) and not sent_again:
+            assert timeout, "this would wait for ever"
+            raise ray.exceptions.GetTimeoutError
+        return get(refs, timeout=timeout)
+
+    def noting_call(link, method, *args):
+        sent_again.extend(args if method.__name__ == "send_again" else ())
+        return call(link, method, *args)
+
+    (split,) = streaming_split(blocks_of([3, 2]), 1)
+    monkeypatch.setattr(Link, "call", noting_call)
+    monkeypatch.setattr(ray, "get", forgetful_get)
+    assert ids(split) == [0, 1, 2, 3, 4]
+    monkeypatch.undo()

@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import numpy as np
 import ray
 from ray.data.block import BlockAccessor
-from ray.exceptions import OwnerDiedError, RayActorError, RayTaskError
+from ray.exceptions import GetTimeoutError, OwnerDiedError, RayActorError, RayTaskError
 
 from ..._ray import order_hash, pick_rows, slice_rows
 from ..coordinator import Coordinator
@@ -20,6 +20,8 @@ from ..options import SplitOptions
 P = ParamSpec("P")
 T = TypeVar("T")
 Method = Callable[Concatenate[Coordinator, P], Awaitable[T]]
+
+_PATIENCE_S = 10.0
 
 NOT_FOR_WORKERS = (
     "a SplitIterator cannot be read by a plain DataLoader or its worker processes, which would "
@@ -66,11 +68,23 @@ class Link:
         `hashes` gets one for each block that other splits read too.
         """
         refs = list(dict.fromkeys(span.ref for span in spans))
-        blocks = dict(zip(refs, self._get(refs), strict=True))
+        blocks = dict(zip(refs, self._get_blocks(refs), strict=True))
         if hashes is not None:
             shared = {span.ref for span in spans if span.shared}
             hashes |= {ref.binary(): order_hash(blocks[ref]) for ref in shared}
         return [self._cut(blocks[span.ref], span) for span in spans]
+
+    def _get_blocks(self, refs: list[Any]) -> list[Any]:
+        """If one thread drops a reference just as another receives it, Ray forgets the object's
+        place, and `ray.get` waits for ever. Receiving the reference once more mends that.
+        """
+        patience_s = _PATIENCE_S
+        while True:
+            try:
+                return self._get(refs, patience_s)
+            except GetTimeoutError:
+                self.call(Coordinator.send_again, refs)
+                patience_s *= 2  # It may only be slow.
 
     def _cut(self, block: Any, span: Span) -> Any:
         rows = span.rows
@@ -90,9 +104,9 @@ class Link:
             block = accessor.fill_column(name, span.padding)
         return block
 
-    def _get(self, refs: Any) -> Any:
+    def _get(self, refs: Any, timeout_s: float | None = None) -> Any:
         try:
-            return ray.get(refs)
+            return ray.get(refs, timeout=timeout_s)
         except RayTaskError as error:
             if isinstance(error.cause, SplitError):
                 # Ray's error sits in a reference cycle, which must not keep this split alive.

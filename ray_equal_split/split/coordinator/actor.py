@@ -113,6 +113,9 @@ class Coordinator:
             self._alerts.check_length(run.epoch, epoch.dealer, *epoch.stream_length)
         return Reply(spans, last, self._alerts.take())
 
+    async def send_again(self, refs: list[Any]) -> list[Any]:
+        return refs
+
     async def report(self, split: int, loop: int, activity: Activity) -> None:
         if self._lifecycle.is_current(split, loop):
             execution = self._epoch_of(split, loop).execution
