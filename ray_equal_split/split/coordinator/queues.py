@@ -28,7 +28,8 @@ class Budget:
     def of(
         cls, options: SplitOptions, store_bytes: float, stored: bool, nodes: int = 1
     ) -> "Budget":
-        share = store_bytes / options.n
+        # Interleaved splits all read the same blocks, of which each node holds one copy.
+        share = store_bytes / (min(nodes, options.n) if options.interleave else options.n)
         reply = min(8 * 2**20, share / 32, (options.max_lag_bytes or math.inf) / 4)
         losable = math.inf if nodes == 1 and stored else _INLINE_BYTES
         return cls(max(1, int(reply)), math.inf if stored else share / 4, losable)

@@ -60,7 +60,7 @@ class Source:
 
     def enough(self, blocks: int, nbytes: int) -> bool:
         """Whether one pull has a full reply for every shard."""
-        shards = self.options.n // self.options.replicas
+        shards = 1 if self.layout.interleave else self.layout.shards
         return nbytes >= shards * self.budget.reply or blocks >= shards * MOST_SPANS
 
     def from_chunk(self, chunk: int, block: int = 0) -> Dataset:
