@@ -6,6 +6,11 @@ from typing import Any, NamedTuple
 REPORT_EVERY_S = 1.0
 
 
+def report_every_s(n: int) -> float:
+    """Reports from many splits come more rarely, or they would fill the coordinator's time."""
+    return REPORT_EVERY_S * -(-n // 512)
+
+
 class Span(NamedTuple):
     """Rows of one block. The split fetches the block and slices it."""
 

@@ -3,7 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-_STILL_S = 2.0  # A report may be this old, so a shorter pause shows nothing.
+from .messages import report_every_s
+
 _NOTABLE_WAIT = 0.2  # Of a split's time.
 _MOST_SHOWN = 16
 _SHOWN_OF_MANY = 3  # For each way of standing out.
@@ -11,7 +12,7 @@ _SHOWN_OF_MANY = 3  # For each way of standing out.
 
 @dataclass(frozen=True)
 class SplitProgress:
-    """One split. The figures are at most two seconds old."""
+    """One split. With up to 1,024 splits, the figures are at most two seconds old."""
 
     split: int
     state: str  # "waiting" for a batch, "reading", "new", "finished", "left", "closed" and so on.
@@ -69,16 +70,21 @@ class Progress:
             others = f", and {more:,} more are as far behind" if more else ""
             return f"split {first.split} has taken no batch for {first.idle_s:,.0f} s{others}"
         idle_s = min(split.idle_s for split in live)
-        if idle_s > _STILL_S and not any(split.state == "waiting" for split in live):
+        if idle_s > self._still_s and not any(split.state == "waiting" for split in live):
             return f"no split has asked for a batch for {idle_s:,.0f} s, so none waits for data"
         share = sum(s.waited_s for s in live) / max(sum(s.elapsed_s for s in live), 1e-9)
-        if starved := [s for s in live if s.state == "waiting" and s.idle_s > _STILL_S]:
+        if starved := [s for s in live if s.state == "waiting" and s.idle_s > self._still_s]:
             waiting = f"split {starved[0].split} is waiting for a batch"
             return (
                 f"the pipeline is the limit: {waiting}, and had none for {starved[0].idle_s:,.0f} s"
             )
         judgement = "is the limit" if share > _NOTABLE_WAIT else "keeps up"
         return f"the pipeline {judgement}: splits wait for batches {share:.0%} of the time"
+
+    @property
+    def _still_s(self) -> float:
+        """A report may be this old, so a shorter pause shows nothing."""
+        return 2 * report_every_s(len(self.splits))
 
     @property
     def _live(self) -> list[SplitProgress]:
@@ -90,7 +96,7 @@ class Progress:
         places = [split.place for split in self._live]
         last, first = min(places, default=None), max(places, default=None)
         behind = (s for s in self._live if s.place == last != first and s.state != "waiting")
-        return sorted((s for s in behind if s.idle_s > _STILL_S), key=lambda s: -s.idle_s)
+        return sorted((s for s in behind if s.idle_s > self._still_s), key=lambda s: -s.idle_s)
 
     def to_dict(self) -> dict[str, Any]:
         derived = ("packing_efficiency", "mixture", "verdict")

@@ -210,3 +210,12 @@ def test_a_resume_takes_the_count_from_the_checkpoint(tmp_path):
     (split,) = streaming_split(ds, 1, deterministic=True, epoch_rows="count")
     assert train(split, tmp_path / "again", tmp_path / "checkpoint-5").weight == whole.weight
     assert runs.read_text() == "x"
+
+
+def test_a_training_after_a_resumed_one_starts_at_the_first_row(tmp_path):
+    train(only_split(deterministic=True), tmp_path)
+    args = arguments(tmp_path / "again", max_steps=2)
+    trainer = SplitTrainer(Recorder(), args, train_dataset=only_split(deterministic=True))
+    trainer.train(str(tmp_path / "checkpoint-1"))
+    trainer.train()
+    assert [row for batch in trainer.model.batches for row in batch] == [*range(4, 8), *range(8)]

@@ -12,7 +12,7 @@ from ..._checks import whole_number
 from ..._ray import rebatch
 from ..coordinator import Coordinator
 from ..errors import SplitError, StateError
-from ..messages import Activity, Outcome, Reply
+from ..messages import REPORT_EVERY_S, Activity, Outcome, Reply, report_every_s
 from ..resume import State
 from .heartbeat import heartbeat
 from .link import Link, warn
@@ -73,6 +73,7 @@ class Reading:
         self._reported: int | None = (
             None  # Items. It is none while the caller waits, since that time grows.
         )
+        self._reported_at_s = 0.0
         self._hashes: dict[bytes, int] = {}  # They go to the coordinator with the next call.
         self._given_up = ""
         self.open = True
@@ -93,9 +94,12 @@ class Reading:
 
     def report(self, wait: bool = False) -> None:
         """Tell the coordinator what has changed. Any thread may call this."""
-        activity = self._activity()
+        activity, every_s = self._activity(), report_every_s(self._link.options.n)
+        if activity.elapsed_s - self._reported_at_s < every_s - REPORT_EVERY_S / 2 and not wait:
+            return
         if activity.batches != self._reported or activity.waiting or wait:
             self._reported = None if activity.waiting else activity.batches
+            self._reported_at_s = activity.elapsed_s
             if self.open and ray.is_initialized():
                 send: Any = self._link.call if wait else self._link.send
                 send(Coordinator.report, self._link.split, self._claim.id, activity)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from ... import _metrics, _ray
-from ..messages import REPORT_EVERY_S, Activity
+from ..messages import Activity, report_every_s
 from ..progress import SplitProgress
 from .lifecycle import Phase, SplitStatus
 
@@ -47,7 +47,7 @@ class Monitor:
         activity, age = self._latest[split].activity, self._age(split)
         state, reading = status.phase.value, status.phase is Phase.READING
         # A split that waits goes on saying so. One that has fallen silent may have died.
-        if reading and activity.waiting and age < 3 * REPORT_EVERY_S:
+        if reading and activity.waiting and age < 3 * report_every_s(len(self._latest)):
             state = "waiting"
         if status.loop is None or status.phase is Phase.LOADED:
             return SplitProgress(split, state, status.next_epoch, 0, 0, 0, age, backlog)

@@ -22,6 +22,7 @@ class SplitResume(Trainer):
     _split_loader: SplitLoader | None = None
     _checkpoint: str | None = None
     _saved_epoch: int | None = None
+    _fresh_state: dict[str, Any] | None = None  # The split's, before a checkpoint's was loaded.
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> DataLoader[Any]:
         if self._split_loader is None:
@@ -59,8 +60,12 @@ class SplitResume(Trainer):
                     f"this job has {size}, but the Trainer finds its place by counting steps; "
                     "change gradient_accumulation_steps or per_device_train_batch_size to match"
                 )
+            if not (self._fresh_state or loader.dataset.split.next_epoch()):
+                self._fresh_state = loader.state_dict()
             loader.load_state_dict(saved["split"])
             self._saved_epoch = saved["split"]["epoch"]
+        elif loader is not None and self._fresh_state:  # Or it would go on from that checkpoint.
+            loader.load_state_dict(self._fresh_state)
         return super().set_initial_training_values(args, dataloader)
 
     def _init_training_state(self, *arguments: Any, **options: Any) -> tuple[int, int]:
