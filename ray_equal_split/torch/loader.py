@@ -92,7 +92,7 @@ class SplitRows(IterableDataset[Any]):
         if (rows := self.split.num_rows()) is None:
             raise TypeError(
                 "the split has no length, because only running its pipeline could tell; pass "
-                'epoch_rows="count", or a number'
+                'epoch_rows="count", or a number as epoch_rows= or rows_per_split='
             )
         return rows
 

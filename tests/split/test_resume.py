@@ -114,8 +114,8 @@ def test_skipped_blocks_are_not_fetched(monkeypatch):
     state = record(splits_of(ds, 2), 50)[1][3]
     resumed, fetched, get = splits_of(ds, 2, state), [], ray.get
 
-    def spy(refs):
-        result = get(refs)
+    def spy(refs, **options):
+        result = get(refs, **options)
         if isinstance(refs, list):
             fetched.extend(block["id"][0].as_py() for block in result)
         return result
