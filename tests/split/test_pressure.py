@@ -131,7 +131,9 @@ def held_bytes():
 def test_a_half_read_validation_set_does_not_stall_training(pool):
     """Its actors, or its tasks that wait with their output, hold the CPUs that training needs."""
     validation, held, first = stalled(heavy(400, pool, rows_per_task=20, cpus=7))
-    eventually(lambda: settled(lambda: ray.available_resources().get("CPU", 0)) < 2)
+    # If it has stalled between two tasks it holds no CPU, and reading on starts the next.
+    while settled(lambda: ray.available_resources().get("CPU", 0)) >= 2:
+        first += flat(next(held) for _ in range(5))
     before = settled(held_bytes, seconds=1)
     (training,) = streaming_split(numbered(8).map(lambda row: row, num_cpus=2), 1)
     assert len(ids(training)) == 8
