@@ -24,17 +24,16 @@ from ..packing.arrow.columns import (
 )
 from .columns import is_per_token, per_sequence, per_token, repeats
 from .masks import encoder_mask, segment_ids
-from .rope import RopeIndex
+from .rope import GRIDS, RopeIndex
 
 POSITION_IDS = "position_ids"
 
 _LOSS_MASKS = ("assistant_masks", "completion_mask", "loss_mask")
-_GRIDS = ("image_grid_thw", "video_grid_thw")
 # Without one of these a model runs all the same, on other input.
 _MODEL_INPUTS = (
     "pixel_values",
     "pixel_values_videos",
-    *_GRIDS,
+    *GRIDS,
     "image_sizes",
     "input_features",
     "input_values",
@@ -236,7 +235,7 @@ class PackedCollator(ArrowBatchCollateFn):
                 f"the packs have the columns {inputs}, which the model will not get; add them to "
                 "sequence_columns, or drop them"
             )
-        if self.mrope is None and not self.unpack and set(_GRIDS) & set(self.sequence_columns):
+        if self.mrope is None and not self.unpack and set(GRIDS) & set(self.sequence_columns):
             self._warn(
                 "a model that takes image grids places its patches on three axes, but the batch's "
                 "positions have one; pass mrope=model.config"

@@ -39,7 +39,8 @@ def distributed_split(ds: Dataset | None, **options: Any) -> SplitIterator:
 
     def start() -> list[SplitIterator]:
         assert ds is not None
-        if strangers := [r for r, node in enumerate(nodes) if node not in _node_ids()]:
+        known = {node["NodeID"] for node in ray.nodes()}
+        if strangers := [rank for rank, node in enumerate(nodes) if node not in known]:
             raise SplitError(
                 f"ranks {strangers} are on another Ray cluster than rank 0; call "
                 "ray.init(address=...) with the same address on every rank, or only on rank 0"
@@ -57,10 +58,6 @@ def _check(ds: Dataset | None, options: dict[str, Any]) -> str:
     _ray.check_dataset(ds)
     SplitOptions.check_without_n(options)
     return ray.get_runtime_context().gcs_address
-
-
-def _node_ids() -> set[str]:
-    return {node["NodeID"] for node in ray.nodes()}
 
 
 def _from_rank_0(function: Any) -> Any:

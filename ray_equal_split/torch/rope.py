@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._runs import offsets_of
-
-_GRIDS = {1: "image_grid_thw", 2: "video_grid_thw"}
+GRIDS = ("image_grid_thw", "video_grid_thw")  # For tokens of kind 1 and of kind 2.
 
 
 class RopeIndex:
@@ -41,7 +39,7 @@ class RopeIndex:
         """The three positions of each token, from 0 in each sequence."""
         config = self._config
         kinds = (tokens == config.image_token_id) + 2 * (tokens == config.video_token_id)
-        for kind, name in _GRIDS.items():
+        for kind, name in enumerate(GRIDS, 1):
             if (kinds == kind).any() and name not in columns:
                 raise ValueError(
                     f"the positions of the placeholder tokens follow from {name!r}; add that "
@@ -50,10 +48,11 @@ class RopeIndex:
         real = torch.arange(int(lengths.max())) < torch.from_numpy(lengths)[:, None]
 
         def padded(values: np.ndarray) -> torch.Tensor:
-            rows = torch.from_numpy(values).tensor_split(offsets_of(lengths)[1:-1].tolist())
-            return torch.nn.utils.rnn.pad_sequence(list(rows), batch_first=True)
+            return torch.zeros_like(real, dtype=torch.int64).masked_scatter(
+                real, torch.tensor(values)
+            )
 
-        grids = {n: columns[n] for n in (*_GRIDS.values(), "second_per_grid_ts") if n in columns}
+        grids = {n: columns[n] for n in (*GRIDS, "second_per_grid_ts") if n in columns}
         positions, _ = self._model.get_rope_index(
             padded(tokens), mm_token_type_ids=padded(kinds), attention_mask=real, **grids
         )

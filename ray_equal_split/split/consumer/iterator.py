@@ -93,12 +93,12 @@ class SplitIterator(DataIterator):
 
     def next_epoch(self) -> int:
         """The epoch that the next iteration reads."""
-        return self._link.call(Coordinator.upcoming, self._link.split, False)[0]
+        return self._link.call(Coordinator.next_epoch, self._link.split)
 
     def next_rows(self) -> int | None:
         """Like `num_rows`, for the next iteration. After a resume it is what the epoch has left."""
         link = self._link
-        return link.call(Coordinator.upcoming, link.split, self.options.equal)[1]
+        return link.call(Coordinator.next_rows, link.split) if self.options.equal else None
 
     def progress(self) -> Progress:
         """How far every split of the job is. It can be called at any time, from any thread.

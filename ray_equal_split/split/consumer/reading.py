@@ -70,9 +70,7 @@ class Reading:
         self._handed_at = self._began
         self._seconds: dict[str, float] = defaultdict(float)
         self._seconds["initialize"] = time.perf_counter() - self._began
-        self._reported: int | None = (
-            None  # Items. It is none while the caller waits, since that time grows.
-        )
+        self._reported: int | None = None  # Batches, unless the last report said it was waiting.
         self._reported_at_s = 0.0
         self._hashes: dict[bytes, int] = {}  # They go to the coordinator with the next call.
         self._given_up = ""

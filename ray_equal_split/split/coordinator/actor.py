@@ -280,9 +280,11 @@ class Coordinator:
         total = self._source.total if layout.fixed_rows is None else layout.fixed_rows
         return None if total is None else layout.share(total)
 
-    async def upcoming(self, split: int, with_rows: bool) -> tuple[int, int | None]:
-        """The epoch that the split's next loop reads, and the rows that it has left of it."""
-        status, rows = self._lifecycle.splits[split], await self.num_rows() if with_rows else None
+    async def next_epoch(self, split: int) -> int:
+        return self._lifecycle.splits[split].next_epoch
+
+    async def next_rows(self, split: int) -> int | None:
+        status, rows = self._lifecycle.splits[split], await self.num_rows()
         if rows is not None and status.next_resume:
             layout, start = self._source.layout, status.next_resume.position
             total = layout.fixed_rows or self._source.total or 0
@@ -290,7 +292,7 @@ class Coordinator:
                 rows = layout.share(max(0, total - start.earlier)) - start.rows
             else:
                 rows = layout.share(max(0, total - start.stream_rows))
-        return status.next_epoch, rows
+        return rows
 
     async def context(self) -> DataContext:
         return self._source.ds.context

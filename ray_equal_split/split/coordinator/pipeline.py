@@ -102,7 +102,8 @@ class Pipeline(Stream):
 
     def __init__(self, source: Source, ds: Dataset, epoch: int, ordered: bool) -> None:
         super().__init__(source)
-        self.execution = self._execution = execution = _ray.Execution(ds, epoch, ordered)
+        execution = _ray.Execution(ds, epoch, ordered)
+        self.execution: _ray.Execution = execution
         self.stats = execution.stats
         self._room = Room(epoch, max(source.store_bytes, _LEAST_ROOM_BYTES))
         self._ended = asyncio.Event()  # No further block will join `_ready`.
@@ -129,14 +130,14 @@ class Pipeline(Stream):
         await self._ended.wait()
 
     def source_blocks(self) -> tuple[int, ...]:
-        return self._execution.source_blocks
+        return self.execution.source_blocks
 
     def estimated_rows(self) -> int | None:
-        return self._execution.estimated_rows()
+        return self.execution.estimated_rows()
 
     def wind_down(self) -> None:
         super().wind_down()
-        if steering := self._execution.steering:
+        if steering := self.execution.steering:
             steering.wind_down()
         self._ended.set()
 
@@ -147,8 +148,8 @@ class Pipeline(Stream):
         self._stop_execution(force=True)
 
     def _stop_execution(self, force: bool) -> None:
-        self._source.running.discard(self._execution)
-        stopping = in_thread(self._execution.stop, force)
+        self._source.running.discard(self.execution)
+        stopping = in_thread(self.execution.stop, force)
         if not self._complete:
             # Blocks in flight hang on the executor's reference cycles, which an idle actor never
             # collects by itself. The delay lets a pull that was under way unwind.
@@ -162,10 +163,10 @@ class Pipeline(Stream):
         try:
             await asyncio.wait([pulling], timeout=self._patience_s)
             while not pulling.done():
-                await in_thread(self._room.call, self._execution.steering)
+                await in_thread(self._room.call, self.execution.steering)
                 await asyncio.wait([pulling], timeout=CALL_EVERY_S)
             blocks, last = pulling.result()
-            self._complete = last and self._execution.has_run()
+            self._complete = last and self.execution.has_run()
         except Exception as error:
             self._error, blocks, last = error, [], True
         finally:
@@ -175,14 +176,14 @@ class Pipeline(Stream):
         self._patience_s = min(max(self._patience_s, 2 * (self._filled_at - began)), 60)
         if not self._ended.is_set():
             self._ready += blocks
-        if self._execution.schema is not None:
-            self._source.schema = self._execution.schema
+        if self.execution.schema is not None:
+            self._source.schema = self.execution.schema
         if last:
             self._ended.set()
 
     async def _next_blocks(self, passed: float) -> tuple[list[Block], bool]:
         def pull() -> tuple[list[Block], bool]:
-            blocks, last = self._execution.pull(self._source.enough, passed)
+            blocks, last = self.execution.pull(self._source.enough, passed)
             return self._source.locate(blocks), last
 
         await self._started
@@ -190,7 +191,7 @@ class Pipeline(Stream):
 
     async def _watch_until_done(self) -> None:
         """Answer calls for room while it runs. Then take its last blocks, to release its actors."""
-        execution, looked, calls = self._execution, time.monotonic(), 0
+        execution, looked, calls = self.execution, time.monotonic(), 0
         while not (execution.has_run() or self._error):
             await asyncio.sleep(_POLL_S)
             if time.monotonic() - looked < LISTEN_EVERY_S:

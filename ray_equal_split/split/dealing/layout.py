@@ -13,9 +13,7 @@ class Layout:
     rows_per_split: int | None = None
     interleave: bool = False
     epoch_rows: int | None = None  # Over all shards.
-    counted: bool = (
-        False  # `epoch_rows` is the first epoch's count, and others may differ a little.
-    )
+    counted: bool = False  # `epoch_rows` is the first epoch's count. Others may differ a little.
 
     @property
     def fixed_rows(self) -> int | None:
