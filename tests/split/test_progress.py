@@ -19,6 +19,7 @@ from ray_equal_split.cli import main
 from tests.helpers import SKEWED, blocks_of, eventually, ids, numbered, record, splits_of
 
 LEVEL = SplitProgress(0, "reading", 1, 640, 0.5, 100, 0.1, 0)
+PADDED = {"multiple_of": 64, "remainder": "pad", "padding_column": "repeat"}
 
 
 def job(n, everyone=None, **odd):
@@ -122,7 +123,7 @@ def scrape():
     (node,) = ray.nodes()
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     opener.addheaders = list(get_auth_headers_if_auth_enabled({}).items())  # The cluster's token.
-    with opener.open(f"http://127.0.0.1:{node['MetricsExportPort']}/metrics") as reply:
+    with opener.open(f"http://127.0.0.1:{node['MetricsExportPort']}/metrics", timeout=60) as reply:
         found = re.findall(
             r'^ray_(\w+)\{(.*dataset="scraped.*)\} (\S+)$', reply.read().decode(), re.M
         )
@@ -132,10 +133,8 @@ def scrape():
     return sums
 
 
-def test_packing_and_the_mixture_show_during_a_run_and_in_prometheus(cluster, tmp_path):
-    ds = mixture(tmp_path)
-    ds.set_name("scraped")
-    splits = streaming_split(ds, 2, multiple_of=64, remainder="pad", padding_column="repeat")
+def test_packing_and_the_mixture_show_during_a_run(cluster, tmp_path):
+    splits = streaming_split(mixture(tmp_path), 2, **PADDED)
     loop = iter(splits[0].iter_batches(batch_size=4, batch_format="pyarrow"))
     tables = [next(loop)]
     eventually(lambda: splits[1].progress().packing_efficiency and splits[1].progress().mixture)
@@ -147,6 +146,19 @@ def test_packing_and_the_mixture_show_during_a_run_and_in_prometheus(cluster, tm
     assert splits[0].progress().source_tokens == {"a": 2200, "b/c": 8200}
     assert "mixture: a 21.2%, b/c 78.8%" in str(splits[0].progress())
 
+
+@pytest.mark.skipif(
+    ray.__version__.startswith("2.56"),
+    reason="its agent deadlocks if a scrape meets a metric's first report: ray-project/ray#64946",
+)
+def test_the_metrics_reach_prometheus(cluster, tmp_path):
+    ds = mixture(tmp_path)
+    ds.set_name("scraped")
+    splits = streaming_split(ds, 2, **PADDED)
+    tables = [table for split in splits for table in split.iter_batches(batch_format="pyarrow")]
+    rows = pa.concat_tables(tables).to_pylist()
+    packs = [row["input_ids"] for row in rows if not row["repeat"]]
+    tokens = sum(map(len, packs))
     expected = {
         "equal_split_rows_total": len(rows),
         "equal_split_padded_rows_total": len(rows) - len(packs),
@@ -155,9 +167,8 @@ def test_packing_and_the_mixture_show_during_a_run_and_in_prometheus(cluster, tm
         "equal_split_pack_lost_tokens_total": 10_400 - tokens,
         "equal_split_pack_overlong_total": 80,
         "equal_split_source_tokens_total": 10_400,
+        "data_iter_rows_total": len(rows),
     }
-    if not ray.__version__.startswith("2.56"):
-        expected["data_iter_rows_total"] = len(rows)
     positive = {"equal_split_waited_seconds_total", "data_iter_total_blocked_seconds"}
     seen = {}
 
