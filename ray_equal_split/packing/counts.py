@@ -10,6 +10,8 @@ logger = logging.getLogger("ray_equal_split")
 
 # Windows may cost this share of all packs before they are worth a warning.
 TOLERATED_WASTE = 0.01
+# And first fit under budgets may cost this share.
+TOLERATED_LOOSENESS = 0.03
 
 
 class Counts(NamedTuple):
@@ -28,6 +30,7 @@ class Counts(NamedTuple):
     extra_packs: int = 0  # Added to make whole runs for `balance`.
     short_runs: int = 0  # Windows with too few sequences to end on a whole run.
     padded: int = 0  # Sequences that came with padding, which was kept.
+    avoidable_packs: int = 0  # That `"tight"` would save, under budgets.
 
     def plus(self, other: "Counts") -> "Counts":
         return Counts(*map(operator.add, self, other))
@@ -64,6 +67,11 @@ class Counts(NamedTuple):
                     f"part-filled packs waste {waste:.1%}, because window={options.window} gives "
                     f"only about {self.packs / self.windows:,.0f} packs at a time; raise window"
                 )
+        if self.avoidable_packs > TOLERATED_LOOSENESS * self.packs:
+            found.append(
+                f"first fit leaves room unused under budgets: {self.avoidable_packs:,} of "
+                f'{self.packs:,} packs would be saved by algorithm="tight"'
+            )
         if self.short_runs > 1:  # The stream's last window may end as it likes.
             found.append(
                 f"{self.short_runs:,} windows had too few sequences to end on a whole run of "

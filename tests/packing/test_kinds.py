@@ -115,6 +115,17 @@ def test_tight_is_within_a_hundredth_of_the_bound_when_both_bind(on_short_rows):
     assert plan.num_packs <= 1.01 * bound
 
 
+@pytest.mark.parametrize(("most", "binds"), [(27, True), (10_000, False)])
+def test_first_fit_says_what_tight_would_save_under_a_budget(most, binds, caplog):
+    table = sequences(*load("alpaca-cleaned", None, 3_000))
+    table = table.append_column("images", [np.random.default_rng(0).integers(0, 3, len(table))])
+    tight = len(Packer(2048, budgets={"images": most}, algorithm="tight")(table))
+    assert not caplog.text
+    loose = len(Packer(2048, budgets={"images": most})(table))
+    assert (f"{loose - tight} of {loose} packs would be saved" in caplog.text) == binds
+    assert bool(caplog.text) == binds
+
+
 def test_a_row_that_uses_a_budget_is_dropped_whole_or_not_at_all():
     table = sequences(20, 20, 3, 3).append_column("images", pa.array([[], ["a"], ["b"] * 9, None]))
     assert packed(table, 10, budgets={"images": 8}, overlong="drop")["id"].to_pylist() == [[3]]
@@ -133,13 +144,13 @@ def test_concat_fills_every_pack_but_a_windows_last_and_loses_nothing(seed):
     assert flat(in_order["input_ids"].to_pylist()) == flat(table["input_ids"].to_pylist())
 
 
-@pytest.mark.parametrize("max_length", [2048, 8192])
-def test_buckets_hold_little_padding(max_length):
+@pytest.mark.parametrize(("max_length", "more_rows"), [(2048, 1.2), (8192, 1.2), (32_768, 3)])
+def test_buckets_hold_little_padding(max_length, more_rows):
     lengths = load("alpaca-cleaned", None, 10_000)
     rows = packed(sequences(*lengths), max_length, algorithm="bucket")["seq_lengths"].to_pylist()
     areas = [len(row) * max(row) for row in rows]
     assert max(areas) <= max_length and lengths.sum() / sum(areas) > 0.97
-    assert len(rows) < 1.2 * lengths.sum() / max_length
+    assert len(rows) < more_rows * lengths.sum() / max_length
 
 
 def test_truncate_left_keeps_the_end_and_reports_lost_labels(caplog):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..._runs import offsets_of, ranges
-from ..counts import Counts
+from ..counts import TOLERATED_LOOSENESS, Counts
 from ..options import PackOptions
 from . import balance
 from .cutting import Items, Sizes, aligned, cut_to_fit, end_to_end
@@ -51,6 +51,9 @@ def lay_out(row_lengths: np.ndarray | Sizes, options: PackOptions) -> WindowPlan
         how: Any = {"algorithm": options.algorithm, "max_sequences": max_sequences}
         plan = plan_packs(positions, options.capacity, budgets=limits, **how)
     needed = plan.num_packs
+    avoidable = 0
+    if options.budgets and options.algorithm == "ffd":
+        avoidable = _saved_by_tight(needed, positions, limits, max_sequences, options.capacity)
     slack = options.capacity - int(plan.totals(positions).min(initial=options.capacity))
     run = options.balance or 1
     plan = balance.round_up(plan, positions, run, max_sequences, limits, costs)
@@ -69,6 +72,7 @@ def lay_out(row_lengths: np.ndarray | Sizes, options: PackOptions) -> WindowPlan
         extra_packs=plan.num_packs - needed,
         short_runs=int(plan.num_packs % run > 0),
         padded=0 if sizes.padded is None else int(sizes.padded.sum()),
+        avoidable_packs=avoidable,
     )
     fields = items.rows, items.group_sizes, items.skips, items.lengths
     return WindowPlan(*fields, positions, costs, plan, counts)
@@ -78,6 +82,21 @@ def cut(lengths: np.ndarray, options: PackOptions) -> tuple[np.ndarray, np.ndarr
     """The rows, skips and lengths of the sequences that remain, none empty and none overlong."""
     items = cut_to_fit(Sizes(lengths), replace(options, budgets={}))
     return items.rows, items.skips, items.lengths
+
+
+def _saved_by_tight(
+    packs: int,
+    positions: np.ndarray,
+    limits: list[tuple[np.ndarray, int]],
+    max_sequences: int | None,
+    capacity: int,
+) -> int:
+    """How many of so many packs `"tight"` does without. It is tried only if that may be notable."""
+    bound = max(-(-int(uses.sum()) // most) for uses, most in [(positions, capacity), *limits])
+    if packs - bound <= TOLERATED_LOOSENESS * packs:
+        return 0
+    how: Any = {"algorithm": "tight", "max_sequences": max_sequences}
+    return packs - plan_packs(positions, capacity, budgets=limits, **how).num_packs
 
 
 def _in_order(positions: np.ndarray, options: PackOptions) -> PackPlan:
@@ -98,6 +117,7 @@ def _buckets(
         offsets_of(total[order]),
     )
     used = [(offsets_of(uses[order]), most) for uses, most in limits]
+    most_padding = min(options.capacity // 48, 5 * int(filled[-1]) // max(1, len(order)))
     offsets = [0]
     while (start := offsets[-1]) < len(order):
         width = int(longest[order[start]])
@@ -106,7 +126,7 @@ def _buckets(
         # Among the rare, long sequences a full bucket would be mostly padding, so it ends early.
         padding = (rows[start + 1 : stop + 1] - rows[start]) * width
         padding -= filled[start + 1 : stop + 1] - filled[start]
-        offsets.append(start + max(1, int(np.count_nonzero(padding <= options.capacity // 48))))
+        offsets.append(start + max(1, int(np.count_nonzero(padding <= most_padding))))
     return PackPlan(order, np.array(offsets), int(filled[-1]), options.capacity)
 
 
