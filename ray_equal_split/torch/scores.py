@@ -1,5 +1,6 @@
 """What a collated batch scores."""
 
+import warnings
 from collections.abc import Mapping
 
 import torch
@@ -26,6 +27,7 @@ def sequence_logprobs(logits: torch.Tensor, batch: Mapping[str, torch.Tensor]) -
     ...     "input_ids": torch.tensor([[1, 2, 3, 1, 2, 0, 0]]),
     ...     "position_ids": torch.tensor([[0, 1, 2, 0, 1, 0, 1]]),
     ...     "labels": torch.tensor([[-100, 2, 3, -100, 2, -100, -100]]),
+    ...     "seq_starts": torch.tensor([0, 3]),
     ... }
     >>> sequence_logprobs(torch.zeros(1, 7, 4), batch).exp()
     tensor([0.0625, 0.2500])
@@ -56,7 +58,15 @@ def sequence_logprobs(logits: torch.Tensor, batch: Mapping[str, torch.Tensor]) -
     )
     if "seq_starts" in batch:
         return sums[segments[batch["seq_starts"].to(logits.device)]]
-    return sums[~_is_padding(batch["input_ids"].to(logits.device), labels, segments)]
+    real = sums[~_is_padding(batch["input_ids"].to(logits.device), labels, segments)]
+    if len(real) < len(sums):
+        warnings.warn(
+            "the batch does not say where its padding begins, so an unscored run of one token at "
+            "a row's end is taken for it. A real sequence like that, such as one of a single "
+            "token, gets no entry; pass PackedCollator(seq_starts=True)",
+            stacklevel=2,
+        )
+    return real
 
 
 def _is_padding(tokens: torch.Tensor, labels: torch.Tensor, segments: torch.Tensor) -> torch.Tensor:

@@ -103,7 +103,8 @@ def test_a_qwen_vision_model_has_the_loss_of_its_sequences_alone(family, layout)
     packs = Packer(20, per_sequence=columns)(
         pa.Table.from_pylist(rows).append_column("id", [[0, 1, 2]])
     )
-    collator = PackedCollator(sequence_columns=["id", *columns], mrope=model.config, **layout)
+    how = {"mrope": model.config, "seq_starts": True, **layout}
+    collator = PackedCollator(sequence_columns=["id", *columns], **how)
     batch = pickle.loads(pickle.dumps(collator))(packs)
     order = batch.pop("id")
     found = sequence_logprobs(model(**batch).logits, batch)

@@ -125,6 +125,13 @@ def test_metrics_can_be_computed_batch_by_batch(tmp_path):
     assert trainer.evaluate()["eval_packs"] == 3
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_predictions_are_in_order_or_get_a_warning(tmp_path, recwarn, deterministic):
+    split, _ = packs(deterministic=deterministic)
+    SplitTrainer(tiny("llama"), arguments(tmp_path)).predict(split)
+    assert any("the dataset's order" in str(w.message) for w in recwarn) != deterministic
+
+
 def test_rows_that_evaluation_drops_are_named(tmp_path):
     trainer = SplitTrainer(tiny("llama"), arguments(tmp_path))
     with pytest.warns(UserWarning, match="prediction left out 1 rows"):

@@ -12,6 +12,7 @@ from transformers import Trainer
 
 from ..._arrow import IGNORED, LABELS
 from ..._ray import slice_rows
+from ...split import SplitIterator
 from .._compat import replaced
 from ..loader import SplitLoader
 
@@ -91,6 +92,16 @@ class SplitEvaluation(Trainer):
     """The Trainer's own loop, with losses weighted by what they are over, and no repeats."""
 
     _evaluation: Evaluation | None = None
+
+    def predict(self, test_dataset: Any, *others: Any, **options: Any) -> Any:
+        split = test_dataset.options if isinstance(test_dataset, SplitIterator) else None
+        if split and (split.layout.shards > 1 or not split.deterministic):
+            warnings.warn(
+                "predictions come step by step and rank by rank, not in the dataset's order; to "
+                "match them to rows, use label_ids, or have the model return an id of each row",
+                stacklevel=2,
+            )
+        return super().predict(test_dataset, *others, **options)
 
     def evaluation_loop(
         self,
