@@ -174,6 +174,22 @@ def test_a_node_lost_under_an_unseeded_shuffle_gives_the_right_rows_or_an_error(
         cluster.remove_node(replacement)
 
 
+@pytest.mark.parametrize("own_function", [pytest.param(True, marks=pytest.mark.quick), False])
+def test_a_node_lost_under_a_function_that_may_be_unseeded_gets_a_warning(cluster, own_function):
+    doomed, ds = cluster.add_node(num_cpus=0, **STORE), numbered(6)
+    ds = payload(ds) if own_function else ds.random_shuffle()
+    first, second = streaming_split(ds, 2)
+    ids(first)
+    cluster.remove_node(doomed, allow_graceful=False)
+    eventually(lambda: doomed.node_id not in {n["NodeID"] for n in ray.nodes() if n["Alive"]})
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        for split in (second, first, second):
+            ids(split)
+    expected = f"node {doomed.node_id[:8]} was lost"
+    assert sum(expected in str(warning.message) for warning in seen) == own_function
+
+
 @pytest.mark.quick
 def test_the_coordinator_runs_on_the_node_of_its_caller(cluster):
     def both_nodes():

@@ -31,10 +31,19 @@ from .monitoring import (
     dataset_name_of,
     find_cluster,
     live_jobs,
+    lost_nodes,
     report_iteration,
     started_the_cluster,
 )
-from .operators import chunk_dataset, chunks_in, map_blocks, seek, seekable_stream, streams_in
+from .operators import (
+    chunk_dataset,
+    chunks_in,
+    function_stage,
+    map_blocks,
+    seek,
+    seekable_stream,
+    streams_in,
+)
 from .steering import Steering
 from .store import delete_key, list_keys, read_key, write_key
 from .tasks import plain_task_options, tag_tasks, task_number, task_option_names, task_tag
@@ -65,12 +74,14 @@ __all__ = [
     "delete_key",
     "end_with_workers",
     "find_cluster",
+    "function_stage",
     "input_files",
     "is_on_this_node",
     "iter_rows",
     "known_rows",
     "list_keys",
     "live_jobs",
+    "lost_nodes",
     "map_blocks",
     "materialized",
     "on_this_node",

@@ -9,6 +9,7 @@ import ray
 from .fit import internals, newer_attribute
 
 with internals():
+    from ray.core.generated import common_pb2
     from ray.data._internal.stats import DatasetStats, _StatsManager
 
 
@@ -38,6 +39,13 @@ def report_iteration(
 @internals()
 def live_jobs() -> set[str]:
     return {job["JobID"] for job in ray._private.state.jobs() if not job["IsDead"]}
+
+
+@internals()
+def lost_nodes() -> set[str]:
+    """The dead nodes, but for those that the autoscaler ended because they held nothing."""
+    idle = common_pb2.NodeDeathInfo.AUTOSCALER_DRAIN_IDLE  # type: ignore[attr-defined]
+    return {n["NodeID"] for n in ray.nodes() if not n["Alive"] and n["DeathReason"] != idle}
 
 
 @internals()

@@ -31,7 +31,7 @@ with internals():
         MapTransformer,
     )
     from ray.data._internal.logical.interfaces import LogicalOperator, LogicalPlan, SourceOperator
-    from ray.data._internal.logical.operators import MapBatches
+    from ray.data._internal.logical.operators import AbstractUDFMap, MapBatches
     from ray.data._internal.planner.planner import Planner
     from ray.data._internal.stats import DatasetStats
 
@@ -164,3 +164,10 @@ def seek(ds: Dataset, stream: Seekable, first: int, block: int) -> Dataset:
     source = ChunkSource(stream=stream, first=first, block=block)
     moved = dataclasses.replace(op, input_dependencies=[source], known_rows=None)
     return Dataset._from_parent(ds, LogicalPlan(moved, ds.context))
+
+
+@internals()
+def function_stage(ds: Dataset) -> str | None:
+    """The name of a stage that runs a function of the user's."""
+    stages = (op for op in ds._logical_plan.dag.post_order_iter() if isinstance(op, AbstractUDFMap))
+    return next((op.name for op in stages if op.fn and not isinstance(op, BlockMap)), None)

@@ -20,6 +20,7 @@ from .alerts import Alerts
 from .epoch import Epoch
 from .lifecycle import Lifecycle, Phase, Run
 from .monitor import Monitor
+from .nodes import NodeWatch
 from .pipeline import count_rows, first_blocks
 from .source import Source
 from .threads import in_thread
@@ -42,6 +43,7 @@ class Coordinator:
         self._lifecycle = Lifecycle(options.n, repeatable=options.deterministic)
         self._epochs: dict[Run, Epoch] = {}
         self._alerts = Alerts()
+        self._nodes = NodeWatch(self._source, self._alerts)
         self._summaries: dict[int, EpochSummary] = {}
         self._peeks: dict[tuple[int, int], asyncio.Task[list[_ray.Block]]] = {}
         self._prefetch: asyncio.Task[None] | None = None
@@ -105,6 +107,7 @@ class Coordinator:
     async def take(self, split: int, loop: int, hashes: dict[bytes, int] | None = None) -> Reply:
         """`hashes` are of the shared blocks in the split's last reply."""
         epoch = self._epoch_of(split, loop)
+        self._nodes.look_if_due()
         if hashes:
             await epoch.check_blocks(hashes)
         spans, last = await epoch.take(split)
@@ -123,7 +126,10 @@ class Coordinator:
 
     async def finish(self, split: int, loop: int, outcome: Outcome) -> list[str]:
         await self.report(split, loop, outcome.activity)
+        run = self._lifecycle.run_of(split, loop)
         self._end_loop(split, loop, outcome)
+        if not run.members:
+            await self._nodes.look()
         return self._alerts.take()
 
     async def leave(self, split: int, loop: int, outcome: Outcome) -> None:
@@ -286,12 +292,10 @@ class Coordinator:
     async def next_rows(self, split: int) -> int | None:
         status, rows = self._lifecycle.splits[split], await self.num_rows()
         if rows is not None and status.next_resume:
-            layout, start = self._source.layout, status.next_resume.position
-            total = layout.fixed_rows or self._source.total or 0
-            if start.layout == layout:
-                rows = layout.share(max(0, total - start.earlier)) - start.rows
-            else:
-                rows = layout.share(max(0, total - start.stream_rows))
+            layout = self._source.layout
+            earlier, level = status.next_resume.position.consumed_under(layout)
+            rows = layout.share(max(0, (layout.fixed_rows or self._source.total or 0) - earlier))
+            return rows - level
         return rows
 
     async def context(self) -> DataContext:

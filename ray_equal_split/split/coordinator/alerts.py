@@ -74,6 +74,14 @@ class Alerts:
                     "at rows with peek(), or call set_epoch() on every rank",
                 )
 
+    def lost_node(self, node: str, stage: str) -> None:
+        self._warn(
+            "lost node",
+            f"node {node[:8]} was lost, and Ray rebuilds its blocks by running their tasks again. "
+            f"That is safe unless a function, such as in {stage}, moves rows at random between "
+            "the blocks of one task. If one does, rows are repeated and lost: seed it",
+        )
+
     def spilling(self, split: int, nbytes: int, store_bytes: float) -> None:
         self._warn(
             split,

@@ -48,9 +48,7 @@ class Dealer:
     ) -> None:
         self.layout = layout
         self.start = start = start or Position(layout)
-        same = start.layout == layout
-        self.earlier = start.earlier if same else start.stream_rows
-        self.level = start.rows if same else 0
+        self.earlier, self.level = start.consumed_under(layout)
         self.seen = self._first_row = first_row
         self.dropped = self.padded = 0
         self.limit: int | None = None
@@ -78,7 +76,7 @@ class Dealer:
         self._history = history
         if history:
             history.open(layout, self.earlier, self.level, start.frontier)
-        if same:
+        if start.layout == layout:
             for shard, queue in enumerate(start.pending):
                 for rows in queue:
                     self._assign(shard, rows)

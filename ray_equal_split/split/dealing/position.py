@@ -23,6 +23,10 @@ class Position:
     def first_unconsumed(self) -> int:
         return min((rows.start for shard in self.pending for rows in shard), default=self.frontier)
 
+    def consumed_under(self, layout: Layout) -> tuple[int, int]:
+        """`earlier` and `rows`, for a job that goes on from here with `layout`."""
+        return (self.earlier, self.rows) if layout == self.layout else (self.stream_rows, 0)
+
 
 def pop_rows(queue: list[range], count: int) -> list[range]:
     """Remove and return the first `count` rows of `queue`, or all if it has fewer."""
