@@ -17,6 +17,7 @@ from ray.train.torch import TorchTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_equal_split import EqualSplitConfig, SplitError, pack, streaming_split
+from ray_equal_split.split.coordinator import nodes
 from tests.helpers import (
     blocks_of,
     coordinator_of,
@@ -24,6 +25,7 @@ from tests.helpers import (
     eventually,
     flat,
     ids,
+    in_coordinator,
     numbered,
     streamed,
 )
@@ -60,6 +62,14 @@ def payload(ds, **where):
         }
 
     return ds.map_batches(inflate, batch_size=None, **where)
+
+
+def lose_a_node(cluster):
+    """Adds an idle node and kills it. Returns the words in which a warning names it."""
+    doomed = cluster.add_node(num_cpus=0, **STORE)
+    cluster.remove_node(doomed, allow_graceful=False)
+    eventually(lambda: doomed.node_id not in {n["NodeID"] for n in ray.nodes() if n["Alive"]})
+    return f"node {doomed.node_id[:8]} was lost"
 
 
 @ray.remote(num_cpus=0)
@@ -176,18 +186,27 @@ def test_a_node_lost_under_an_unseeded_shuffle_gives_the_right_rows_or_an_error(
 
 @pytest.mark.parametrize("own_function", [pytest.param(True, marks=pytest.mark.quick), False])
 def test_a_node_lost_under_a_function_that_may_be_unseeded_gets_a_warning(cluster, own_function):
-    doomed, ds = cluster.add_node(num_cpus=0, **STORE), numbered(6)
-    ds = payload(ds) if own_function else ds.random_shuffle()
+    ds = payload(numbered(6)) if own_function else numbered(6).random_shuffle()
     first, second = streaming_split(ds, 2)
     ids(first)
-    cluster.remove_node(doomed, allow_graceful=False)
-    eventually(lambda: doomed.node_id not in {n["NodeID"] for n in ray.nodes() if n["Alive"]})
+    expected = lose_a_node(cluster)
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         for split in (second, first, second):
             ids(split)
-    expected = f"node {doomed.node_id[:8]} was lost"
     assert sum(expected in str(warning.message) for warning in seen) == own_function
+
+
+def test_the_warning_of_a_lost_node_does_not_wait_for_the_epoch_to_end(cluster):
+    first, second, third, _unread = streaming_split(payload(numbered(8)), 4)
+    ids(first)
+    expected = lose_a_node(cluster)
+    in_coordinator(first, lambda: setattr(nodes, "_LOOK_EVERY_S", 0))
+    with pytest.warns(match=expected):
+        ids(second)
+        ask = coordinator_of(first).__ray_call__
+        eventually(lambda: ray.get(ask.remote(lambda actor: not actor._nodes._stage)))
+        ids(third)
 
 
 @pytest.mark.quick
@@ -255,11 +274,11 @@ def test_blocks_are_read_where_they_are(cluster, materialized):
             blocks.update((batch["id"] // 100).tolist())
         return local, blocks
 
-    nodes = cluster.workers
+    workers = cluster.workers
     ds = payload(numbered(240), scheduling_strategy="SPREAD")
     ds = ds.materialize() if materialized else ds
-    splits = streaming_split(ds, 3, locality_hints=nodes)
-    tasks = [ray.remote(num_cpus=0, **on(node))(read) for node in nodes]
+    splits = streaming_split(ds, 3, locality_hints=workers)
+    tasks = [ray.remote(num_cpus=0, **on(node))(read) for node in workers]
     local, blocks = zip(
         *ray.get([t.remote(s) for t, s in zip(tasks, splits, strict=True)]), strict=True
     )
