@@ -28,8 +28,10 @@ from .data import (
 from .execution import Execution, allow_blocking_calls, check_fit, on_this_node
 from .fit import internals
 from .monitoring import (
+    connection,
     dataset_name_of,
     find_cluster,
+    is_driver,
     live_jobs,
     lost_nodes,
     report_iteration,
@@ -68,6 +70,7 @@ __all__ = [
     "chunks_in",
     "concat",
     "configure_unsplit",
+    "connection",
     "copy_for_epoch",
     "dataset_name_of",
     "dataset_of",
@@ -76,6 +79,7 @@ __all__ = [
     "find_cluster",
     "function_stage",
     "input_files",
+    "is_driver",
     "is_on_this_node",
     "iter_rows",
     "known_rows",

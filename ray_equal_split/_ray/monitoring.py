@@ -9,6 +9,7 @@ import ray
 from .fit import internals, newer_attribute
 
 with internals():
+    from ray._private.worker import global_worker as _worker
     from ray.core.generated import common_pb2
     from ray.data._internal.stats import DatasetStats, _StatsManager
 
@@ -48,11 +49,19 @@ def lost_nodes() -> set[str]:
     return {n["NodeID"] for n in ray.nodes() if not n["Alive"] and n["DeathReason"] != idle}
 
 
+def connection() -> object:
+    """Another object after each `ray.init`. It turns None before `ray.shutdown` frees anything."""
+    return _worker.node
+
+
+def is_driver() -> bool:
+    return _worker.mode == ray.SCRIPT_MODE
+
+
 @internals()
 def started_the_cluster() -> bool:
     """Whether the cluster ends with this process."""
-    worker = ray._private.worker.global_worker
-    return worker.mode == ray.SCRIPT_MODE and worker.node.is_head()
+    return is_driver() and _worker.node.is_head()
 
 
 @internals()

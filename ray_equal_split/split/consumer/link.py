@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Awaitable, Callable, Iterable
+from concurrent import futures
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -11,7 +12,7 @@ import ray
 from ray.data.block import BlockAccessor
 from ray.exceptions import GetTimeoutError, OwnerDiedError, RayActorError, RayTaskError
 
-from ..._ray import order_hash, pick_rows, slice_rows
+from ..._ray import connection, is_driver, order_hash, pick_rows, slice_rows
 from ..coordinator import Coordinator
 from ..errors import SplitError
 from ..messages import Span
@@ -35,7 +36,7 @@ class Link:
     def __init__(self, coordinator: Any, split: int, options: SplitOptions) -> None:
         self.split, self.options = split, options
         self.coordinator = coordinator
-        self._pid = os.getpid()
+        self._pid, self._connection = os.getpid(), connection()
         self._told: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -48,9 +49,19 @@ class Link:
         """A forked child has a copy of Ray's client but not its threads, so a call would hang."""
         return os.getpid() != self._pid
 
+    @property
+    def connected(self) -> bool:
+        """False after `ray.shutdown`, when a call would make Ray start a new cluster."""
+        return connection() is self._connection
+
+    def _need_connection(self) -> None:
+        if not self.connected:
+            raise SplitError(f"split {self.split} ended with ray.shutdown(); make new splits")
+
     def send(self, method: Method[P, T], *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
         if self.forked:
             raise SplitError(NOT_FOR_WORKERS)
+        self._need_connection()
         return getattr(self.coordinator, method.__name__).remote(*args, **kwargs)
 
     def tell(self, method: Method[P, None], *args: P.args, **kwargs: P.kwargs) -> None:
@@ -105,7 +116,10 @@ class Link:
         return block
 
     def _get(self, refs: Any, timeout_s: float | None = None) -> Any:
+        self._need_connection()
         try:
+            if is_driver() and not isinstance(refs, list):
+                return self._wait_outside_ray(refs)
             return ray.get(refs, timeout=timeout_s)
         except RayTaskError as error:
             if isinstance(error.cause, SplitError):
@@ -120,6 +134,19 @@ class Link:
                 f"the coordinator of split {self.split} has died, or the process that made the "
                 f"splits has, so the rest of its rows are gone. Ray says: {error}"
             ) from error
+
+    def _wait_outside_ray(self, ref: Any) -> Any:
+        """A thread in `ray.get` crashes a driver that shuts down or exits (ray-project/ray#31145).
+
+        A prefetching thread may wait for an answer long after its loop was left.
+        """
+        answer = ref.future()
+        try:
+            while not futures.wait([answer], timeout=1).done:
+                self._need_connection()
+            return answer.result()
+        finally:
+            del answer  # It holds its error, whose traceback holds this frame.
 
 
 def warn(texts: Iterable[str]) -> None:

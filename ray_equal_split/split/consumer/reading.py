@@ -6,8 +6,6 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import ray
-
 from ..._checks import whole_number
 from ..._ray import rebatch
 from ..coordinator import Coordinator
@@ -98,7 +96,7 @@ class Reading:
         if activity.batches != self._reported or activity.waiting or wait:
             self._reported = None if activity.waiting else activity.batches
             self._reported_at_s = activity.elapsed_s
-            if self.open and ray.is_initialized():
+            if self.open and self._link.connected:
                 send: Any = self._link.call if wait else self._link.send
                 send(Coordinator.report, self._link.split, self._claim.id, activity)
 
@@ -181,7 +179,7 @@ class Reading:
         """Leave the rest of the epoch. This can run in a finalizer, so it waits for nothing."""
         if self.open:
             self.open, self._given_up = False, reason
-            if not self._link.forked and ray.is_initialized():
+            if not self._link.forked and self._link.connected:
                 outcome = Outcome(self._activity(), self.read_all, only_looked=self._items == 1)
                 self._link.tell(Coordinator.leave, self._link.split, self._claim.id, outcome)
 
