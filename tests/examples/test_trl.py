@@ -7,7 +7,7 @@ import ray
 from byte_tokenizer import byte_tokenizer
 from fine_tuning import tiny_llama
 from finetune_chat import CHATS
-from transformers import LlamaForCausalLM
+from transformers import LlamaForCausalLM, set_seed
 
 
 @pytest.mark.job
@@ -19,7 +19,11 @@ def test_a_job_that_loses_a_worker_has_the_losses_of_an_unbroken_one(cluster, tm
     for name, chats in (("train", CHATS * 2), ("val", CHATS[:25])):
         (tmp_path / f"{name}.json").write_text(json.dumps(chats))
     ray.cloudpickle.register_pickle_by_value(finetune_trl)
-    train = finetune_trl.train
+    began = tmp_path / "began"
+
+    def train(job):
+        set_seed(0)  # Older versions of TRL draw LoRA's weights before they seed.
+        return finetune_trl.train(job)
 
     def die_after_the_first_checkpoint(job):
         from transformers import Trainer
@@ -27,7 +31,10 @@ def test_a_job_that_loses_a_worker_has_the_losses_of_an_unbroken_one(cluster, tm
         step = Trainer.training_step
 
         def dying(self, *args):
+            if died.exists() and self.args.process_index and not began.exists():
+                began.write_text(str(self.state.global_step))
             if self.state.global_step == 5 and self.args.process_index and not died.exists():
+                ray.train.get_all_reported_checkpoints()  # Waits until Train has recorded it.
                 died.touch()
                 os._exit(1)
             return step(self, *args)
@@ -43,4 +50,4 @@ def test_a_job_that_loses_a_worker_has_the_losses_of_an_unbroken_one(cluster, tm
     whole = losses("whole", train)
     assert losses("broken", die_after_the_first_checkpoint) == pytest.approx(whole, abs=1e-4)
     (first_end, first), (_, second) = ((at, v) for (at, k), v in whole.items() if k == "eval_loss")
-    assert died.exists() and first_end > 5 and second < first
+    assert began.read_text() == "4" and first_end > 5 and second < first

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from tests.text.scoring import scored, table_of
 
 FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
 STOCK = sorted(path.stem for path in FOLDER.glob("*.jinja") if "_training" not in path.stem)
+OLDEST_TRL = version("trl").startswith("1.14.")
 
 TOKENIZER = byte_tokenizer()
 TOKENIZER.add_special_tokens({"bos_token": "<|bos|>"})
@@ -112,7 +114,7 @@ def as_shown(name, messages):
 
 
 def test_trl_still_ships_them():
-    assert len(STOCK) > 100
+    assert len(STOCK) > (30 if OLDEST_TRL else 100)
 
 
 @pytest.mark.parametrize("name", STOCK)
@@ -159,6 +161,8 @@ def test_text_stays_text(name):
 
 @pytest.mark.parametrize("name", [n for n in STOCK if (FOLDER / f"{n}_training.jinja").exists()])
 def test_the_training_twin_agrees(name):
+    if OLDEST_TRL and name in ("deepseek_r1_distill", "deepseekv3", "gptoss", "muse_glimmer"):
+        pytest.skip("this version's twin scores the assistant's header too")
     messages = as_shown(name, PLAIN)
     twin = render(f"{name}_training", messages, return_assistant_tokens_mask=True)
     labels = [
