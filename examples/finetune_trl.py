@@ -5,6 +5,7 @@ python examples/finetune_trl.py MODEL train.json val.json OUTPUT_FOLDER
 
 import os
 import sys
+import tempfile
 
 import ray.train
 import torch
@@ -20,16 +21,18 @@ from ray_equal_split.torch.trl import SplitSFTTrainer
 
 def train(job):
     steps = {"eval_strategy": "epoch", "save_steps": 4, "logging_steps": 1, "num_train_epochs": 2}
-    trainer = SplitSFTTrainer(
-        job["model"],
-        SFTConfig(per_device_train_batch_size=2, learning_rate=1e-3, use_cpu=job["cpu"], **steps),
-        train_dataset=ray.train.get_dataset_shard("train"),
-        eval_dataset=ray.train.get_dataset_shard("val"),
-        peft_config=LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"),
-        callbacks=[RayTrainReportCallback()],
-    )
-    saved = ray.train.get_checkpoint()
-    trainer.train(saved and f"{saved.to_directory()}/checkpoint")
+    learning = {"per_device_train_batch_size": 2, "learning_rate": 1e-3}
+    with tempfile.TemporaryDirectory() as folder:  # An old one may hold another job's checkpoints.
+        trainer = SplitSFTTrainer(
+            job["model"],
+            SFTConfig(folder, use_cpu=job["cpu"], **learning, **steps),
+            train_dataset=ray.train.get_dataset_shard("train"),
+            eval_dataset=ray.train.get_dataset_shard("val"),
+            peft_config=LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"),
+            callbacks=[RayTrainReportCallback()],
+        )
+        saved = ray.train.get_checkpoint()
+        trainer.train(saved and f"{saved.to_directory()}/checkpoint")
     return trainer.state.log_history
 
 
