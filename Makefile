@@ -5,6 +5,7 @@ SMOKE := tests/released tests/torch/test_collator.py tests/corpus/test_stage.py 
 	tests/packing/test_stage.py tests/split/test_equal.py tests/torch/test_trl.py \
 	tests/torch/test_loader_huggingface.py tests/torch/test_scalars.py tests/split/test_progress.py \
 	tests/split/test_pressure.py::test_a_half_read_validation_set_does_not_stall_training \
+	tests/split/test_pressure.py::test_a_task_that_misses_the_interrupt_is_ended_all_the_same \
 	tests/corpus/test_resume.py::test_a_chain_of_resumes_at_other_world_sizes_gives_every_row_once
 
 .PHONY: demo test test-fast test-jobs test-gpu test-oldest smoke-oldest release-test lint docs bench

@@ -1,5 +1,6 @@
 """Running a dataset from an actor."""
 
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -124,6 +125,8 @@ class Execution:
             self._held = _HeldBytes(executor)
             self.steering = Steering(executor)
             self.source_blocks = _source_blocks(executor)
+            for op in self._executor._topology:
+                _kill_when_forced(op)
             if guard := newer_attribute(executor, "_no_progress_guard"):
                 self._excuse_pauses(guard)
 
@@ -218,6 +221,18 @@ class Execution:
                 self._executor = self._bundles = self.steering = None
             elif force:
                 self._kept = None
+
+
+def _kill_when_forced(op: Any) -> None:
+    """Ray 2.56 only interrupts a task that it is told to kill, and a task can miss an interrupt."""
+
+    def cancel(force: bool) -> None:
+        for task in op.get_active_tasks() if force else ():
+            with contextlib.suppress(ValueError):  # An actor's task, which ends with its actor.
+                ray.cancel(task.get_waitable(), force=True)
+        rays_own(force=force)
+
+    rays_own = replace_attribute(op, "_cancel_active_tasks", cancel)
 
 
 def _source_blocks(executor: Any) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """Memory, processors and lifetimes. The cluster's object store holds 300 MB."""
 
+import contextlib
 import gc
 import threading
 import time
@@ -186,6 +187,38 @@ def test_an_epoch_that_all_have_left_frees_everything(used_before, pool):
     eventually(lambda: not live_actors("MapWorker"))
     eventually(lambda: ray.available_resources().get("CPU") == 8)
     eventually(lambda: store_stats().object_store_bytes_used < used_before + MB)
+
+
+@pytest.mark.parametrize("ending", ["enough rows", "left", "error"])
+def test_a_task_that_misses_the_interrupt_is_ended_all_the_same(ending, tmp_path):
+    """Python drops an interrupt that arrives in a finalizer, and native code never sees one."""
+    pid, over = tmp_path / "pid", tmp_path / "over"
+
+    def deaf(batch):
+        if batch["id"][0] == 1:
+            eventually(pid.exists)
+            raise ValueError("the other task fails")
+        pid.write_text(str(psutil.Process().pid))
+        yield from [batch] * 8
+        while not over.exists():
+            with contextlib.suppress(KeyboardInterrupt):
+                time.sleep(1)
+
+    tasks = 2 if ending == "error" else 1
+    ds = ray.data.range(tasks, override_num_blocks=tasks).map_batches(deaf, batch_size=None)
+    ds.context.target_max_block_size = 1
+    (split,) = streaming_split(ds, 1, rows_per_split=2 if ending == "enough rows" else None)
+    try:
+        if ending == "error":
+            with pytest.raises(Exception, match="the other task fails"):
+                ids(split)
+        elif ending == "left":
+            start(split)
+        else:
+            assert ids(split) == [0, 0]
+        eventually(lambda: not psutil.pid_exists(int(pid.read_text())), seconds=20)
+    finally:
+        over.touch()
 
 
 @pytest.mark.own_process
