@@ -205,7 +205,7 @@ def test_a_task_that_misses_the_interrupt_is_ended_all_the_same(ending, tmp_path
                 time.sleep(1)
 
     tasks = 2 if ending == "error" else 1
-    ds = ray.data.range(tasks, override_num_blocks=tasks).map_batches(deaf, batch_size=None)
+    ds = numbered(tasks).map_batches(deaf, batch_size=None)
     ds.context.target_max_block_size = 1
     (split,) = streaming_split(ds, 1, rows_per_split=2 if ending == "enough rows" else None)
     try:
