@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -138,7 +139,8 @@ def test_a_half_read_validation_set_does_not_stall_training(pool):
     before = settled(held_bytes, seconds=1)
     (training,) = streaming_split(numbered(8).map(lambda row: row, num_cpus=2), 1)
     assert len(ids(training)) == 8
-    assert "makes room for another that lacks 1 CPU" in logged(validation)
+    # It lacks 2 if a task of its own, or the validation set's reader, has the eighth CPU just then.
+    assert re.search("makes room for another that lacks [12] CPU", logged(validation))
     assert settled(held_bytes, seconds=1) - before < 300 * MB  # Of 800 MB, if it ran on.
     assert distinct([first, flat(held)]) == 400
 
