@@ -2,9 +2,7 @@
 
 import hashlib
 import importlib
-import inspect
 import json
-import operator
 from pathlib import Path
 
 import pyarrow as pa
@@ -16,18 +14,12 @@ from ray_equal_split import Packer, pack, streaming_split
 from ray_equal_split.split.dealing import Dealer
 from ray_equal_split.split.options import Layout
 from tests.helpers import blocks_of
+from tests.released.signatures import check_call, check_names
 
 RELEASE = json.loads(Path(__file__).with_name("8c7610c.json").read_text())
 
 LENGTHS = [1 + i * i % 61 for i in range(900)]
 TABLE = pa.table({"input_ids": [[i] * n for i, n in enumerate(LENGTHS)], "id": range(900)})
-
-
-def parameters(function):
-    return [
-        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
-        for p in inspect.signature(function).parameters.values()
-    ]
 
 
 def digest(packs):
@@ -52,20 +44,12 @@ def rest_of_epoch(splits):
 
 @pytest.mark.parametrize("module", RELEASE["names"])
 def test_every_import_path_works(module):
-    found = importlib.import_module(module)
-    assert [name for name in RELEASE["names"][module] if not hasattr(found, name)] == []
+    check_names(module, RELEASE["names"][module])
 
 
 @pytest.mark.parametrize("path", RELEASE["signatures"])
 def test_every_call_still_fits(path):
-    module, name = path.split(":")
-    now = parameters(operator.attrgetter(name)(importlib.import_module(module)))
-    then = RELEASE["signatures"][path]
-    assert [parameter for parameter in then if parameter not in now] == []
-    positional = [parameter for parameter in then if parameter[1].startswith("POSITIONAL")]
-    assert now[: len(positional)] == positional
-    added = [parameter for parameter in now if parameter not in then]
-    assert [name for name, kind, default in added if not default and "VAR" not in kind] == []
+    check_call(path, RELEASE["signatures"][path])
 
 
 def test_a_renamed_argument_keeps_its_released_name():
