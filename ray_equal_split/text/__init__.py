@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING
 
 from .._lazy import lazy_names
-from .examples import NESTED_COLUMNS, BadExample, BlankExample
+from .errors import BadExample, BlankExample
+from .parse import NESTED_COLUMNS
 from .tokenizer import ExampleTokenizer
 
 if TYPE_CHECKING:

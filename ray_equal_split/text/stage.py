@@ -14,7 +14,7 @@ from ray.data import Dataset
 
 from .. import _ray, corpus
 from .._checks import known_options
-from .examples import NESTED_COLUMNS
+from .parse import NESTED_COLUMNS
 from .tokenizer import ExampleTokenizer, TextOptions
 
 

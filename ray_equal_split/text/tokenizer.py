@@ -1,98 +1,79 @@
-"""Tokenizes an Arrow table of examples."""
+"""Tokenizes an Arrow table of examples: each row is parsed, rendered and encoded."""
 
-import copy
-import datetime
 import functools
-import json
 import logging
-import os
-from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import chain
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from .._arrow import IGNORED, JSON, LABELS, PART_LENGTHS, take_rows, without_nulls
-from .._checks import column_name, column_names, one_of
+from .._arrow import LABELS, PART_LENGTHS, take_rows
 from .._runs import offsets_of
 from ..corpus import PROVENANCE, RowError
-from .examples import KNOWN_COLUMNS, Chat, Text, sequences_of
-from .masks import ChatMasks, TextRange
-from .messages import BadExample, Message, Refused, parsed
-from .template import Template, with_date
+from ..corpus.formats import row_sizes
+from .encode import Disagreement, Encoder, Model, Tokens, documents_to_tokens, to_tokens
+from .errors import BadExample
+from .options import TextOptions
+from .parse import Chat, Parser, Text, parsed
+from .parse.values import python_values
+from .render import Rendered, Renderer, render_text
 
 logger = logging.getLogger("ray_equal_split")
 
-_BATCH_ROWS = 256
-
-
-@dataclass(frozen=True)
-class TextOptions:
-    """What `tokenize` and `ExampleTokenizer` have in common. `tokenize` describes each option."""
-
-    column: str | None = None
-    chat_template: str | None = None
-    train_on: str = "assistant"
-    keep: Sequence[str] = ()
-    invalid: str = "error"
-    today: datetime.date | None = None
-
-    def __post_init__(self) -> None:
-        if self.column is not None:
-            column_name("column", self.column)
-        one_of("train_on", self.train_on, ("assistant", "last", "all"))
-        one_of("invalid", self.invalid, ("error", "drop"))
-        object.__setattr__(self, "keep", column_names("keep", self.keep))
-        if taken := sorted({"input_ids", LABELS, PART_LENGTHS} & set(self.keep)):
-            raise ValueError(f"keep names {taken}, which tokenize writes itself")
-        if not isinstance(self.chat_template, str | None):
-            raise TypeError(f"chat_template must be Jinja text, not {self.chat_template!r}")
-        if not isinstance(self.today, datetime.date | None):
-            raise TypeError(f"today must be a datetime.date, not {self.today!r}")
-
-
-class Rendered(NamedTuple):
-    """One sequence as text."""
-
-    text: str
-    scored: list[TextRange] | None  # None is all of it.
-    is_plain: bool  # It still needs the tokenizer's start and end tokens.
+_BATCH_BYTES, _BATCH_ROWS = 2 << 20, 4096  # Of the rows that are Python objects at one time.
+_PER_PROCESS = ("_encoder", "_renderer")
 
 
 class ExampleTokenizer:
-    """Turns a table of examples into one of `input_ids` and `labels`. See `tokenize`."""
+    """Turns a table of examples into one of `input_ids` and `labels`. See `tokenize`.
+
+    Attributes:
+        dropped: How many examples `invalid="drop"` has left out.
+        unused: The columns and keys so far that held something which is in no example's tokens.
+    """
 
     def __init__(self, tokenizer: Any, **options: Any) -> None:
-        self.options = TextOptions(**options)
-        self.tokenizer = tokenizer = load_tokenizer(tokenizer)
-        self.dropped = 0  # Examples that `invalid="drop"` has left out.
-        named = (isinstance(tokenizer.chat_template, dict) and tokenizer.chat_template) or {}
-        if (given := self.options.chat_template) and "{" not in given and given not in named:
-            raise ValueError(f"chat_template must be the template's text, not a name: {given!r}")
-        self._has_template = bool(given or tokenizer.chat_template)
-        self._masks: dict[tuple[str, str], ChatMasks] = {}
-        with_specials, bare = (
-            self._encode(["a"], specials)["input_ids"][0] for specials in (True, False)
+        self.options = given = TextOptions(**options)
+        self.model = Model(tokenizer)
+        self.dropped = 0
+        self.unused: list[str] = []
+        own, template = self.tokenizer.chat_template, given.chat_template
+        if template and "{" not in template and not (isinstance(own, dict) and template in own):
+            raise ValueError(f"chat_template must be the template's text, not a name: {template!r}")
+        self._has_template = bool(template or own)
+        self._splits = given.split_special_tokens or self.model.splits_special_tokens
+        self.parser = Parser(
+            given.column, given.rename or {}, given.ignore, given.keep, self._has_template
         )
-        start = with_specials.index(bare[0]) if bare else len(with_specials)
-        self._starts, self._ends = with_specials[:start], with_specials[start + len(bare) :]
-        if not self._ends and tokenizer.eos_token_id is not None:
-            self._ends = [tokenizer.eos_token_id]
+
+    @property
+    def tokenizer(self) -> Any:
+        """The Transformers tokenizer."""
+        return self.model.tokenizer
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_masks": {}}
+        return {name: value for name, value in vars(self).items() if name not in _PER_PROCESS}
 
     def __call__(self, table: pa.Table) -> pa.Table:
+        known = len(self.unused)
+        try:
+            return self.valid_tokens(table)
+        finally:
+            if self.unused[known:]:
+                warnings.warn(unused_warning(self.unused[known:]), stacklevel=2)
+
+    def valid_tokens(self, table: pa.Table) -> pa.Table:
+        """The tokens, after a bad example has been raised or logged as `invalid` says."""
         tokens, problems = self.encode(table)
-        if problems and self.options.invalid == "error":
-            row, error = next(iter(problems.items()))
-            raise RowError(row, f'{error}. Or pass invalid="drop".', _describe(table, row))
-        if problems:
+        for row, error in list(problems.items())[:1]:
+            if self.options.invalid == "error":
+                way_out = ' Or pass invalid="drop".' if len(tokens) else ""
+                raise RowError(row, f"{error}.{way_out}", _describe(table, row))
             self.dropped += len(problems)
-            row, error = next(iter(problems.items()))
             logger.warning(
                 f"Tokenizing left out {len(problems):,} of {len(table):,} examples as invalid, "
                 f"such as {_describe(table, row)}: {error}."
@@ -100,195 +81,149 @@ class ExampleTokenizer:
         return tokens
 
     def encode(self, table: pa.Table) -> tuple[pa.Table, dict[int, BadExample]]:
-        """The valid examples' tokens, and what is wrong with each other row. It logs nothing."""
+        """The valid examples' tokens, and what is wrong with each other row."""
         if not isinstance(table, pa.Table):
             raise TypeError(
                 f"ExampleTokenizer takes a pyarrow.Table, got {type(table).__name__}; use "
                 'tokenize(), or pass batch_format="pyarrow" to map_batches'
             )
-        options, names = self.options, table.column_names
-        if missing := [name for name in options.keep if name not in names]:
-            raise ValueError(f"keep names {missing}, but the columns are {names}")
-        problems: dict[int, BadExample] = {}
-        batches, counts = [], []
-        for first in range(0, len(table), _BATCH_ROWS):
-            sequences: list[Rendered] = []
-            for number, row in enumerate(self._rows(table[first : first + _BATCH_ROWS]), first):
-                try:
-                    found = [
-                        self._render(s)
-                        for s in sequences_of(row, options.column, self._has_template)
-                    ]
-                except BadExample as error:
-                    problems[number] = error.with_traceback(None)
-                    continue
-                sequences += found
-                counts.append(len(found))
-            if sequences:
-                batches.append(self._tokens(sequences))
-
-        empty = np.zeros(0, np.int32)
-        ids, labels, lengths = (np.concatenate([empty, *(b[i] for b in batches)]) for i in range(3))
-        bounds = offsets_of(np.array(counts, np.int64)).astype(np.int32)
-        offsets = pa.array(offsets_of(lengths)[bounds], pa.int32())
-        made = {
-            name: pa.ListArray.from_arrays(offsets, v)
-            for name, v in (("input_ids", ids), (LABELS, labels))
-        }
-        if (
-            "chosen" in names
-            and "rejected" in names
-            and options.column in (None, "chosen", "rejected")
-        ):
-            made[PART_LENGTHS] = pa.ListArray.from_arrays(bounds, lengths)
-        kept = table.select(list(dict.fromkeys([*options.keep, *_provenance(table)])))
+        if missing := [name for name in self.options.keep if name not in table.column_names]:
+            raise ValueError(f"keep names {missing}, but the columns are {table.column_names}")
+        try:
+            made, problems = self._encode(table, fast=True)
+        except Disagreement as error:
+            warnings.warn(
+                f"fastokens and Transformers gave other ids for {error.args[0]!r:.80}, so "
+                f"Transformers has encoded these {len(table):,} rows",
+                stacklevel=2,
+            )
+            made, problems = self._encode(table, fast=False)
+        kept = table.select(list(dict.fromkeys([*self.options.keep, *_provenance(table)])))
         if problems:
             kept = take_rows(kept, np.delete(np.arange(len(table)), list(problems)))
-        return pa.table(made | dict(zip(kept.column_names, kept.columns, strict=True))), problems
+        return pa.table(
+            [*made.columns, *kept.columns], made.column_names + kept.column_names
+        ), problems
 
-    def _rows(self, table: pa.Table) -> list[dict[str, Any]]:
-        """Columns that no kind of example uses are not converted: only their names matter."""
-        columns = {}
-        for name, column in zip(table.column_names, table.columns, strict=True):
-            if name not in KNOWN_COLUMNS and name != self.options.column:
-                if name not in _provenance(table):
-                    columns[name] = [valid or None for valid in column.is_valid().to_pylist()]
-            elif column.type == JSON:
-                columns[name] = [text and json.loads(text) for text in column.to_pylist()]
+    def look(self, table: pa.Table) -> None:
+        """Add to `unused` what encoding this table would, but leave bad examples for later."""
+        self._render(table.drop_columns(list(_provenance(table))))
+
+    @property
+    def encoder_in_use(self) -> str:
+        """A sentence for the log."""
+        if reason := self._encoder.why_slow:
+            return f"Tokenizing with Transformers, since the faster fastokens cannot: {reason}."
+        return "Tokenizing with fastokens."
+
+    @functools.cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self.model, self._splits)
+
+    @functools.cached_property
+    def _renderer(self) -> Renderer:
+        return Renderer(self.tokenizer, self.options)
+
+    def _encode(self, table: pa.Table, fast: bool) -> tuple[pa.Table, dict[int, BadExample]]:
+        table = table.drop_columns(list(_provenance(table)))
+        has_pairs = self.parser.has_pairs(table.column_names)
+        tables, problems = [], {}
+        for start, stop in _batches(table):
+            batch = table[start:stop]
+            if texts := self._documents(batch):
+                tokens, parts = documents_to_tokens(texts, self._encoder, fast), [1] * len(texts)
             else:
-                columns[name] = without_nulls(column.to_pylist())
-        return [
-            {name: values[row] for name, values in columns.items()} for row in range(len(table))
-        ]
+                sequences, parts, bad = self._render(batch)
+                tokens = to_tokens(sequences, self._encoder, fast)
+                problems |= {start + row: error for row, error in bad.items()}
+            tables.append(_table_of(tokens, parts, has_pairs))
+        return pa.concat_tables(tables), problems
 
-    def _render(self, sequence: Text | Chat) -> Rendered:
-        train_on = self.options.train_on
+    def _documents(self, table: pa.Table) -> list[str] | None:
+        """The rows' texts, if each row is a plain document. Those need no parsing one by one."""
+        name = self.parser.document_column(table.column_names)
+        column = table[name] if name else None
+        if column is None or column.type not in (pa.string(), pa.large_string()):
+            return None
+        if column.null_count or not pc.min(pc.binary_length(column)).as_py():
+            return None
+        texts = column.to_numpy().tolist()
+        return None if self.parser.may_hold_chats(name, texts) else texts
+
+    def _render(self, table: pa.Table) -> tuple[list[Rendered], list[int], dict[int, BadExample]]:
+        """The valid rows' sequences, how many each of them has, and the other rows' faults."""
+        sequences, parts, problems = [], [], {}
+        unused = dict.fromkeys(self.unused)
+        for number, row in enumerate(self.parser.rows(table)):
+            try:
+                example = self.parser.parse(row)
+                for name in example.unused:
+                    unused[f"column {name!r}"] = None
+                found = [self._render_one(sequence, unused) for sequence in example.sequences]
+            except BadExample as error:
+                problems[number] = error.with_traceback(None)
+            except RecursionError:
+                problems[number] = BadExample("its values are nested too deeply")
+            else:
+                sequences += found
+                parts.append(len(found))
+        self.unused = list(unused)
+        return sequences, parts, problems
+
+    def _render_one(self, sequence: Text | Chat, unused: dict[str, None]) -> Rendered:
         if isinstance(sequence, Text):
-            text = sequence.prompt + sequence.answer
-            if not text or not (sequence.answer or self._ends):
+            if not (sequence.answer or (sequence.prompt and self.model.ends)):
                 raise BadExample("it has nothing to score")
-            scored = (
-                [(len(sequence.prompt), len(text))]
-                if sequence.prompt and train_on != "all"
-                else None
+            rendered = render_text(sequence, self.options.train_on)
+        elif self._splits:
+            raise ValueError(
+                "split_special_tokens is for documents and plain text: in a conversation it would "
+                "split the chat template's own tokens too. Set it to False"
             )
-            return Rendered(text, scored, is_plain=True)
-        if not self._has_template:
+        elif not self._has_template:
             raise BadExample(
                 "it is a conversation, and the tokenizer has no chat template; pass "
                 "chat_template=, or use the tokenizer of an instruction-tuned model"
             )
-        if not sequence.messages:
-            raise BadExample("the conversation is empty")
-        text, turns = self._masks_for(sequence).turns(sequence, find=train_on != "all")
-        if train_on == "all":
-            return Rendered(text, None, is_plain=False)
-        scored = [
-            turn
-            for number, turn in turns.items()
-            if number >= sequence.first_scored and sequence.messages[number].get("weight") != 0
-        ][-1 if train_on == "last" else 0 :]
-        if not any(start < stop for start, stop in scored):
-            raise BadExample('it has no assistant turn to score; add one, or pass train_on="all"')
-        return Rendered(text, scored, is_plain=False)
-
-    def _masks_for(self, chat: Chat) -> ChatMasks:
-        template = self.tokenizer.get_chat_template(self.options.chat_template, chat.tools)
-        key = template, json.dumps(chat.options, sort_keys=True) if chat.options else ""
-        if key not in self._masks:
-            dated = with_date(template, self.options.today) if self.options.today else template
-            render = functools.partial(_apply_template, self.tokenizer, dated, chat.options)
-            self._masks[key] = ChatMasks(Template(render))
-        return self._masks[key]
-
-    def _encode(self, texts: list[str], specials: bool = False) -> Any:
-        return self.tokenizer(
-            texts, add_special_tokens=specials, return_attention_mask=False, verbose=False
-        )
-
-    def _tokens(self, sequences: list[Rendered]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The ids and labels of all sequences end to end, and their lengths."""
-        encoded = self._encode([sequence.text for sequence in sequences])
-        scored: list[tuple[int, int]] = []
-        rows, at = [], 0
-        for sequence, ids, encoding in zip(
-            sequences, encoded["input_ids"], encoded.encodings, strict=True
-        ):
-            runs = [_tokens_in(encoding, len(ids), *chars) for chars in sequence.scored or ()]
-            if sequence.is_plain:
-                starts = [] if ids[: len(self._starts)] == self._starts else self._starts
-                ends = [] if ids[len(ids) - len(self._ends) :] == self._ends else self._ends
-                ids = [*starts, *ids, *ends]
-                runs = [(len(starts) + first, len(ids)) for first, _ in runs]
-            runs = [(0, len(ids))] if sequence.scored is None else runs
-            scored += ((at + first, at + stop) for first, stop in runs)
-            rows.append(ids)
-            at += len(ids)
-        tokens = np.fromiter(chain.from_iterable(rows), np.int32, at)
-        labels = np.full(at, IGNORED, np.int32)
-        for first, stop in scored:
-            labels[first:stop] = tokens[first:stop]
-        return tokens, labels, np.array(list(map(len, rows)), np.int32)
+        else:
+            rendered, keys = self._renderer.render(sequence)
+            for key in keys:
+                if key not in self.options.ignore:
+                    unused[f"key {key!r}"] = None
+        try:
+            rendered.text.isascii() or rendered.text.encode()
+        except UnicodeEncodeError as error:
+            half = error.object[error.start]
+            raise BadExample(f"its text has half of a character, {half!a}; remove it") from None
+        return rendered
 
 
-def _tokens_in(encoding: Any, count: int, start: int, stop: int) -> tuple[int, int]:
-    """The first token that reaches into a range of characters, and the one after the last."""
-    first = bisect_right(range(count), start, key=lambda token: encoding.token_to_chars(token)[1])
-    return first, bisect_left(
-        range(count), stop, key=lambda token: encoding.token_to_chars(token)[0]
+def unused_warning(names: Iterable[str]) -> str:
+    return (
+        f"tokenize does not use the {', '.join(names)}, so the model will not see what is there. "
+        "Read such a name as one of ours with rename=, pass a column on with keep=, or leave it "
+        "out on purpose with ignore="
     )
 
 
-def _apply_template(
-    tokenizer: Any,
-    template: str,
-    options: dict[str, Any],
-    messages: list[Message],
-    tools: Any = None,
-    **how: Any,
-) -> str:
-    try:
-        return tokenizer.apply_chat_template(
-            messages, tools=tools, chat_template=template, tokenize=False, **options, **how
-        )
-    except ImportError:
-        raise
-    except Exception as error:  # A template is a program, and fails in any way.
-        raise Refused(
-            f"the chat template refuses it ({type(error).__name__}: {error}); change the "
-            "conversation, or pass another chat_template="
-        ) from None
+def _batches(table: pa.Table) -> Iterator[tuple[int, int]]:
+    """The first row and the end of each batch. An empty table has one."""
+    sizes = np.maximum(row_sizes(table), _BATCH_BYTES // _BATCH_ROWS)
+    starts = np.flatnonzero(np.diff(offsets_of(sizes)[:-1] // _BATCH_BYTES)) + 1
+    return pairwise([0, *starts.tolist(), len(table)])
 
 
-def load_tokenizer(tokenizer: Any) -> Any:
-    if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = _from_pretrained(os.fspath(tokenizer))
-    elif processor_has := getattr(tokenizer, "tokenizer", None):  # A processor.
-        template, tokenizer = tokenizer.chat_template, copy.copy(processor_has)
-        tokenizer.chat_template = template or tokenizer.chat_template
-    if not getattr(tokenizer, "is_fast", False):
-        raise TypeError(
-            "tokenizer must be a name, a folder, or one of Transformers' fast tokenizers, which "
-            f"know where each token lies in the text; got {type(tokenizer).__name__}"
-        )
-    if getattr(tokenizer, "sanitize_control_tokens", False):
-        raise ValueError(
-            "a tokenizer with sanitize_control_tokens would split the chat template's own tokens "
-            "too; set it to False"
-        )
-    return tokenizer
-
-
-@functools.lru_cache(4)
-def _from_pretrained(name: str) -> Any:
-    try:
-        from transformers import AutoTokenizer
-    except ImportError:
-        raise ValueError("tokenizing needs Transformers: pip install transformers jinja2") from None
-    try:
-        return AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError) as error:
-        raise ValueError(f"cannot load the tokenizer {name!r}: {error}") from error
+def _table_of(tokens: Tokens, parts: list[int], has_pairs: bool) -> pa.Table:
+    bounds = offsets_of(np.array(parts, np.int64))
+    offsets = pa.array(offsets_of(tokens.lengths)[bounds], pa.int32())
+    made = {
+        "input_ids": pa.ListArray.from_arrays(offsets, tokens.ids),
+        LABELS: pa.ListArray.from_arrays(offsets, tokens.labels),
+    }
+    if has_pairs:
+        lengths = tokens.lengths.astype(np.int32)
+        made[PART_LENGTHS] = pa.ListArray.from_arrays(bounds.astype(np.int32), lengths)
+    return pa.table(made)
 
 
 def _provenance(table: pa.Table) -> tuple[str, ...]:
@@ -297,11 +232,11 @@ def _provenance(table: pa.Table) -> tuple[str, ...]:
 
 def _describe(table: pa.Table, row: int) -> str:
     """The row's place, and enough of its content to search for."""
-    (values,) = table[row : row + 1].to_pylist()
+    values = {name: python_values(table[name][row : row + 1])[0] for name in table.column_names}
     place = f"row {row}"
     if _provenance(table):
         place = f"{values['source_file']}: row {values['source_row']}"
     shown = {
-        name: parsed(value) for name, value in values.items() if name not in _provenance(table)
+        n: parsed(v) for n, v in values.items() if v is not None and n not in _provenance(table)
     }
-    return f"{place} ({without_nulls(shown)!r:.120})"
+    return f"{place} ({shown!r:.120})"

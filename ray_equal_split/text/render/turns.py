@@ -5,81 +5,107 @@ between those is then searched for the assistant's header and end of turn, so no
 or a tool wrote can be taken for an answer.
 """
 
+import bisect
 import functools
 import itertools
 import json
-import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from .examples import Chat
-from .messages import (
-    ASSISTANT,
-    BadExample,
-    Message,
-    Refused,
-    is_parts,
-    other_spellings,
-    parsed,
-    reasoning_of,
-    texts_of,
-)
+from ..errors import BadExample, Refused
+from ..parse import ASSISTANT, Message, is_parts, texts_of
+from .shown import check_answer, check_rewritten, check_tools, left_out
+from .spellings import other_spellings, tool_spellings
 from .template import MARKER, Template, endings_of, marker
 
 TextRange = tuple[int, int]
 Slot = tuple[int, Any]  # A message's number, and one text of it.
 
-_OTHER_TEMPLATE = "pass a chat_template= that shows it, or remove it from the data"
+_EDGE = 64
+_TOOLS = ("tool", "ipython")
 
 
-class ChatMasks:
+class Layout(NamedTuple):
+    """A rendered conversation."""
+
+    text: str
+    turns: dict[int, TextRange]  # Where each assistant message lies, by its number.
+    lost: list[str]  # Keys of the tools whose values the template leaves out.
+
+
+class _Frame(NamedTuple):
+    """What a template puts around the texts of plain messages with certain roles."""
+
+    between: list[str]  # Before each text, and after the last.
+    margins: dict[int, tuple[int, int]]  # How far each answer's turn reaches beyond its text.
+    prompted: tuple[str, ...]  # An answer that begins so may begin with the generation prompt.
+
+
+class TurnFinder:
+    """Renders conversations with one template, and checks that nothing of them is lost."""
+
     def __init__(self, template: Template) -> None:
         self._template = template
         self._plain_skeleton = functools.lru_cache(1024)(self._render_plain_skeleton)
+        self._frame = functools.lru_cache(1024)(self._find_frame)
 
-    def turns(self, chat: Chat, find: bool = True) -> tuple[str, dict[int, TextRange]]:
-        """The rendered text, and where each assistant message lies in it, by its number.
-
-        Without `find`, it only checks that the template shows everything.
-        """
-        messages = list(map(self._template.adapted, chat.messages))
+    def lay_out(self, messages: list[Message], tools: Any, find: bool = True) -> Layout:
+        """Without `find`, a turn's range is all that lies between the other messages."""
+        if not tools and self._template.takes_text and is_plain(messages):
+            text = self._template.render(messages)
+            frame = self._frame(tuple([message["role"] for message in messages]))
+            if frame and (turns := _in_frame(text, messages, frame)):
+                return Layout(text, turns, [])
+        messages = list(map(self._template.adapted, messages))
         errors = []
-        for spelling in itertools.chain([messages], other_spellings(messages)):
-            try:
-                return self._turns(spelling, chat.tools, find)
-            except BadExample as error:
-                errors.append(error)
-        raise min(
-            errors, key=lambda error: isinstance(error, Refused)
-        )  # The one that got furthest.
+        for spelled_tools in tool_spellings(tools):
+            for spelling in itertools.chain([messages], other_spellings(messages)):
+                try:
+                    return self._lay_out(spelling, spelled_tools, find)
+                except BadExample as error:
+                    errors.append(error)
+        # A spelling that the template took got further than one that it refused.
+        raise min(errors, key=lambda error: isinstance(error, Refused))
 
-    def _turns(
-        self, messages: list[Message], tools: Any, find: bool
-    ) -> tuple[str, dict[int, TextRange]]:
+    def _lay_out(self, messages: list[Message], tools: Any, find: bool) -> Layout:
         text = self._template.render(messages, tools)
         others = self._others(text, messages, tools)
         starts = sorted(start for found in others.values() for start, _ in found)
         turns: dict[int, TextRange] = {}
         groups = itertools.groupby(range(len(messages)), lambda i: messages[i]["role"] == ASSISTANT)
         for numbers in (list(numbers) for is_answer, numbers in groups if is_answer):
-            begin = max(
-                (others[i][-1][1] for i in range(numbers[0])[-1:] if i in others), default=0
-            )
-            end = next((start for start in starts if start >= begin and start > 0), len(text))
-            if end == begin:  # The message before is empty, and so starts here too.
-                end = next((start for start in starts if start > begin), len(text))
+            begin = others[numbers[0] - 1][-1][1] if numbers[0] - 1 in others else 0
+            # The message before may be empty, and so start at `begin` too.
+            after = bisect.bisect_right(starts, begin)
+            end = starts[after] if after < len(starts) else len(text)
             turns.update(
                 self._cut(text, begin, end, messages, numbers)
                 if find
                 else ((n, (begin, end)) for n in numbers)
             )
         for number, (start, stop) in turns.items():
-            _check_shown(text[start:stop], messages, number)
-        for tool in tools or ():
-            name = tool.get("function", tool).get("name", "") if isinstance(tool, dict) else ""
-            if name and text.count(name) <= sum(text[a:b].count(name) for a, b in turns.values()):
-                raise BadExample(f"the chat template leaves out the tools; {_OTHER_TEMPLATE}")
-        return text, turns
+            check_answer(text[start:stop], messages, number)
+        answers = (text[start:stop] for start, stop in set(turns.values()))
+        return Layout(text, turns, check_tools(text, answers, tools) if tools else [])
+
+    def _find_frame(self, roles: tuple[str, ...]) -> _Frame | None:
+        """The frame, if the template shows each text once, in order. Then a chat needs no search."""
+        if any(first == second == ASSISTANT for first, second in itertools.pairwise(roles)):
+            return None
+        try:
+            skeleton = self._plain_skeleton(roles)
+            text, turns, _ = self._lay_out(_markers(roles), None, find=True)
+        except BadExample:
+            return None
+        if skeleton[1::2] != list(map(str, range(len(roles)))):
+            return None
+        margins, prompted = {}, set()
+        for number, (start, stop) in turns.items():
+            before, _, after = text[start:stop].partition(marker(number))
+            margins[number] = len(before), len(after)
+            after_tool = number > 0 and roles[number - 1] in _TOOLS
+            prompted.add(self._template.opening(after_tool, False).prompted[:1])
+        return _Frame(skeleton[::2], margins, tuple(prompted - {""}))
 
     # Where the messages of others are
 
@@ -87,28 +113,28 @@ class ChatMasks:
         """For each message that is not the assistant's, the ranges that hold its texts."""
         numbers = [i for i, message in enumerate(messages) if message["role"] != ASSISTANT]
         found = None
-        if not tools and all(len(m) == 2 and isinstance(m["content"], str) for m in messages):
+        if not tools and is_plain(messages):
             skeleton = self._plain_skeleton(tuple(message["role"] for message in messages))
             found = _align(text, skeleton, [(i, m["content"]) for i, m in enumerate(messages)])
         if found is None:
             marked, slots = _marked(messages, numbers)
             found = _align(text, MARKER.split(self._template.render(marked, tools)), slots)
+        rewritten = found is None
         if found is None:  # The template rewrites some content, so compare one message at a time.
             found = {i: self._by_difference(text, messages, tools, i) for i in numbers}
         for number in numbers:
-            message = messages[number]
-            if len(found.get(number, ())) < max(1, len(texts_of(message))) and (
-                message["content"] or message["role"] != "system"
-            ):
-                raise BadExample(
-                    f"the chat template leaves out message {number}, of the role "
-                    f"{message['role']!r}; {_OTHER_TEMPLATE}"
-                )
+            message, ranges = messages[number], found.get(number, [])
+            needed = max(1, len(texts_of(message)))
+            if len(ranges) < needed and (message["content"] or message["role"] != "system"):
+                raise left_out(f"message {number}, of the role {message['role']!r}")
+            if rewritten and ranges:
+                # The comparison can take some of a content's own edges for the template's.
+                shown = text[max(0, ranges[0][0] - _EDGE) : ranges[0][1] + _EDGE]
+                check_rewritten(shown, message, number, self._template.source)
         return {number: found[number] for number in numbers if found.get(number)}
 
     def _render_plain_skeleton(self, roles: tuple[str, ...]) -> list[str]:
-        messages = [{"role": role, "content": marker(i)} for i, role in enumerate(roles)]
-        return MARKER.split(self._template.render(messages))
+        return MARKER.split(self._template.render(_markers(roles)))
 
     def _by_difference(
         self, text: str, messages: list[Message], tools: Any, number: int
@@ -129,7 +155,7 @@ class ChatMasks:
         """The turns of consecutive assistant messages, which lie between `begin` and `end`."""
         for number in numbers:
             calls = "tool_calls" in messages[number]
-            after_tool = number > 0 and messages[number - 1]["role"] in ("tool", "ipython")
+            after_tool = number > 0 and messages[number - 1]["role"] in _TOOLS
             header, prompted = self._template.opening(after_tool, calls)
             start = _end_of_first(text, endings_of(header), begin, end)
             if start is None and (header.strip() or not text.startswith(header, begin)):
@@ -149,10 +175,37 @@ class ChatMasks:
                     text.rfind(end_of_turn, start, end) + len(end_of_turn) if end_of_turn else None
                 )
             if stop is None or stop < start + len(end_of_turn):
-                _check_shown(text[begin:end], messages, number)
+                check_answer(text[begin:end], messages, number)
                 raise _unclear(number, "ends")
             yield number, (start, stop)
             begin = stop - len(end_of_turn)
+
+
+def is_plain(messages: list[Message]) -> bool:
+    """Whether each message is a role and a text, and nothing else."""
+    return all(len(m) == 2 and type(m["content"]) is str for m in messages)
+
+
+def _markers(roles: tuple[str, ...]) -> list[Message]:
+    return [{"role": role, "content": marker(number)} for number, role in enumerate(roles)]
+
+
+def _in_frame(text: str, messages: list[Message], frame: _Frame) -> dict[int, TextRange] | None:
+    """The turns, if `text` is the frame filled with the messages' texts, all whole or all trimmed."""
+    pieces = [""] * (2 * len(messages) + 1)
+    pieces[::2], pieces[1::2] = frame.between, [message["content"] for message in messages]
+    if "".join(pieces) != text:
+        pieces[1::2] = map(str.strip, pieces[1::2])
+        if "".join(pieces) != text:
+            return None
+    ends = list(itertools.accumulate(map(len, pieces)))
+    turns = {}
+    for number, (before, after) in frame.margins.items():
+        answer = pieces[2 * number + 1]
+        if not answer or answer.startswith(frame.prompted):
+            return None
+        turns[number] = ends[2 * number] - before, ends[2 * number + 1] + after
+    return turns
 
 
 def _marked(messages: list[Message], numbers: list[int]) -> tuple[list[Message], list[Slot]]:
@@ -222,29 +275,3 @@ def _unclear(number: int, edge: str) -> BadExample:
         f"cannot tell where message {number} {edge} in the chat template's text; pass another "
         'chat_template=, or train_on="all"'
     )
-
-
-def _check_shown(turn: str, messages: list[Message], number: int) -> None:
-    """Raise if the template has left out a part of an assistant's message."""
-    message = messages[number]
-    expected = {"the text": [t.rpartition("</think>")[2].strip() for t in texts_of(message)]}
-    # Templates drop the reasoning of earlier turns on purpose: the model never sees it again.
-    if all(later["role"] != ASSISTANT for later in messages[number + 1 :]):
-        expected["the reasoning"] = [reasoning_of(message)]
-    for call in message.get("tool_calls", ()):
-        function = call["function"]
-        words = re.findall(r"[A-Za-z]{3,}", " ".join(_strings(parsed(function["arguments"]))))
-        expected.setdefault("a tool call", []).extend([function["name"], *words[:8]])
-    for what, texts in expected.items():
-        if not all(text in turn for text in texts):
-            raise BadExample(
-                f"the chat template leaves out {what} of message {number}; {_OTHER_TEMPLATE}"
-            )
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
-    elif isinstance(value, str):
-        yield value

@@ -9,7 +9,9 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from .messages import ASSISTANT, BadExample, Message, is_parts, other_spellings, texts_of
+from ..errors import BadExample
+from ..parse import ASSISTANT, REASONING_KEYS, Message, is_parts, reasoning_of, texts_of
+from .spellings import other_spellings
 
 _SECRET = f"Qz{secrets.token_hex(6)}m"  # No text in the data can hold it.
 MARKER = re.compile(rf"{_SECRET}(\d+)x")
@@ -38,30 +40,44 @@ class Closing(NamedTuple):
 
 
 class Template:
-    """`render(messages, tools=None, add_generation_prompt=False)` applies it."""
+    """A chat template with the Jinja text `source`.
 
-    def __init__(self, render: Render) -> None:
-        self.render = render
+    `render(messages, tools=None, add_generation_prompt=False)` applies it.
+    """
+
+    def __init__(self, render: Render, source: str) -> None:
+        self.render, self.source = render, source
         self.opening = functools.cache(self._opening)
         self.closing = functools.cache(self._closing)
         self._shows = functools.cache(self._shows_part)
-        self._takes_text = self._try([self._probe("user", 0, marker(0))], marker(0)) is not None
+        self.takes_text = self._try([self._probe("user", 0, marker(0))], marker(0)) is not None
 
     def adapted(self, message: Message) -> Message:
         """The message with its content as text or as parts, whichever the template shows."""
         content, role = message["content"], message["role"]
-        if isinstance(content, str) and not self._takes_text and self._shows(role, "text"):
+        if isinstance(content, str) and not self.takes_text and self._shows(role, "text"):
             return message | {"content": [{"type": "text", "text": content}]}
         if not is_parts(content):
             return message
-        for kind in {part["type"] for part in content} - {"text", "thinking"}:
-            if not self._shows("user", kind):
+        kinds = {part["type"] for part in content}
+        if role == "tool" and "text" not in kinds:  # A result, whose objects have a key "type".
+            return message | {"content": json.dumps(content, ensure_ascii=False, default=str)}
+        if "thinking" in kinds and not self._shows(role, "thinking"):
+            thoughts = (part["thinking"] for part in content if part["type"] == "thinking")
+            reasoning = "\n\n".join(
+                [*dict.fromkeys(reasoning_of(message | {"content": ""})), *thoughts]
+            )
+            rest = [part for part in content if part["type"] != "thinking"] or ""
+            return self.adapted(
+                message | dict.fromkeys(REASONING_KEYS, reasoning) | {"content": rest}
+            )
+        for kind in kinds - {"text", "thinking"}:
+            if not self._shows(role, kind):
                 raise BadExample(
                     f"the chat template leaves out parts of type {kind!r}; pass a chat_template= "
-                    "that shows them, or remove them"
+                    "that shows them, remove them, or read them as 'text' with rename="
                 )
-        only_text = all(part["type"] == "text" for part in content)
-        if only_text and not self._shows(role, "text"):
+        if kinds == {"text"} and not self._shows(role, "text"):
             return message | {"content": "".join(texts_of(message))}
         return message
 
@@ -78,7 +94,10 @@ class Template:
         alone = rendered(text)
         if alone is None or re.search(rf"""['"]text['"]: ['"]{marker(9)}""", alone):
             return False
-        return kind == "text" or rendered({"type": kind, kind: "x"}, text) not in (None, alone)
+        if kind == "text":
+            return True
+        with_part = rendered({"type": kind, kind: marker(5)}, text) or alone
+        return marker(5) in with_part if kind == "thinking" else with_part != alone
 
     def _try(self, messages: list[Message], needed: str, **how: Any) -> str | None:
         """The text, if the template takes these messages in some spelling and shows `needed`."""
@@ -93,7 +112,7 @@ class Template:
     def _probe(self, role: str, number: int, content: Any = None) -> Message:
         if content is None:
             content = (
-                marker(number) if self._takes_text else [{"type": "text", "text": marker(number)}]
+                marker(number) if self.takes_text else [{"type": "text", "text": marker(number)}]
             )
         extra = {"name": "probe", "tool_call_id": "probe0123"} if role == "tool" else {}
         return {"role": role, "content": content, **extra}

@@ -1,0 +1,101 @@
+"""Loads the user's tokenizer, and carries it to the tasks."""
+
+import copy
+import functools
+import hashlib
+import json
+import os
+import pickle
+from typing import Any
+
+_ENCODING_METHODS = ("__call__", "_encode_plus", "_batch_encode_plus")
+
+
+class Model:
+    """A Transformers tokenizer, and what encoding needs to know of it.
+
+    Importing Transformers takes a process several seconds, and documents do not need it. So a
+    pickled `Model` unpickles its `tokenizer` only when that is first used.
+
+    Attributes:
+        backend: The JSON that describes it to the `tokenizers` library.
+        is_custom: Whether its class encodes in a way of its own, which `backend` does not describe.
+        starts: The ids that it puts before a document.
+        ends: The ids that end a document, and `end_text` their spelling.
+    """
+
+    def __init__(self, given: Any) -> None:
+        self.tokenizer = tokenizer = _loaded(given)
+        self.has_template = bool(tokenizer.chat_template)
+        self.splits_special_tokens = bool(tokenizer.split_special_tokens)
+        with_specials, bare = (
+            tokenizer(["a"], add_special_tokens=specials)["input_ids"][0]
+            for specials in (True, False)
+        )
+        start = with_specials.index(bare[0]) if bare else len(with_specials)
+        self.starts, self.ends = with_specials[:start], with_specials[start + len(bare) :]
+        if not self.ends and tokenizer.eos_token_id is not None:
+            self.ends = [tokenizer.eos_token_id]
+        self.end_text = "".join(tokenizer.convert_ids_to_tokens(self.ends))
+        self.backend: str = tokenizer.backend_tokenizer.to_str()  # The calls switched padding off.
+        self.is_custom = _encodes_in_its_own_way(tokenizer)
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        return pickle.loads(self._pickled)
+
+    @functools.cached_property
+    def _pickled(self) -> bytes:
+        return pickle.dumps(self.tokenizer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = vars(self) | {"_pickled": self._pickled}
+        state.pop("tokenizer", None)
+        return state
+
+    def vocabulary_digest(self) -> str:
+        return digest(json.dumps(sorted(self.tokenizer.get_vocab().items())))
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _encodes_in_its_own_way(tokenizer: Any) -> bool:
+    from transformers import PreTrainedTokenizerFast as Usual
+
+    own = type(tokenizer)
+    return any(getattr(own, n, None) is not getattr(Usual, n, None) for n in _ENCODING_METHODS)
+
+
+def _loaded(tokenizer: Any) -> Any:
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = _from_pretrained(os.fspath(tokenizer))
+    elif processor_has := getattr(tokenizer, "tokenizer", None):  # A processor.
+        template, tokenizer = tokenizer.chat_template, copy.copy(processor_has)
+        tokenizer.chat_template = template or tokenizer.chat_template
+    if not getattr(tokenizer, "is_fast", False):
+        raise TypeError(
+            "tokenizer must be a name, a folder, or one of Transformers' fast tokenizers, which "
+            f"know where each token lies in the text; got {type(tokenizer).__name__}"
+        )
+    if getattr(tokenizer, "sanitize_control_tokens", False):
+        raise ValueError(
+            "a tokenizer with sanitize_control_tokens would split the chat template's own tokens "
+            "too; set it to False"
+        )
+    return tokenizer
+
+
+@functools.lru_cache(4)
+def _from_pretrained(name: str) -> Any:
+    try:
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise ValueError(
+            'tokenizing needs the extra: pip install "ray-equal-split[text]"'
+        ) from None
+    try:
+        return AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot load the tokenizer {name!r}: {error}") from error

@@ -1,0 +1,13 @@
+"""What can be wrong with an example."""
+
+
+class BadExample(ValueError):
+    """An example cannot be used as it is. The message gives the cause and the way out."""
+
+
+class BlankExample(BadExample):
+    """A row that holds nothing at all."""
+
+
+class Refused(BadExample):
+    """The chat template raised an error."""

@@ -1,0 +1,343 @@
+"""Finds the kind of an example from its columns, and says what of it is prompt and what answer."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import product, takewhile
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from ..._arrow import is_list, lengths_of
+from ..errors import BadExample, BlankExample
+from .fields import Fields
+from .messages import ASSISTANT, Key, Message, MessageParser, Turn, texts_of
+from .names import ANSWERS, CHATS, COLUMNS, PAIR, PROMPTS, Names, is_bookkeeping
+from .values import as_text, is_empty, parsed, python_values
+
+Kind = tuple[str, ...]  # The columns that make a row an example of this kind.
+
+# The first that a row has counts. Any other prompt and answer count only if nothing else fits.
+_ANSWERED = (
+    ("prompt", "completion"),
+    ("instruction", "output"),
+    ("input", "output"),
+    ("prompt", "response"),
+    ("instruction", "response"),
+    ("question", "answer"),
+)
+
+
+class Text(NamedTuple):
+    """Plain text, of which the answer is scored."""
+
+    prompt: str
+    answer: str
+
+
+class Chat(NamedTuple):
+    """A conversation, as the chat template is to get it."""
+
+    messages: list[Message]
+    scored: list[int]  # The numbers of the assistant's messages that are to be learned.
+    tools: list[Any] | None
+    options: dict[str, Any]  # For the template.
+    unknown: list[Key]  # They are left over, unless the template reads them.
+    begun: str = ""  # The start of the first scored message, if that belongs to the prompt.
+
+
+class Example(NamedTuple):
+    sequences: list[Text] | list[Chat]  # One, or the two sides of a pair.
+    unused: list[str]  # Columns that hold something which is in none of the sequences.
+
+
+class Parser:
+    """Turns rows into examples. With `chats`, an instruction becomes a user's turn.
+
+    `column`, `rename` and `ignore` are those of `tokenize`. The `kept` columns are never unused.
+    """
+
+    def __init__(
+        self,
+        column: str | None,
+        rename: Mapping[str, str],
+        ignore: Sequence[str],
+        kept: Iterable[str],
+        chats: bool,
+    ) -> None:
+        self._names = Names(COLUMNS, rename, ignore)
+        self._messages = MessageParser(rename, ignore)
+        self._column, self._kept, self._chats = column, set(kept), chats
+
+    def reads(self, column: str) -> bool:
+        """Whether a column of this name can be part of an example."""
+        return bool(self._names.get(column)) or column.lower() == (self._column or "").lower()
+
+    def has_pairs(self, columns: Sequence[str]) -> bool:
+        chosen = self._column and (self._names.get(self._column) or self._column)
+        return set(PAIR) <= set(self._names.match(columns)) and chosen in (None, *PAIR)
+
+    def document_column(self, columns: Sequence[str]) -> str | None:
+        """The column in which any row with these columns is a document, if it holds plain text."""
+        read = [name for name in columns if self.reads(name)]
+        if len(read) > 1 and self._column in read and not self._names.get(self._column):
+            read = [self._column]
+        if len(read) != 1 or (self._column and self._column.lower() != read[0].lower()):
+            return None
+        ours = self._names.get(read[0])
+        return read[0] if ours == "text" or (self._column and ours not in CHATS) else None
+
+    def may_hold_chats(self, column: str, texts: list[str]) -> bool:
+        """Whether any of a `document_column`'s texts could be messages that were saved as text."""
+        is_text = self._names.get(column) == "text"
+        return not is_text and any(text.lstrip().startswith(("[", "{")) for text in texts)
+
+    def rows(self, table: pa.Table) -> Iterator[dict[str, Any]]:
+        """The rows as `parse` takes them. Of a column that it cannot use, it needs little."""
+        columns = [
+            python_values(column) if self.reads(name) else _sketched(column)
+            for name, column in zip(table.column_names, table.columns, strict=True)
+        ]
+        rows = zip(*columns, strict=True) if columns else [()] * len(table)
+        names = table.column_names
+        return (dict(zip(names, values, strict=True)) for values in rows)
+
+    def parse(self, given: dict[str, Any]) -> Example:
+        row = Fields(given, self._names)
+        kind = self._kind(row)
+        sequences: list[Any]
+        if kind == PAIR:
+            sequences = self._pair(row)
+        elif len(kind) == 2:
+            sequences = [self._answered(row, *kind)]
+        elif self._holds_chat(kind[0], row.peek(kind[0])):
+            sequences = [self._chat(row, self._turns(row, kind[0]), 0)]
+        elif text := _text(row, kind[0]):
+            return Example([Text("", text)], [])  # A document's other columns are about it.
+        else:
+            name = row.spelling[kind[0]]
+            raise BlankExample(f"column {name!r} is empty, so there is nothing to score")
+        return Example(sequences, self._unused(row, sequences))
+
+    def _unused(self, row: Fields, sequences: list[Text | Chat]) -> list[str]:
+        if len(row.taken) == len(row.given):
+            return []
+        left = row.left_over()
+        names = [n for n in left if n not in self._kept and not is_bookkeeping(n)]
+        if not names:
+            return []
+        # A copy of something that was taken loses nothing, such as a `prompt` beside `messages`.
+        used = [row.given[name] for name in row.taken]
+        for chat in (sequence for sequence in sequences if isinstance(sequence, Chat)):
+            used += (text for message in chat.messages for text in texts_of(message))
+        return [name for name in names if left[name] not in used and parsed(left[name]) != []]
+
+    # The kind of a row
+
+    def _kind(self, row: Fields) -> Kind:
+        kinds = self._kinds_in(row, row.spelling)
+        if self._column is not None:
+            return self._chosen_kind(row, self._column, kinds)
+        if len(kinds) > 1:  # Perhaps only through an empty cell, or a name in another letter case.
+            exact = [ours for ours, name in row.spelling.items() if self._names.is_exact(name)]
+            kinds = self._kinds_in(row, exact) or kinds
+            kinds = [k for k in kinds if not all(is_empty(row.peek(n)) for n in k)] or kinds[:1]
+        if len(kinds) > 1:
+            names = (row.spelling[kind[0 if kind == PAIR else -1]] for kind in kinds)
+            choices = " or ".join(f"column={name!r}" for name in names)
+            raise BadExample(f"its columns fit several kinds of example; pass {choices}")
+        others = (kind for kind in product(PROMPTS, ANSWERS) if all(name in row for name in kind))
+        if kind := kinds[0] if kinds else next(others, None):
+            return kind
+        raise (BadExample if row.rest() else BlankExample)(
+            f"its columns {list(row.rest())} fit no kind of example: text; messages; a prompt, "
+            "instruction, question or input, with a completion, output, response or answer; "
+            "chosen and rejected. Read them under those names with rename=, or name a column of "
+            "text or of messages with column="
+        )
+
+    def _kinds_in(self, row: Fields, columns: Iterable[str]) -> list[Kind]:
+        present = set(columns)
+        kinds: list[Kind] = [(name,) for name in ("text", *CHATS) if name in present]
+        kinds += [kind for kind in _ANSWERED if present.issuperset(kind)][:1]
+        if present.issuperset(PAIR):
+            kinds = [PAIR, *(kind for kind in kinds if not self._is_open_chat(row, kind[0]))]
+        return kinds
+
+    def _chosen_kind(self, row: Fields, column: str, kinds: list[Kind]) -> Kind:
+        alike = (name for name in row.given if name.lower() == column.lower())
+        given = column if column in row.given else next(alike, None)
+        name = self._names.get(column) or column
+        if given is not None:
+            row.spelling[name] = given
+        if name not in row:
+            raise BlankExample(f"it has nothing in column {column!r}")
+        fitting = (kind for kind in [*kinds, *_ANSWERED] if all(other in row for other in kind))
+        return next((kind for kind in fitting if name in kind), (name,))
+
+    def _holds_chat(self, name: str, value: Any) -> bool:
+        is_document = name == "text" and isinstance(value, str)
+        return name in CHATS or (not is_document and self._messages.is_chat(value))
+
+    def _is_open_chat(self, row: Fields, name: str) -> bool:
+        """Whether the column is a conversation that waits for its answer: the prompt of a pair."""
+        turns = self._messages.turns(row.peek(name), name) if name in CHATS else []
+        return bool(turns) and turns[-1].role != ASSISTANT
+
+    # Its sequences
+
+    def _turns(self, row: Fields, name: str, role: str | None = None) -> list[Turn]:
+        """A column's messages. With a `role`, it may also be text, which is one message of that."""
+        if role is None or name in CHATS or self._messages.is_chat(row.peek(name)):
+            return self._messages.turns(row.take(name), row.spelling[name])
+        text = _prompt(row, name) if role == "user" else _text(row, name)
+        return [Turn({"role": role, "content": text})]
+
+    def _history(self, row: Fields) -> list[Turn]:
+        if self._messages.is_chat(row.peek("history")):
+            return self._turns(row, "history")
+        exchanges = parsed(row.take("history")) or []
+        are_pairs = (isinstance(exchange, list) and len(exchange) == 2 for exchange in exchanges)
+        if not (isinstance(exchanges, list) and all(are_pairs)):
+            raise BadExample(
+                f"the history must be messages, or pairs of a question and its answer, not "
+                f"{exchanges!r:.60}; change it, or leave it out with ignore="
+            )
+        return [
+            Turn({"role": role, "content": as_text(content, "the history")})
+            for exchange in exchanges
+            for role, content in zip(("user", ASSISTANT), exchange, strict=True)
+        ]
+
+    def _answered(self, row: Fields, prompt: str, answer: str) -> Text | Chat:
+        as_turns = prompt in CHATS or any(
+            self._messages.is_chat(row.peek(n)) for n in (prompt, answer)
+        )
+        # A `prompt` is taken as it stands: it is often in a template's form already.
+        if as_turns or (self._chats and prompt != "prompt") or row.peek("history"):
+            before = self._history(row) + self._turns(row, prompt, "user")
+            after = self._turns(row, answer, ASSISTANT)
+            begun = _join_if_begun(before, after)
+            return self._chat(row, before + after, len(before))._replace(begun=begun)
+        text = "\n\n".join(filter(None, [_text(row, "system"), _prompt(row, prompt)]))
+        return Text(text if prompt == "prompt" else f"{text}\n\n", _text(row, answer))
+
+    def _pair(self, row: Fields) -> list[Text | Chat]:
+        prompts = [n for n in CHATS if n in row and self._is_open_chat(row, n)]
+        prompts += (n for n in PROMPTS if n in row and not is_empty(row.peek(n)))
+        if all(self._messages.is_chat(row.peek(side)) for side in PAIR):
+            sides = [self._turns(row, side) for side in PAIR]
+            shared = _shared(*([turn.message for turn in side[:-1]] for side in sides))
+            prompt = self._turns(row, prompts[0], "user") if prompts else []
+            if (before := _missing_start(prompt, sides[0][:shared])) is not None:
+                return [self._chat(row, before + side, len(before) + shared) for side in sides]
+        elif not prompts:
+            return _split_at_difference([_text(row, side) for side in PAIR])
+        elif all(_repeats(row.peek(side), row.peek(prompts[0])) for side in PAIR):
+            for side in PAIR:
+                rest = row.peek(side)[len(row.peek(prompts[0])) :]
+                row.given[row.spelling[side]] = rest if prompts[0] == "prompt" else rest.lstrip()
+        return [self._answered(row, prompts[0], side) for side in PAIR]
+
+    def _chat(self, row: Fields, turns: list[Turn], first_scored: int) -> Chat:
+        if row.peek("system") and not any(turn.role == "system" for turn in turns):
+            turns = [Turn({"role": "system", "content": _text(row, "system")}), *turns]
+            first_scored += 1
+        options = parsed(row.take("chat_template_kwargs")) or {}
+        if not isinstance(options, dict):
+            raise BadExample(f"chat_template_kwargs must be an object, not {options!r:.60}")
+        messages = [turn.message for turn in turns]
+        answers = (n for n in range(first_scored, len(turns)) if messages[n]["role"] == ASSISTANT)
+        scored = [number for number in answers if turns[number].scored]
+        unknown = [key for turn in turns for key in turn.unknown]
+        return Chat(messages, scored, _tools(row), options, unknown)
+
+
+def _sketched(column: pa.ChunkedArray) -> list[Any]:
+    """Enough of a column's values to tell which are empty, and which are copies of a text."""
+    if column.type in (pa.string(), pa.large_string()) or isinstance(column.type, pa.JsonType):
+        return python_values(column)
+    if is_list(column.type):
+        return [... if length else None for length in lengths_of(column).tolist()]
+    return [None if null else ... for null in column.is_null(nan_is_null=True).to_pylist()]
+
+
+def _text(row: Fields, name: str) -> str:
+    return as_text(row.take(name), f"column {row.spelling[name]!r}") if name in row else ""
+
+
+def _prompt(row: Fields, name: str) -> str:
+    """The text of a prompt. What an instruction or a question is about comes after it."""
+    parts = (name, "input", "context") if name in ("instruction", "question") else (name,)
+    return "\n\n".join(filter(None, (_text(row, part) for part in parts)))
+
+
+def _tools(row: Fields) -> list[Any] | None:
+    name = "tools" if parsed(row.peek("tools")) else "functions"
+    given = parsed(row.take(name)) or []
+    tools = list(map(parsed, given if isinstance(given, list) else [given]))
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise BadExample(
+            f"column {row.spelling[name]!r} must be a list of JSON schemas, not {given!r:.60}; "
+            "change it, or leave it out with ignore="
+        )
+    if name == "functions":
+        tools = [t if "function" in t else {"type": "function", "function": t} for t in tools]
+    return tools or None
+
+
+def _join_if_begun(prompt: list[Turn], answer: list[Turn]) -> str:
+    """If the prompt ends in the start of the answer, move that into the answer, and return it."""
+    if not (prompt and answer and prompt[-1].role == answer[0].role == ASSISTANT):
+        return ""
+    start, rest = prompt[-1].message, answer[0].message
+    contents = [
+        part for m in (start, rest) if isinstance(m["content"], list) for part in m["content"]
+    ]
+    if len(start) > 2 or any(part["type"] != "text" for part in contents):
+        return ""  # It is more than text, such as a call, and so a turn of its own.
+    begun = "".join(texts_of(start))
+    rest["content"] = begun + "".join(texts_of(rest))
+    answer[0].unknown += prompt.pop().unknown
+    return begun if answer[0].scored else ""
+
+
+def _missing_start(prompt: list[Turn], shared: list[Turn]) -> list[Turn] | None:
+    """The turns of a pair's prompt that its sides lack, if both begin with the `shared` ones.
+
+    None if the sides do not hold the prompt's end, and so are only what follows it.
+    """
+    ours, theirs = (
+        [(t.role, "".join(texts_of(t.message)).strip()) for t in turns]
+        for turns in (prompt, shared)
+    )
+    spoken = [said for said in theirs if said[0] != "system"]
+    if not ours:
+        return []
+    if len(ours) == 1 and ours[0] in spoken and spoken[0][0] != ASSISTANT:
+        return []  # The sides are whole conversations, and the prompt is one of their questions.
+    for start in range(len(ours)):
+        if theirs[: len(ours) - start] == ours[start:] or (
+            not start and spoken[: len(ours)] == ours
+        ):
+            return prompt[:start]
+    return None
+
+
+def _repeats(side: Any, prompt: Any) -> bool:
+    """Whether a side's text begins with the whole prompt, and not only with the same letters."""
+    if not (isinstance(side, str) and isinstance(prompt, str) and side.startswith(prompt)):
+        return False
+    seam = side[len(prompt) - 1 : len(prompt) + 1]
+    return len(seam) == 2 and not (seam.isascii() and seam.isalnum())
+
+
+def _split_at_difference(texts: list[str]) -> list[Text | Chat]:
+    """Two texts, with what both begin with as their prompt, up to a header or a whole word."""
+    common = texts[0][: _shared(*texts)]
+    header = common.rfind(mark := "\n\nAssistant:")
+    end = header + len(mark) if header >= 0 else max(0, common.rfind(" "), common.rfind("\n"))
+    return [Text(text[:end], text[end:]) for text in texts]
+
+
+def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """The length of what both begin with."""
+    return sum(1 for _ in takewhile(lambda two: two[0] == two[1], zip(first, second, strict=False)))

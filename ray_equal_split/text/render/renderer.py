@@ -1,0 +1,165 @@
+"""Renders any sequence: plain text as it is, and a conversation through the chat template."""
+
+import functools
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..errors import BadExample, Refused
+from ..options import TextOptions
+from ..parse import Chat, Key, Message, Text, is_parts
+from .template import Template, marker, with_date
+from .turns import Layout, TextRange, TurnFinder, is_plain
+
+
+class Rendered(NamedTuple):
+    """One sequence as text."""
+
+    text: str
+    scored: list[TextRange] | None  # None is all of it.
+    is_plain: bool  # It still needs the tokenizer's start and end tokens.
+
+
+def render_text(sequence: Text, train_on: str) -> Rendered:
+    text = sequence.prompt + sequence.answer
+    is_masked = sequence.prompt and train_on != "all"
+    return Rendered(text, [(len(sequence.prompt), len(text))] if is_masked else None, True)
+
+
+class Renderer:
+    """Renders conversations with the templates of a Transformers tokenizer."""
+
+    def __init__(self, tokenizer: Any, options: TextOptions) -> None:
+        self._tokenizer, self._options = tokenizer, options
+        self._source = functools.cache(self._find_source)
+        self._finder = functools.lru_cache(256)(self._make_finder)
+        self._is_read: dict[tuple[TurnFinder, Key], bool] = {}
+
+    def render(self, chat: Chat) -> tuple[Rendered, list[str]]:
+        """The conversation as text, and the keys in it that the template has not read."""
+        if not chat.messages:
+            raise BadExample("the conversation is empty")
+        source, train_on = self._source(bool(chat.tools)), self._options.train_on
+        finder = self._finder(
+            source, json.dumps(chat.options, default=str) if chat.options else "{}"
+        )
+        layout = finder.lay_out(chat.messages, chat.tools, find=train_on != "all")
+        unread = layout.lost
+        if chat.unknown or chat.options:
+            unread += (
+                key.name for key in chat.unknown if not self._reads(finder, chat, key, layout)
+            )
+            unread += (name for name in chat.options if name not in source)
+        if train_on == "all":
+            return Rendered(layout.text, None, False), unread
+        scored = [layout.turns[number] for number in chat.scored]
+        if chat.begun.strip():
+            scored[0] = _after(chat.begun, layout.text, *scored[0])
+        scored = scored[-1:] if train_on == "last" else scored
+        if not any(start < stop for start, stop in scored):
+            raise BadExample('it has no assistant turn to score; add one, or pass train_on="all"')
+        return Rendered(layout.text, scored, False), unread
+
+    def _reads(self, finder: TurnFinder, chat: Chat, key: Key, layout: Layout) -> bool:
+        """Whether another value under `key` would change the text. The first case settles it."""
+        if (finder, key) not in self._is_read:
+            changed = [_changed(m, key) if m["role"] == key.role else m for m in chat.messages]
+            try:
+                is_read = finder.lay_out(changed, chat.tools, find=False).text != layout.text
+            except BadExample as error:
+                is_read = isinstance(error, Refused)
+            self._is_read[finder, key] = is_read
+        return self._is_read[finder, key]
+
+    def _find_source(self, has_tools: bool) -> str:
+        tools = [{}] if has_tools else None  # A tokenizer may have a second template for tools.
+        source = self._tokenizer.get_chat_template(self._options.chat_template, tools)
+        return with_date(source, self._options.today) if self._options.today else source
+
+    def _make_finder(self, source: str, options: str) -> TurnFinder:
+        return TurnFinder(Template(_Jinja(self._tokenizer, source, json.loads(options)), source))
+
+
+class _Jinja:
+    """Applies a template as `apply_chat_template` does.
+
+    For plain messages that function spends more time on checks and copies than on the template,
+    so those go straight to the compiled template, once both have given the same text.
+    """
+
+    def __init__(self, tokenizer: Any, source: str, options: dict[str, Any]) -> None:
+        self._apply = functools.partial(
+            tokenizer.apply_chat_template, chat_template=source, tokenize=False
+        )
+        self._options, self._compiled = options, None
+        sample = [{"role": role, "content": marker(0)} for role in ("user", "assistant")]
+        try:
+            from transformers.utils.chat_template_utils import _compile_jinja_template
+
+            known = {"tools": None, "documents": None, "add_generation_prompt": False}
+            compiled = _compile_jinja_template(source)
+            variables = {**compiled.globals, **tokenizer.special_tokens_map, **known}
+
+            def render(messages: list[Message]) -> str:
+                context = compiled.new_context(variables | {"messages": messages}, shared=True)
+                return "".join(compiled.root_render_func(context))
+
+            if not options and render(sample) == self(sample):
+                self._compiled = render
+        except Exception:  # Then `apply_chat_template` does all, and raises what there is to raise.
+            pass
+
+    def __call__(self, messages: list[Message], tools: Any = None, **how: Any) -> str:
+        try:
+            if self._compiled and not (tools or how) and is_plain(messages):
+                return self._compiled(messages)
+            return self._apply(messages, tools=tools, **self._options, **how)
+        except ImportError:
+            raise
+        except Exception as error:  # A template is a program, and fails in any way.
+            raise Refused(
+                f"the chat template refuses it ({type(error).__name__}: {error}); change the "
+                "conversation, or pass another chat_template="
+            ) from None
+
+
+def _after(begun: str, text: str, start: int, stop: int) -> TextRange:
+    """The rest of a turn, after the words with which the prompt has begun it."""
+    found = text.find(begun.lstrip(), start, stop)
+    shown = begun.lstrip() if found >= 0 else begun.strip()
+    if (found := text.find(shown, start, stop)) < 0:
+        raise BadExample(
+            "the chat template rewrites the start of the answer that the prompt holds; pass "
+            "another chat_template="
+        )
+    return found + len(shown), stop
+
+
+def _changed(message: Message, key: Key) -> Message:
+    """A copy of the message with another value under `key`."""
+
+    def changed(holder: Message) -> Message:
+        value = holder.get(key.name)
+        other = not value if isinstance(value, bool) else marker(0).upper()
+        return holder if value is None else holder | {key.name: other}
+
+    def calls() -> Iterator[Message]:
+        for call in message["tool_calls"]:
+            is_ours = key.name in ("name", "arguments")
+            yield changed(call) | {
+                "function": call["function"] if is_ours else changed(call["function"])
+            }
+
+    if key.of == "call" and "tool_calls" in message:
+        return message | {"tool_calls": list(calls())}
+    if key.of == "part" and is_parts(message["content"]):
+        parts = (
+            p if p["type"] == key.name in ("text", "thinking") else changed(p)
+            for p in message["content"]
+        )
+        return message | {"content": list(parts)}
+    return (
+        changed(message)
+        if key.of == "message" and key.name not in ("role", "content", "tool_calls")
+        else message
+    )
