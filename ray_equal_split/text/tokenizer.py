@@ -127,7 +127,7 @@ class ExampleTokenizer:
     def _encode(self, table: pa.Table, fast: bool) -> tuple[pa.Table, dict[int, BadExample]]:
         table = table.drop_columns(list(_provenance(table)))
         has_pairs = self.parser.has_pairs(table.column_names)
-        tables, problems = [], {}
+        tables, problems = [], dict[int, BadExample]()
         for start, stop in _batches(table):
             batch = table[start:stop]
             if texts := self._documents(batch):
@@ -141,9 +141,9 @@ class ExampleTokenizer:
 
     def _documents(self, table: pa.Table) -> list[str] | None:
         """The rows' texts, if each row is a plain document. Those need no parsing one by one."""
-        name = self.parser.document_column(table.column_names)
-        column = table[name] if name else None
-        if column is None or column.type not in (pa.string(), pa.large_string()):
+        if not (name := self.parser.document_column(table.column_names)):
+            return None
+        if (column := table[name]).type not in (pa.string(), pa.large_string()):
             return None
         if column.null_count or not pc.min(pc.binary_length(column)).as_py():
             return None
@@ -188,7 +188,7 @@ class ExampleTokenizer:
         else:
             rendered, keys = self._renderer.render(sequence)
             for key in keys:
-                if key not in self.options.ignore:
+                if key.lower() not in map(str.lower, self.options.ignore):
                     unused[f"key {key!r}"] = None
         try:
             rendered.text.isascii() or rendered.text.encode()

@@ -1,4 +1,4 @@
-"""Small tokenizers that are built as those of well-known models are, and odd text to try them on."""
+"""Small tokenizers in the styles of well-known models, and odd text to try them on."""
 
 import functools
 import json
@@ -19,7 +19,8 @@ from tokenizers import (
 from transformers import PreTrainedTokenizerFast
 
 ATOMS = [
-    *"the quick brown fox isn't HE'LL we're 12 3456789 3.14 def f(x): return".split(),
+    *("the", "quick", "brown", "fox", "isn't", "HE'LL", "we're", "12", "3456789", "3.14"),
+    *("def", "f(x):", "return"),
     *(" ", " ", " ", "  ", "\n", "\n\n", "\r\n", "\t", " \n ", "\xa0", "\u3000", "\u2028", "\x85"),
     *("é", "e\u0301", "Å", "\u212b", "ß", "İ", "ǅ", "ﬁ", "\u0958", "한", "\u1112\u1161\u11ab"),
     *("你好", "世界", "привет", "مرحبا", "नमस्ते", "٣", "Ⅷ", "²", "😀", "👩\u200d👧", "\U0001e4d0"),

@@ -1,4 +1,4 @@
-"""Turns texts into ids: with `fastokens` where that fits the tokenizer, and else with Transformers'.
+"""Turns texts into ids: with `fastokens` where that fits the tokenizer, else with Transformers.
 
 The ids are always those of Transformers. A text for which `fastokens` is known to give others, or
 which it refuses, goes to Transformers, and a sample of every batch is encoded by both.

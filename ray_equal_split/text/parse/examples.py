@@ -45,7 +45,7 @@ class Chat(NamedTuple):
 
 
 class Example(NamedTuple):
-    sequences: list[Text] | list[Chat]  # One, or the two sides of a pair.
+    sequences: list[Text | Chat]  # One, or the two sides of a pair.
     unused: list[str]  # Columns that hold something which is in none of the sequences.
 
 
@@ -70,6 +70,11 @@ class Parser:
     def reads(self, column: str) -> bool:
         """Whether a column of this name can be part of an example."""
         return bool(self._names.get(column)) or column.lower() == (self._column or "").lower()
+
+    @property
+    def columns(self) -> frozenset[str]:
+        """Each name for which `reads` is true, in lower case."""
+        return frozenset(filter(self.reads, [*self._names.spellings, (self._column or "").lower()]))
 
     def has_pairs(self, columns: Sequence[str]) -> bool:
         chosen = self._column and (self._names.get(self._column) or self._column)
@@ -103,7 +108,6 @@ class Parser:
     def parse(self, given: dict[str, Any]) -> Example:
         row = Fields(given, self._names)
         kind = self._kind(row)
-        sequences: list[Any]
         if kind == PAIR:
             sequences = self._pair(row)
         elif len(kind) == 2:

@@ -188,7 +188,7 @@ class MessageParser:
         return is_parts(content) and any(self._part_types.get(str(p["type"])) for p in content)
 
     def _part(self, given: Any, turn: Turn, turns: list[Turn]) -> Message | None:
-        """A part as templates take it. A call goes to its `turn` instead, and a result before it."""
+        """A part as templates take it. A call joins its `turn`, and a result goes before it."""
         fields = Fields(given if isinstance(given, dict) else {}, self._part_keys)
         kind = fields.take("type") or ("text" if "text" in fields.given else None)
         if not isinstance(kind, str):

@@ -76,6 +76,10 @@ class Names:
         self._renamed = {theirs: ours for theirs, ours in renamed.items() if ours}
         self._ignored = {n.lower() for n in ignore if self._ours.get(n.lower()) not in needed}
 
+    @property
+    def spellings(self) -> list[str]:
+        return [*self._ours, *self._renamed]
+
     def get(self, name: str) -> str | None:
         """Our name for `name`, if it has one and is not ignored."""
         name = name.lower()

@@ -2,7 +2,6 @@
 
 import functools
 import json
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..errors import BadExample, Refused
@@ -72,7 +71,8 @@ class Renderer:
         return self._is_read[finder, key]
 
     def _find_source(self, has_tools: bool) -> str:
-        tools = [{}] if has_tools else None  # A tokenizer may have a second template for tools.
+        # A tokenizer may have a second template for tools.
+        tools: Any = [{}] if has_tools else None
         source = self._tokenizer.get_chat_template(self._options.chat_template, tools)
         return with_date(source, self._options.today) if self._options.today else source
 
@@ -138,28 +138,22 @@ def _after(begun: str, text: str, start: int, stop: int) -> TextRange:
 def _changed(message: Message, key: Key) -> Message:
     """A copy of the message with another value under `key`."""
 
-    def changed(holder: Message) -> Message:
+    # Where we read a key ourselves, it is not the unknown one, even if it is spelled the same.
+    def changed(holder: Message, *ours: str) -> Message:
         value = holder.get(key.name)
-        other = not value if isinstance(value, bool) else marker(0).upper()
-        return holder if value is None else holder | {key.name: other}
+        if value is None or key.name in ours:
+            return holder
+        return holder | {key.name: not value if isinstance(value, bool) else marker(0).upper()}
 
-    def calls() -> Iterator[Message]:
-        for call in message["tool_calls"]:
-            is_ours = key.name in ("name", "arguments")
-            yield changed(call) | {
-                "function": call["function"] if is_ours else changed(call["function"])
-            }
-
+    if key.of == "message":
+        return changed(message, "role", "content", "tool_calls")
     if key.of == "call" and "tool_calls" in message:
-        return message | {"tool_calls": list(calls())}
+        calls = [
+            changed(call) | {"function": changed(call["function"], "name", "arguments")}
+            for call in message["tool_calls"]
+        ]
+        return message | {"tool_calls": calls}
     if key.of == "part" and is_parts(message["content"]):
-        parts = (
-            p if p["type"] == key.name in ("text", "thinking") else changed(p)
-            for p in message["content"]
-        )
-        return message | {"content": list(parts)}
-    return (
-        changed(message)
-        if key.of == "message" and key.name not in ("role", "content", "tool_calls")
-        else message
-    )
+        parts = [changed(part, *{"text", "thinking"} & {part["type"]}) for part in message["content"]]
+        return message | {"content": parts}
+    return message

@@ -1,4 +1,4 @@
-"""Checks that a rendered text shows all that was parsed. A template can drop anything in silence."""
+"""Checks that a rendered text shows all that was parsed, since a template can drop anything."""
 
 import json
 import re
@@ -25,7 +25,7 @@ def left_out(what: str) -> BadExample:
 def check_answer(turn: str, messages: list[Message], number: int) -> None:
     """Raise if `turn` lacks a part of the assistant's message with this number."""
     message = messages[number]
-    texts, reasoning = [], list(set(reasoning_of(message)))
+    texts, reasoning = list[str](), list(set(reasoning_of(message)))
     for text in texts_of(message):
         thought, _, said = text.rpartition("</think>")
         before, _, thought = (
@@ -116,16 +116,9 @@ def _shows(text: str, values: Iterable[Any]) -> bool:
 
 
 def _count(text: str, value: str) -> int:
-    """How often `value` is in `text`: as it is, or escaped in one of the ways that templates use."""
+    """How often `value` is in `text`: as it is, or escaped as some template does it."""
     escaped, plain = json.dumps(value, ensure_ascii=False)[1:-1], json.dumps(value)[1:-1]
-    forms = {
-        value,
-        escaped,
-        plain,
-        json.dumps(escaped, ensure_ascii=False)[1:-1],
-        repr(value)[1:-1],
-    }
-    forms.add(
-        re.sub(r"\\.", lambda found: found[0].replace('\\"', '"'), escaped).replace("'", "\\'")
-    )
+    twice = json.dumps(escaped, ensure_ascii=False)[1:-1]
+    in_single_quotes = escaped.replace('\\"', '"').replace("'", "\\'")
+    forms = {value, escaped, plain, twice, repr(value)[1:-1], in_single_quotes}
     return max(text.count(form) for form in forms)

@@ -9,7 +9,7 @@ from ..parse import Message, is_parts
 
 
 def other_spellings(messages: list[Message]) -> Iterator[list[Message]]:
-    """The messages with results and arguments as JSON text, and with missing content as "" or None."""
+    """The messages with results and arguments as JSON text, and missing content as "" or None."""
 
     def respelled(message: Message, arguments: bool, results: bool, nothing: str | None) -> Message:
         content = message["content"]

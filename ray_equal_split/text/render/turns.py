@@ -89,7 +89,7 @@ class TurnFinder:
         return Layout(text, turns, check_tools(text, answers, tools) if tools else [])
 
     def _find_frame(self, roles: tuple[str, ...]) -> _Frame | None:
-        """The frame, if the template shows each text once, in order. Then a chat needs no search."""
+        """The frame, if the template shows each text once, in order. It saves a search."""
         if any(first == second == ASSISTANT for first, second in itertools.pairwise(roles)):
             return None
         try:
@@ -191,7 +191,7 @@ def _markers(roles: tuple[str, ...]) -> list[Message]:
 
 
 def _in_frame(text: str, messages: list[Message], frame: _Frame) -> dict[int, TextRange] | None:
-    """The turns, if `text` is the frame filled with the messages' texts, all whole or all trimmed."""
+    """The turns, if `text` is the frame filled with the texts, all whole or all trimmed."""
     pieces = [""] * (2 * len(messages) + 1)
     pieces[::2], pieces[1::2] = frame.between, [message["content"] for message in messages]
     if "".join(pieces) != text:
