@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from ray_equal_split.corpus import Wanted, list_files, read_tables
 from ray_equal_split.text import NESTED_COLUMNS
+from ray_equal_split.text.parse import Parser
 
 
 def stdlib_functions() -> Iterator[str]:
@@ -25,7 +26,8 @@ def stdlib_functions() -> Iterator[str]:
 
 def read_examples(path: str, column: str | None) -> Iterator[tuple[str, int, pa.Table]] | None:
     """Tables with their file and first row, if they hold chats, answers or pairs."""
-    files, wanted = list_files([path]).files, Wanted(None, column or "input_ids", NESTED_COLUMNS)
+    files, read = list_files([path]).files, Parser(column, {}, (), (), chats=True).columns
+    wanted = Wanted(None, column or "input_ids", as_written=read)
     first = next((table for file in files for table in read_tables(file, wanted)), pa.table({}))
     names = {column} if column else set(first.column_names)
     if "input_ids" in names or not names & {*NESTED_COLUMNS, "output", "response", "answer"}:

@@ -1,21 +1,49 @@
 """What the splitter needs to know of a stream that can start in the middle."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+
+
+class ChunkSummary(NamedTuple):
+    """What shows whether a chunk comes out the same."""
+
+    rows: int  # That it shuffles. With one more or less, all its rows lie elsewhere.
+    lengths: str  # A checksum of those rows' lengths.
+    first_block: str  # A hash of its first block.
+
+
+class BegunChunk(NamedTuple):
+    """What a state holds of a chunk that has consumed rows. None is whatever it does not know."""
+
+    number: int
+    rows: int | None
+    lengths: str | None
+    first_block: str | None
+
+    @classmethod
+    def of(cls, number: int, summary: ChunkSummary) -> "BegunChunk":
+        return cls(number, *summary)
+
+    def fits(self, found: "BegunChunk") -> bool:
+        return all(saved in (None, now) for saved, now in zip(self, found, strict=True))
 
 
 class Seekable(Protocol):
     """Each epoch is a sequence of chunks, and any chunk can be made without those before it.
 
-    One task makes a chunk, and gives it out as at most `blocks_per_chunk` blocks of like size.
+    One task makes a chunk, as at most `blocks_per_chunk` blocks. Some may be empty.
     """
+
+    # Of a stream that `resumed` has returned:
+    gave_up: bool  # It goes on after the chunks that were begun, and not within them.
+    warning: str  # What the user should know of the change, if anything.
 
     @property
     def blocks_per_chunk(self) -> int: ...
 
     @property
-    def summarize(self) -> Callable[[Any], str]:
-        """A small function from a block to a hash, which shows if a chunk comes out the same."""
+    def summarize(self) -> Callable[[Any], ChunkSummary]:
+        """A small function of a chunk's first block."""
 
     def file_hashes(self) -> list[bytes]:
         """One for each file that it reads, in order."""
@@ -37,5 +65,6 @@ class Seekable(Protocol):
     ) -> "Seekable":
         """The stream that goes on from `saved`, of whose epoch `begun` chunks have been begun.
 
+        `saved` is from `describe`, with a list of the `BegunChunk`s under the key "begun".
         Raises a `ValueError` that names the difference if there is none.
         """

@@ -8,6 +8,7 @@ task, so a task that runs twice counts once.
 import copy
 import functools
 import json
+import threading
 import time
 import uuid
 from collections import Counter
@@ -22,6 +23,7 @@ from . import _ray
 _PREFIX = "counts/"
 _COLLECT_EVERY_S = 0.25
 _ABANDONED_AFTER_S = 3600  # Its execution has ended or died, so any other may remove the key.
+_collecting = threading.RLock()
 
 
 class TaskTotals(_ray.ExecutionCallback):
@@ -48,6 +50,12 @@ class TaskTotals(_ray.ExecutionCallback):
             _ray.write_key(f"{_PREFIX}{execution}/{report}")
         return bool(execution)
 
+    def add(self, more: Mapping[str, int]) -> bool:
+        """In a task: `send` all that it has added so far."""
+        counts = _ray.task_memory().setdefault(f"{self._stage}/counts", Counter())
+        counts.update(more)
+        return self.send(counts)
+
     def export(self, more: Mapping[str, int], dataset: str) -> None:
         """Update the metrics. The totals have just grown by `more`."""
         raise NotImplementedError
@@ -61,17 +69,21 @@ class TaskTotals(_ray.ExecutionCallback):
 
     def on_execution_step(self, executor: object) -> None:
         if time.monotonic() - self._collected_at >= _COLLECT_EVERY_S:
-            self._collect()
+            self.collect()
 
     def after_execution_succeeds(self, executor: object) -> None:
-        self._collect()
+        self.collect()
 
     def after_execution_fails(self, executor: object, error: Exception) -> None:
         self.after_execution_succeeds(executor)
 
+    def collect(self) -> None:
+        """Take in what the tasks have sent. Any thread may call this."""
+        if ray.is_initialized():  # An abandoned execution may end after Ray has shut down.
+            with _collecting:
+                self._collect()
+
     def _collect(self) -> None:
-        if not ray.is_initialized():  # An abandoned execution may end after Ray has shut down.
-            return
         more = Counter[str]()
         for key in _ray.list_keys(f"{_PREFIX}{self._execution}/"):
             _, task, counts = _report_in(key)

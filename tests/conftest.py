@@ -1,4 +1,5 @@
 import os
+import uuid
 
 import pytest
 import ray
@@ -19,8 +20,15 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def offline():
     """Ray starts a cluster by itself if a test uses it without `cluster`. That must not probe."""
+    os.environ["RAY_EQUAL_SPLIT_CACHE"] = "off"  # In the cluster, which inherits this.
     with no_cloud_probe():
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_index_cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.getbasetemp() / "caches" / uuid.uuid4().hex
+    monkeypatch.setenv("RAY_EQUAL_SPLIT_CACHE", str(folder))
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,7 @@ from .data import (
     check_dataset,
     copy_for_epoch,
     input_files,
+    is_for_splits,
     known_rows,
     materialized,
     private_copy,
@@ -48,7 +49,14 @@ from .operators import (
 )
 from .steering import Steering
 from .store import delete_key, list_keys, read_key, write_key
-from .tasks import plain_task_options, tag_tasks, task_number, task_option_names, task_tag
+from .tasks import (
+    plain_task_options,
+    tag_tasks,
+    task_memory,
+    task_number,
+    task_option_names,
+    task_tag,
+)
 from .train import configure_unsplit, dataset_of, end_with_workers, trainer_datasets
 
 with internals():
@@ -80,6 +88,7 @@ __all__ = [
     "function_stage",
     "input_files",
     "is_driver",
+    "is_for_splits",
     "is_on_this_node",
     "iter_rows",
     "known_rows",
@@ -106,6 +115,7 @@ __all__ = [
     "streams_in",
     "tag_tasks",
     "take_over_blocks",
+    "task_memory",
     "task_number",
     "task_option_names",
     "task_tag",

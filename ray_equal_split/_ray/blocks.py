@@ -32,9 +32,8 @@ def blocks_in(bundle: Any) -> list[Block]:
     blocks = []
     for entry in bundle.blocks:
         about = entry.metadata
-        if about.num_rows != 0:
-            task = about.exec_stats.task_idx if about.exec_stats else None
-            blocks.append(Block(entry.ref, about.num_rows, about.size_bytes, task=task))
+        task = about.exec_stats.task_idx if about.exec_stats else None
+        blocks.append(Block(entry.ref, about.num_rows, about.size_bytes, task=task))
     return blocks
 
 

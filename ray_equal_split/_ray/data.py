@@ -24,6 +24,9 @@ with internals():
     from ray.data.dataset import MaterializedDataset, Schema
 
 
+_FOR_SPLITS = "ray_equal_split.for_splits"
+
+
 def check_dataset(ds: object) -> None:
     if not isinstance(ds, Dataset):
         raise TypeError(f"expected a ray.data.Dataset, not a {type(ds).__name__}")
@@ -43,12 +46,23 @@ def copy_for_epoch(ds: Dataset, epoch: int, ordered: bool) -> Dataset:
     return ds
 
 
+def mark_for_splits(context: DataContext) -> None:
+    context.set_config(_FOR_SPLITS, True)
+
+
+def is_for_splits(context: DataContext) -> bool:
+    """Whether a coordinator runs the pipeline that has this context."""
+    return bool(context.get_config(_FOR_SPLITS))
+
+
 @internals()
 def stored_blocks(ds: Dataset) -> list[Block] | None:
     """The blocks of a dataset that needs no executor, such as a materialized one."""
     source = ds._logical_plan.dag
     bundles = source.output_data() if isinstance(source, SourceOperator) else None
-    return None if bundles is None else [block for b in bundles for block in blocks_in(b)]
+    return (
+        None if bundles is None else [b for each in bundles for b in blocks_in(each) if b.rows != 0]
+    )
 
 
 @internals()

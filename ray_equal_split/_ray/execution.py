@@ -10,7 +10,7 @@ import ray
 from ray.data import DataContext, DataIterator, Dataset
 
 from .blocks import Block, blocks_in
-from .data import copy_for_epoch
+from .data import copy_for_epoch, mark_for_splits
 from .fit import internals, newer_attribute, replace_attribute
 from .steering import Steering
 
@@ -115,6 +115,7 @@ class Execution:
                 return
             with self._planning:
                 ds = copy_for_epoch(self._ds, self._epoch, self._ordered)
+                mark_for_splits(ds.context)
                 DataContext._set_current(ds.context)
                 executor = ds._create_executor()
                 self._bundles = _bundle_iterator()(ds, executor)  # Dropping it ends the run.
@@ -146,7 +147,7 @@ class Execution:
     def pull(self, enough: Callable[[int, int], bool], passed: float) -> tuple[list[Block], bool]:
         """Wait for a block, then take ready ones until `enough`. Also says if the stream ended.
 
-        The fastest consumer has passed the first `passed` rows of this run.
+        Some may be empty. The fastest consumer has passed the first `passed` rows of this run.
         """
         executor, steering = self._executor, self.steering
         self._check_not_stopped()
@@ -167,7 +168,8 @@ class Execution:
                 # Ray's own iterator would shut the executor down at the end, running tasks or not.
                 bundle = output.get_output_blocking(None)
                 for block in blocks_in(bundle):
-                    self.schema = bundle.schema
+                    if block.rows != 0:
+                        self.schema = bundle.schema
                     held.add(block)
                     blocks.append(block)
         except StopIteration:

@@ -28,6 +28,13 @@ def task_tag(name: str) -> str | None:
 
 
 @internals()
+def task_memory() -> dict[str, Any]:
+    """A place for values that end with the running task. Outside a task, an empty one."""
+    task = TaskContext.get_current()
+    return task.kwargs if task else {}
+
+
+@internals()
 def task_number() -> int:
     """The running task's place among those of its operator. A task that is run again keeps it."""
     task: Any = TaskContext.get_current()

@@ -3,7 +3,9 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from . import plan, status
 
@@ -17,7 +19,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_parser(commands)
     args = parser.parse_args(argv)
     try:
-        args.run(args, PROGRESS_EVERY_S)
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", UserWarning)
+            warnings.showwarning = _show_warning
+            args.run(args, PROGRESS_EVERY_S)
     except (TypeError, ValueError) as error:
         print("ray-equal-split: error:", *str(error).split(), file=sys.stderr)
         return 1
@@ -26,3 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+    print("ray-equal-split: warning:", *str(message).split(), file=sys.stderr)

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,11 @@ from ..packing.arrow import sizes_from
 from ..packing.options import ALGORITHMS, BIN_PACKING, OVERLONG, PackOptions
 from ..packing.planning import Estimate, Job, Sizes, cut_to_fit, estimate_windows
 from ..text import ExampleTokenizer
-from .rows import Rows
+from ..text.tokenizer import unused_warning
+from .rows import Rows, as_flags
 from .show import show
+
+_TEXT_OPTIONS = "train_on", "invalid", "rename", "ignore", "split_special_tokens"
 
 
 def add_parser(commands: Any) -> None:
@@ -32,6 +36,7 @@ def add_parser(commands: Any) -> None:
         action="append",
         help="of token ids (default: input_ids), or with --tokenizer of the examples",
     )
+    plan.add_argument("--damaged", choices=("error", "skip"), help="as in read_corpus()")
     plan.add_argument("--json", action="store_true", help="print JSON, for scripts")
 
     add = plan.add_argument_group("text, as in tokenize()").add_argument
@@ -39,6 +44,9 @@ def add_parser(commands: Any) -> None:
     add("--chat-template", type=Path, metavar="FILE", help="in place of the tokenizer's own")
     add("--train-on", choices=("assistant", "last", "all"), help="default: assistant")
     add("--invalid", choices=("error", "drop"), help="default: error")
+    add("--rename", type=_renaming, action="append", metavar="THEIRS=OURS", help="a column or key")
+    add("--ignore", action="append", metavar="NAME", help="a column or key to leave out")
+    add("--split-special-tokens", action="store_true", help="their spellings are plain text")
     add("--show", type=int, default=0, metavar="N", help="print N examples, and what is scored")
 
     add = plan.add_argument_group("packing, as in pack()").add_argument
@@ -67,6 +75,13 @@ def _budget(text: str) -> tuple[str, int]:
     return name, int(most)
 
 
+def _renaming(text: str) -> tuple[str, str]:
+    theirs, _, ours = text.rpartition("=")
+    if not (theirs and ours):
+        raise argparse.ArgumentTypeError(f"must be THEIRS=OURS, such as query=prompt, not {text!r}")
+    return theirs, ours
+
+
 def run(args: argparse.Namespace, progress_every_s: float) -> None:
     column, examples = _column_and_tokenizer(args)
     tokens = column if column and not examples else PackOptions.column
@@ -78,10 +93,14 @@ def run(args: argparse.Namespace, progress_every_s: float) -> None:
     if passed_over:
         count, name = len(passed_over), passed_over[0].name
         print(f"passed over {count:,} files of other formats, such as {name}", file=sys.stderr)
-    rows = Rows(options, examples, samples=args.show)
+    rows = Rows(options, examples, samples=args.show, skips=args.damaged == "skip")
     tables = list(
         _progress((t for file in files for t in rows.sizes(file)), "read", progress_every_s)
     )
+    for text in rows.damage:
+        warnings.warn(f"skipped {text}", stacklevel=1)
+    if examples and examples.unused:
+        warnings.warn(as_flags(unused_warning(examples.unused)), stacklevel=1)
     if not rows.tokens:
         cause = f" ({rows.first_invalid})" if rows.first_invalid else ""
         raise ValueError(f"found no tokens in {', '.join(args.data)}{cause}")
@@ -123,7 +142,7 @@ def _column_and_tokenizer(args: argparse.Namespace) -> tuple[str | None, Example
         )
     whole_number("--show", args.show, least=0)
     if not args.tokenizer:
-        for flag in ("chat_template", "train_on", "invalid", "show"):
+        for flag in ("chat_template", *_TEXT_OPTIONS, "show"):
             if getattr(args, flag):
                 raise ValueError(f"--{flag.replace('_', '-')} needs --tokenizer")
         return column, None
@@ -131,7 +150,8 @@ def _column_and_tokenizer(args: argparse.Namespace) -> tuple[str | None, Example
         template = args.chat_template and args.chat_template.read_text(encoding="utf-8")
     except OSError as error:
         raise ValueError(f"cannot read --chat-template: {error}") from error
-    given = {name: value for name in ("train_on", "invalid") if (value := getattr(args, name))}
+    given = {name: value for name in _TEXT_OPTIONS if (value := getattr(args, name))}
+    given["rename"] = dict(args.rename or ())
     keep = [name for name, _ in args.budget or ()]
     return column, ExampleTokenizer(
         args.tokenizer, column=column, chat_template=template, keep=keep, **given
@@ -148,6 +168,7 @@ def _progress(batches: Iterable[pa.Table], verb: str, every_s: float) -> Iterato
     for batch in batches:
         yield batch
         progress.add(len(batch))
+    progress.close()
 
 
 def _histogram(lengths: np.ndarray) -> list[dict[str, int]]:

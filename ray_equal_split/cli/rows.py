@@ -10,19 +10,31 @@ import pyarrow as pa
 
 from .._arrow import IGNORED, LABELS, PART_LENGTHS, is_list, take_rows, values_of
 from ..corpus import File, Wanted, read_tables
+from ..corpus.formats import without_damage
 from ..packing import Packer, PackOptions
 from ..packing.arrow import columns, sizes_table
-from ..text import NESTED_COLUMNS, BlankExample, ExampleTokenizer
+from ..text import BlankExample, ExampleTokenizer
+from ..text.tokenizer import may_be_dropped
+
+_ROW = "__row__"
 
 
 class Rows:
-    """It also counts tokens and invalid examples, and keeps the first `samples` rows whole."""
+    """Reads the files given to `plan`, and yields the sizes of their rows.
+
+    It counts tokens and invalid examples on the way, and keeps the first `samples` rows whole. If
+    it `skips` damage, `damage` names what it has left out.
+    """
 
     def __init__(
-        self, options: PackOptions, examples: ExampleTokenizer | None, samples: int = 0
+        self,
+        options: PackOptions,
+        examples: ExampleTokenizer | None,
+        samples: int = 0,
+        skips: bool = False,
     ) -> None:
         self.tokens = self.scored = self.invalid = 0
-        self.first_invalid = ""
+        self.first_invalid, self.damage, self._skips = "", list[str](), skips
         self.samples: list[tuple[str, dict[str, Any]]] = []
         self._packer, self._examples, self._samples = Packer(**asdict(options)), examples, samples
 
@@ -34,7 +46,19 @@ class Rows:
                 self.scored += int(sizes.lengths.sum()) - _unscored(self._packer.prepare(table))
                 yield sizes_table(sizes)
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{file.name}: {str(error).removeprefix(f'{file.name}: ')}") from error
+            cause = str(error).removeprefix(f"{file.name}: ")
+            cause = cause.replace('damaged="skip"', "--damaged skip")
+            raise ValueError(f"{file.name}: {cause}") from error
+
+    def _tables(self, file: File, wanted: Wanted) -> Iterator[tuple[pa.Table, np.ndarray]]:
+        """The file's sound rows, and their numbers in it."""
+        first = 0
+        for table in read_tables(file, wanted._replace(skips=self._skips)):
+            numbered = table.append_column(_ROW, [np.arange(first, first + len(table))])
+            sound, damage = without_damage(numbered)
+            first, self.damage = first + len(table), self.damage + damage
+            if len(sound):
+                yield sound.drop_columns([_ROW]), sound[_ROW].to_numpy()
 
     def _as_stored(self, file: File) -> Iterator[pa.Table]:
         options = self._packer.options
@@ -47,14 +71,14 @@ class Rows:
             columns.SEQ_ALIGN,
         )
         missing, rows = set(needed), 0
-        for table in read_tables(file, Wanted((*needed, *known), options.column)):
+        for table, _ in self._tables(file, Wanted((*needed, *known), options.column)):
             missing, rows = missing - set(table.column_names), rows + len(table)
             for name in set(needed) - set(table.column_names):  # JSON rows may lack a key.
                 table = table.append_column(name, pa.nulls(len(table)))
             _check_tokens(table, options.column)
             yield table
         if rows and missing:
-            names = next(read_tables(file, Wanted(None, options.column))).column_names
+            names = next(self._tables(file, Wanted(None, options.column)))[0].column_names
             raise ValueError(
                 f"there is no column {min(missing)!r}, only {names}; name it with --column, and "
                 "for text pass --tokenizer"
@@ -62,41 +86,40 @@ class Rows:
 
     def _tokenized(self, file: File) -> Iterator[pa.Table]:
         assert self._examples
-        options, first = self._examples.options, 0
-        verbatim = (*NESTED_COLUMNS, *filter(None, [options.column]))
-        for table in read_tables(file, Wanted(None, self._packer.options.column, verbatim)):
-            if not first and options.column:
+        options = self._examples.options
+        wanted = Wanted(None, self._packer.options.column, **self._examples.wanted)
+        for number, (table, rows) in enumerate(self._tables(file, wanted)):
+            names = {name.lower() for name in table.column_names}
+            if not number and options.column and options.column.lower() not in names:
                 columns.check_present(table.column_names, options.column)
             tokens, problems = self._examples.encode(table)
             invalid = {r: e for r, e in problems.items() if not isinstance(e, BlankExample)}
             for row, error in list(invalid.items())[:1]:
+                cause = f"row {rows[row]}: {as_flags(str(error))}"
                 if options.invalid == "error":
-                    raise ValueError(
-                        f"row {first + row}: {_as_flags(error)}. Or pass --invalid drop."
-                    )
-                self.first_invalid = (
-                    self.first_invalid or f"{file.name}: row {first + row}: {_as_flags(error)}"
-                )
+                    can_drop = may_be_dropped(error, len(table), len(tokens))
+                    raise ValueError(f"{cause}.{' Or pass --invalid drop.' * can_drop}")
+                self.first_invalid = self.first_invalid or f"{file.name}: {cause}"
             self.invalid += len(invalid)
             valid = np.delete(np.arange(len(table)), list(problems))
             shown = tokens[: self._samples - len(self.samples)].to_pylist()
             self.samples += (
-                (f"{file.name}: row {first + n}", row) for n, row in zip(valid, shown, strict=False)
+                (f"{file.name}: row {rows[n]}", row) for n, row in zip(valid, shown, strict=False)
             )
             # A blank row stays, as an empty sequence.
             places = np.full(len(table), len(tokens))
             places[valid] = range(len(tokens))
             blank = pa.table([pa.nulls(1, kind) for kind in tokens.schema.types], tokens.schema)
             yield take_rows(pa.concat_tables([tokens, blank]), np.delete(places, list(invalid)))
-            first += len(table)
 
 
-def _as_flags(error: Exception) -> str:
-    """The advice of a library error, in the command's terms."""
+def as_flags(advice: str) -> str:
+    """The advice of a library error or warning, in the command's terms."""
+    advice = re.sub(r"rename=\{'([^']*)': '([^']*)'\}", r"--rename \1=\2", advice)
     return re.sub(
-        r"""\b(column|chat_template|train_on)=(?:["']([^"']*)["'])?""",
+        r"""\b(column|chat_template|train_on|rename|ignore)=(?:["']([^"']*)["'])?""",
         lambda found: f"--{found[1].replace('_', '-')} {found[2] or ''}".rstrip(),
-        str(error),
+        advice.replace(" pass a column on with keep=,", ""),
     )
 
 

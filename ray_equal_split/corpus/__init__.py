@@ -3,9 +3,10 @@
 from typing import TYPE_CHECKING
 
 from .._lazy import lazy_names
-from .chunk import PROVENANCE, Ending, Step
+from .chunk import Ending, Step
 from .formats import SUFFIXES, File, RowError, Wanted, read_tables
 from .listing import list_files
+from .parts import PROVENANCE
 
 if TYPE_CHECKING:
     from .stage import extend, is_corpus, read_corpus

@@ -1,20 +1,20 @@
 """The work of one task: read a chunk's parts, run the steps, shuffle, and cut blocks."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
 import json
 import uuid
-from collections import defaultdict
+import warnings
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.fs as pafs
 
 from .._arrow import (
     LABELS,
@@ -29,69 +29,15 @@ from .._arrow import (
     without_nulls,
 )
 from .._runs import offsets_of
-from .formats import (
-    File,
-    Reader,
-    RowError,
-    Unit,
-    Wanted,
-    concat,
-    conform,
-    merge_schemas,
-    row_sizes,
-    token_counts,
-)
-from .order import Cut, permutation
-
-PROVENANCE = ("source", "source_file", "source_row")
+from .._seekable import ChunkSummary
+from .formats import RowError, Wanted, concat, conform, merge_schemas, row_sizes, token_counts
+from .order import permutation
+from .parts import PROVENANCE, KnownFile, PartReader, SourceParts, side_by_side, with_provenance
 
 _SUMMARY_ROWS = 64
+_NOTE = b"ray_equal_split"  # The key of a chunk's note, in the metadata of its first block.
 
-
-class KnownFile(NamedTuple):
-    """A file as the index found it."""
-
-    file: File
-    reader: type[Reader]
-    mark: bytes
-    marked_whole: bool
-    listed_at_ns: int
-
-    def open(self, wanted: Wanted) -> Reader:
-        """A reader, if the file is still the same."""
-        file = self.file
-        with file.reporting():
-            now = file.filesystem.get_file_info(file.path)
-            if now.type != pafs.FileType.File:
-                raise ValueError("no such file; it was there when read_corpus was called")
-            same = now.size == file.size
-            if same and now.mtime_ns != file.mtime_ns:
-                # An older time alone is no change: each node may have a copy of its own.
-                file = replace(file, mtime_ns=now.mtime_ns)
-                mark = self.reader(file.loaded() if self.marked_whole else file, wanted).mark()
-                is_older = (now.mtime_ns or 0) <= self.listed_at_ns
-                same = mark == self.mark and (self.marked_whole or is_older)
-            if not same:
-                raise ValueError("the file has changed since read_corpus was called")
-        return self.reader(file, wanted)
-
-
-class Part(NamedTuple):
-    """A piece of a unit, or a cut of one."""
-
-    known: KnownFile
-    unit: Unit
-    pieces: int  # In the unit.
-    piece: int
-    first_row: int  # Of the piece, in its file.
-    cut: Cut | None
-
-
-class SourceParts(NamedTuple):
-    name: str
-    schema: pa.Schema  # Of its files.
-    counts_tokens: bool
-    parts: list[Part]
+NumberedBlock = tuple[int, Callable[[], pa.Table]]  # It is copied out only if it is needed.
 
 
 class Chunk(NamedTuple):
@@ -99,17 +45,30 @@ class Chunk(NamedTuple):
     schemas: list[pa.Schema]  # Of all sources after the steps, also those with no part here.
     key: int | None  # Of the rows' order. None keeps each source's.
     first_block: int  # Blocks between the very first and this one are not needed.
+    sizing: Wanted  # As for `PartReader`. It also has the version of the order.
+
+    @property
+    def files(self) -> list[KnownFile]:
+        parts = (part for source in self.sources for part in source.parts)
+        return list({part.known.file.name: part.known for part in parts}.values())
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """Work on a source's rows, from table to table. `make` is called once in each process."""
+    """Work on a source's rows, from table to table. `make` is called once in each process.
+
+    A step that works `by_row` gives at most one row for each, whatever the others are. What `make`
+    returns must then have a method `with_rows`, which also says which rows are left. As the last
+    step it follows the shuffle, so that a chunk's first blocks do not wait for its other rows.
+    """
 
     name: str
     make: Callable[[], Any]
     options: dict[str, Any] = field(default_factory=dict)  # JSON that a resume must find the same.
     verbatim: tuple[str, ...] = ()  # Columns that it can take as JSON text, and prefers so.
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    as_written: frozenset[str] = frozenset()  # Columns that it turns into text, in lower case.
+    by_row: bool = False
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -125,7 +84,7 @@ class Step:
 
 
 @functools.lru_cache(16)
-def _made(step: Step) -> Callable[[pa.Table], pa.Table]:
+def _made(step: Step) -> Any:
     return step.make()
 
 
@@ -135,6 +94,7 @@ class Ending(NamedTuple):
     name: str
     run: Callable[[pa.Table, np.ndarray | None], Iterable[pa.Table]]
     options: dict[str, Any]
+    window: int | None = None  # It may be run apart on each multiple of this many rows.
 
 
 @dataclass(frozen=True)
@@ -146,106 +106,170 @@ class Recipe:
     blocks: int
     steps: tuple[Step, ...] = ()
     ending: Ending | None = None
-    report: Callable[[dict[str, int]], Any] | None = None  # Gets each source's tokens in a chunk.
+    report: Callable[[dict[str, int]], Any] | None = None  # Gets more tokens of each source.
+    report_damage: Callable[[list[str]], Any] | None = None  # By default, each is a warning.
+    attempt: Callable[[Chunk], Any] = contextlib.nullcontext  # A task makes each chunk within it.
 
-    def make(self, chunk: Chunk) -> Iterator[pa.Table]:
-        tables = [self.run_steps(self.read(source), source) for source in chunk.sources]
-        if self.report:
-            self.report({s.name: self._size(t) for s, t in zip(chunk.sources, tables, strict=True)})
-        if not (tables := [table for table in tables if len(table)]):
+    def make(self, chunk: Chunk, noted: bool = False) -> Iterator[pa.Table]:
+        """The chunk's blocks. If `noted`, the first has what `summarize` needs of the whole."""
+        last = self.steps[-1] if self.steps and chunk.sizing.order > 1 else None
+        late = last if last and last.by_row else None
+        wanted = self.wanted._replace(order=chunk.sizing.order)
+        readers = [
+            PartReader(each, wanted, chunk.sizing, self.provenance) for each in chunk.sources
+        ]
+        is_local = all(source.is_local for source in chunk.sources)
+        tables = side_by_side(PartReader.table, readers, is_local)
+        self._tell([text for reader in readers for text in reader.damage])
+        for number, reader in enumerate(readers):
+            steps = self.steps[:-1] if late else self.steps
+            tables[number] = self.run_steps(
+                tables[number], reader.source.name, reader.place_of, steps
+            )
+        if not late:
+            self._count(readers, tables)
+        if not any(map(len, tables)):
             return
+        note = {_NOTE: self._note(tables)} if noted else None
+        order = _order([len(table) for table in tables if len(table)], chunk.key)
+        if late:
+            blocks = self._in_rounds(late, chunk, readers, tables, order)
+        else:
+            blocks = self._cut(self._joined(tables, chunk), order, self.blocks)
+        for number, block in blocks:
+            if not number:
+                yield block().replace_schema_metadata(note) if note else block()
+            elif number >= chunk.first_block:
+                yield block()
+
+    def _in_rounds(
+        self,
+        step: Step,
+        chunk: Chunk,
+        readers: list[PartReader],
+        tables: list[pa.Table],
+        order: np.ndarray | None,
+    ) -> Iterator[NumberedBlock]:
+        """Shuffle first, and then run `step` and the ending on a few windows at a time.
+
+        Each round has its own share of the block numbers, so a resume can pass over whole rounds.
+        """
+        firsts = offsets_of(np.array([len(table) for table in tables]))
+        order = np.arange(firsts[-1]) if order is None else order
+        window = (self.ending.window or len(order)) if self.ending else 1
+        windows = -(-len(order) // window)
+        rounds = min(windows, self.blocks)
+        for number, table in enumerate(tables):
+            tables[number] = table.combine_chunks()
+        for turn in range(rounds):
+            first, stop = (self.blocks * edge // rounds for edge in (turn, turn + 1))
+            if turn and stop <= chunk.first_block:
+                continue
+            start, end = (windows * edge // rounds * window for edge in (turn, turn + 1))
+            rows = order[start:end]
+            owners = firsts.searchsorted(rows, "right") - 1
+            made, places, active = [], [], np.unique(owners).tolist()
+            for number in active:
+                own = np.flatnonzero(owners == number)
+                table, left = self._by_row(
+                    step, tables[number], rows[own] - firsts[number], readers[number]
+                )
+                made.append(table)
+                places.append(own[left])
+            self._count([readers[number] for number in active], made)
+            turns = np.concatenate(places).argsort() if len(made) > 1 else None
+            blocks = self._cut(self._joined(made, chunk), turns, stop - first, exactly=rounds > 1)
+            yield from ((first + number, block) for number, block in blocks)
+
+    def _by_row(
+        self, step: Step, table: pa.Table, rows: np.ndarray, reader: PartReader
+    ) -> tuple[pa.Table, np.ndarray]:
+        try:
+            return _made(step).with_rows(take_rows(table, rows))
+        except RowError as error:
+            row, name = int(rows[error.row]), reader.source.name
+            raise self._located(error, step, name, lambda: reader.place_of(row)) from None
+
+    def _joined(self, tables: list[pa.Table], chunk: Chunk) -> pa.Table:
+        """The sources' rows end to end. It empties `tables`, to free each as soon as it can."""
+        tables[:] = [table for table in tables if len(table)] or tables[:1]
         schema = merge_schemas([*chunk.schemas, *(table.schema for table in tables)])
-        order = _order([len(table) for table in tables], chunk.key)
-        table = pa.concat_tables(self._fill(tables.pop(0), schema) for _ in range(len(tables)))
+        return pa.concat_tables(self._fill(tables.pop(0), schema) for _ in range(len(tables)))
+
+    def _cut(
+        self, table: pa.Table, order: np.ndarray | None, count: int, exactly: bool = False
+    ) -> Iterator[NumberedBlock]:
+        """Run the ending, and cut the result into `count` blocks, or fewer if some are empty."""
         if self.ending:
             table, order = concat(list(self.ending.run(table, order))), None
         elif order is not None:
-            table = pa.table([whole(column) for column in table.columns], schema=schema)
-        edges = sorted({len(table) * block // self.blocks for block in range(self.blocks + 1)})
-        for block, (start, stop) in enumerate(itertools.pairwise(edges)):
-            if not 0 < block < chunk.first_block:
-                yield table[start:stop] if order is None else take_rows(table, order[start:stop])
+            table = pa.table([whole(column) for column in table.columns], schema=table.schema)
+        edges = [len(table) * block // count for block in range(count + 1)]
+        for number, (start, stop) in enumerate(
+            itertools.pairwise(edges if exactly else sorted(set(edges)))
+        ):
+            if order is None:
+                yield number, functools.partial(table.slice, start, stop - start)
+            else:
+                yield number, functools.partial(take_rows, table, order[start:stop])
 
-    def _size(self, table: pa.Table) -> int:
-        tokens = token_counts(table, self.wanted.tokens)
-        return len(table) if tokens is None else int(tokens.sum())
+    def _tell(self, damage: list[str]) -> None:
+        if damage and self.report_damage:
+            self.report_damage(damage)
+        for text in () if self.report_damage else damage:
+            warnings.warn(f"skipped {text}", stacklevel=1)
 
-    def read(self, source: SourceParts, only_places: bool = False) -> pa.Table:
-        """A source's parts in their order. A piece is read once, however many passes hold it."""
-        by_unit: dict[tuple[str, int], list[Part]] = defaultdict(list)
-        for part in {id(part): part for part in source.parts}.values():
-            by_unit[part.known.file.name, part.unit.number].append(part)
-        readers: dict[str, Reader] = {}
+    def _count(self, readers: Sequence[PartReader], tables: Sequence[pa.Table]) -> None:
+        if self.report:
+            counts = (token_counts(table, self.wanted.tokens) for table in tables)
+            sizes = [
+                len(t) if n is None else int(n.sum()) for t, n in zip(tables, counts, strict=True)
+            ]
+            self.report({r.source.name: size for r, size in zip(readers, sizes, strict=True)})
 
-        def read_unit(parts: list[Part]) -> dict[int, pa.Table]:
-            known = parts[0].known
-            if known.file.name not in readers:
-                readers[known.file.name] = known.open(self.wanted)
-            return dict(self._read_unit(readers[known.file.name], parts, source, only_places))
+    def _note(self, tables: Sequence[pa.Table]) -> bytes:
+        """How many rows are shuffled together, and a checksum of their lengths."""
+        checksum = 0
+        for table in tables:
+            tokens = token_counts(table, self.wanted.tokens)
+            sizes = self.sizes_of(table) if tokens is None else tokens
+            checksum = zlib.crc32(sizes.astype("<i8").data, checksum)
+        return b"%d %08x" % (sum(map(len, tables)), checksum)
 
-        # Threads hide a server's latency. For local files they would only add to the memory.
-        is_local = isinstance(source.parts[0].known.file.filesystem, pafs.LocalFileSystem)
-        with ThreadPoolExecutor(8) as pool:
-            found = (map if is_local else pool.map)(read_unit, by_unit.values())
-            tables = {key: table for unit in found for key, table in unit.items()}
-        schema = merge_schemas(table.schema for table in tables.values())
-        tables = {key: conform(tables.pop(key), schema) for key in list(tables)}
-        return pa.concat_tables(tables[id(part)] for part in source.parts)
-
-    def _read_unit(
-        self, reader: Reader, parts: Sequence[Part], source: SourceParts, only_places: bool
-    ) -> Iterator[tuple[int, pa.Table]]:
-        numbers = sorted({part.piece for part in parts})
-        pieces = reader.pieces(parts[0].unit, parts[0].pieces, numbers, source.schema)
-        for number, piece in zip(numbers, pieces, strict=True):
-            with reader.file.reporting():
-                piece = conform(piece, merge_schemas([source.schema, piece.schema]))
-            for part in (part for part in parts if part.piece == number):
-                table, rows = piece, np.arange(len(piece))
-                if part.cut:
-                    tokens = (
-                        token_counts(piece, self.wanted.tokens) if source.counts_tokens else None
-                    )
-                    rows = part.cut.rows(row_sizes(piece) if tokens is None else tokens)
-                    table = take_rows(piece, rows)
-                if self.provenance or only_places:
-                    first_row = part.first_row
-                    if only_places and reader.seeks_within_units:  # The index may not have counted.
-                        first_row = reader.first_rows(part.pieces)[part.piece]
-                    table = table.select([]) if only_places else table
-                    table = _with_provenance(table, source.name, reader.file.name, first_row + rows)
-                yield id(part), table
+    def sizes_of(self, table: pa.Table) -> np.ndarray:
+        """Each row's bytes, without its provenance, which depends on where the files lie."""
+        return row_sizes(table.drop_columns(list(PROVENANCE)) if self.provenance else table)
 
     def before_steps(self, source: str, schema: pa.Schema) -> pa.Schema:
-        """The columns that `read` gives for files of this schema."""
+        """The columns that the first step gets for files of this schema."""
         if not self.provenance:
             return schema
-        return _with_provenance(empty_table(schema), source, "", np.arange(0)).schema
+        return with_provenance(empty_table(schema), source, "", np.arange(0)).schema
 
     def run_steps(
-        self, table: pa.Table, source: SourceParts, rows: np.ndarray | None = None
+        self, table: pa.Table, source: str, place_of: Callable[[int], str], steps: Sequence[Step]
     ) -> pa.Table:
-        """The steps' result for the `table` read from `source`, or for some `rows` of it."""
-        table = table if rows is None else take_rows(table, rows)
-        for step in self.steps:
+        """The result of some first `steps` for rows of a source. `place_of` names such a row."""
+        for step in steps:
             if len(table):
                 try:
                     table = step(table)
                 except RowError as error:
-                    if step is not self.steps[0]:  # A step before it may have moved the rows.
-                        raise ValueError(
-                            f"source {source.name!r}, after transform: {error}"
-                        ) from None
-                    row = error.row if rows is None else int(rows[error.row])
-                    (at,) = self.read(source, only_places=True)[row : row + 1].to_pylist()
-                    place = f"{at['source_file']}: row {at['source_row']}"
-                    raise ValueError(f"{place}: {error.cause}") from None
+                    place = functools.partial(place_of, error.row)
+                    raise self._located(error, step, source, place) from None
                 if self.provenance and not set(PROVENANCE) <= set(table.column_names):
                     raise ValueError(
                         f"{step.name} dropped the columns {PROVENANCE}, which provenance=True "
                         "adds; keep them in its result"
                     )
         return table
+
+    def _located(
+        self, error: RowError, step: Step, source: str, place: Callable[[], str]
+    ) -> ValueError:
+        if step != self.steps[0]:  # A step before it may have moved the rows.
+            return ValueError(f"source {source!r}, after transform: {error}")
+        return ValueError(f"{place()}: {error.cause}")
 
     def _fill(self, table: pa.Table, schema: pa.Schema) -> pa.Table:
         """A source that lacks the labels or a mask which others have is scored in full."""
@@ -263,16 +287,6 @@ class Recipe:
         return conform(table, schema)
 
 
-def _with_provenance(table: pa.Table, source: str, file: str, rows: np.ndarray) -> pa.Table:
-    if taken := [name for name in PROVENANCE if name in table.column_names]:
-        raise ValueError(
-            f"provenance=True adds the columns {taken}, which source {source!r} has already; leave "
-            "them out with columns="
-        )
-    values = pa.repeat(source, len(rows)), pa.repeat(file, len(rows)), pa.array(rows, pa.int64())
-    return pa.table([*table.columns, *values], [*table.column_names, *PROVENANCE])
-
-
 def _order(rows: list[int], key: int | None) -> np.ndarray | None:
     if key is not None:
         return permutation(sum(rows), key)
@@ -282,15 +296,20 @@ def _order(rows: list[int], key: int | None) -> np.ndarray | None:
     return places.argsort(kind="stable")  # The sources take turns, each in its own order.
 
 
-def summarize(column: str, block: pa.Table) -> str:
-    """A hash of a block that does not depend on where the files lie, or on other sources' types."""
+def summarize(column: str, block: pa.Table) -> ChunkSummary:
+    """A chunk by its first block. It ignores where the files lie, and other sources' types."""
+    rows, checksum = block.schema.metadata[_NOTE].decode().split()
+    return ChunkSummary(int(rows), checksum, _digest(column, block))
+
+
+def _digest(column: str, block: pa.Table) -> str:
     digest = hashlib.sha256(b"%d" % len(block))
     if token_counts(block[:0], column) is not None:
         digest.update(lengths_of(block[column]).astype("<i8").data)
         digest.update(pc.cast(values_of(block[column]), pa.int64()).to_numpy().astype("<i8").data)
     else:
         block = block.select([name for name in block.column_names if name not in PROVENANCE])
-        rows = take_rows(block, np.arange(0, len(block), -(-len(block) // _SUMMARY_ROWS)))
+        rows = take_rows(block, np.arange(0, len(block), -(-len(block) // _SUMMARY_ROWS) or 1))
         text = json.dumps(without_nulls(rows.to_pylist()), sort_keys=True, default=str)
         digest.update(text.encode())
     return digest.hexdigest()[:16]

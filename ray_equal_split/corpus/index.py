@@ -6,7 +6,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -14,17 +14,30 @@ import numpy as np
 import pyarrow as pa
 
 from .._progress import ProgressLine
-from .chunk import KnownFile, Part
-from .formats import UNKNOWN, File, ParquetReader, Unit, Wanted, merge_schemas, reader_for
-from .listing import check_distinct, list_files, location
+from .cache import IndexCache
+from .formats import (
+    ORDER,
+    READERS,
+    UNKNOWN,
+    File,
+    ParquetReader,
+    Unit,
+    Wanted,
+    merge_schemas,
+    reader_for,
+)
+from .formats.storage import fsspec_behind
+from .listing import check_distinct, find_files
 from .options import CorpusOptions
 from .order import Line, Stretch
 from .parallel import map_on_cluster
+from .parts import KnownFile, Part, checksum_of, side_by_side
+from .urls import location
 
 # Up to this size a source's text files are read whole, which finds every column and any damage.
 _SMALL_SOURCE_BYTES = 64 << 20
 _FEW_FILES = 256  # Their footers are read sooner than a task has started.
-_MOST_STORED_PATHS = 8
+_MOST_STORED_PATHS = _MOST_DOUBTS = 8
 
 UNIT = np.dtype([(name, np.int64) for name in (*Unit._fields, "pieces")])
 
@@ -34,6 +47,20 @@ class IndexedFile(NamedTuple):
     schema: pa.Schema
     units: np.ndarray
     first_rows: Sequence[int]  # Of each piece, where provenance needs them.
+    doubts: Sequence[str] = ()  # Warnings about it.
+
+    def to_json(self) -> list[Any]:
+        """All but the file and the schema."""
+        known = self.known
+        about = known.reader.__name__, known.mark.hex(), known.marked_whole, known.checksum
+        return [*about, self.units.tolist(), self.first_rows, self.doubts]
+
+    @classmethod
+    def from_json(cls, file: File, at_ns: int, schema: pa.Schema, saved: Any) -> "IndexedFile":
+        name, mark, marked_whole, checksum, units, first_rows, doubts = saved
+        (reader,) = (reader for reader in READERS if reader.__name__ == name)
+        known = KnownFile(file, reader, bytes.fromhex(mark), marked_whole, at_ns, checksum)
+        return cls(known, schema, np.array(list(map(tuple, units)), UNIT), first_rows, doubts)
 
 
 @dataclass(eq=False, repr=False)
@@ -45,6 +72,7 @@ class SourceIndex:
     units: np.ndarray  # Those of all files.
     file_of: np.ndarray  # For each unit.
     first_rows: dict[int, Sequence[int]]  # By file.
+    doubts: list[str] = field(default_factory=list)  # Warnings about its files.
 
     @functools.cached_property
     def counts_tokens(self) -> bool:
@@ -73,6 +101,12 @@ class SourceIndex:
         size = sum(known.file.size for known in self.files)
         return {"files": len(self.files), "bytes": size, "digest": digest}
 
+    def line_digest(self, options: CorpusOptions) -> str:
+        """A hash of all but the files that decides which rows lie before a place on its line."""
+        how = options.shuffle and [options.seed], options.columns and sorted(options.columns)
+        numbers = np.c_[self.sizes, self.units["pieces"]].astype("<i8").tobytes()
+        return hashlib.sha256(repr(how).encode() + numbers).hexdigest()[:8]
+
     def line(self, seed: int | None) -> Line:
         return Line(
             self.sizes, self.units["pieces"], None if seed is None else f"{seed}/{self.name}"
@@ -88,36 +122,65 @@ class SourceIndex:
 
 
 def build_index(name: str, paths: list[str], options: CorpusOptions) -> SourceIndex:
+    """The index of a source, with a warning for each doubt about its files."""
+    index = index_of(name, paths, options)
+    for text in index.doubts:
+        warnings.warn(text, stacklevel=2)
+    return index
+
+
+def index_of(
+    name: str, paths: list[str], options: CorpusOptions, order: int = ORDER
+) -> SourceIndex:
     listed_at = time.time_ns()
-    files, passed_over = list_files(paths, options.filesystem)
+    (files, passed_over), doubts = find_files(paths, options.filesystem, order)
     check_distinct(files)
     if passed_over:
-        warnings.warn(
-            f"source {name!r}: passed over {len(passed_over):,} files of other formats, such as "
-            f"{passed_over[0].name}",
-            stacklevel=4,
+        doubts.append(
+            f"passed over {len(passed_over):,} files of other formats, such as "
+            f"{passed_over[0].name}"
         )
     files.sort(key=lambda file: file.name)
+    files = side_by_side(File.versioned, files, not fsspec_behind(files[0].filesystem))
     is_small = sum(file.size for file in files) <= _SMALL_SOURCE_BYTES
-    survey = functools.partial(
-        _survey_files, options.wanted, options.chunk_bytes, options.provenance, is_small, listed_at
-    )
-    only_footers = all(file.path.endswith(".parquet") for file in files)
-    if len(files) <= _FEW_FILES and (only_footers or sum(f.size for f in files) <= 1 << 24):
-        entries = survey(files)
-    else:
-        progress = ProgressLine(
-            f"Indexed {{:,}} of {len(files):,} files of source {_escaped(name)}."
-        )
-        entries = map_on_cluster(survey, files, options.task_options, progress)
+    wanted = options.wanted._replace(order=order, rough=True)
+    settings = wanted, options.chunk_bytes, options.provenance, is_small
+    stored = [location(path, options.filesystem) for path in paths]
+
+    cache = IndexCache([stored, *settings], files)
+    known = {
+        file.name: IndexedFile.from_json(file, listed_at, *found)
+        for file in files
+        if (found := cache.get(file))
+    }
+    if new := [file for file in files if file.name not in known]:
+        cache.wait_until_changes_show(new)
+        survey = functools.partial(_survey_files, *settings, listed_at)
+        only_footers = all(file.name.endswith(".parquet") for file in new)
+        if len(new) <= _FEW_FILES and (only_footers or sum(f.size for f in new) <= 1 << 24):
+            found_now = survey(new)
+        else:
+            progress = ProgressLine(
+                f"Indexed {{:,}} of {len(new):,} files of source {_escaped(name)}."
+            )
+            found_now = map_on_cluster(survey, new, options.task_options, progress, _names)
+        known |= {entry.known.file.name: entry for entry in found_now}
+        cache.save((e.known.file, e.schema, e.to_json()) for e in known.values())
+    entries = [known[file.name] for file in files]
+
     empty = [entry.known.file.name for entry in entries if not len(entry.units)]
     if 0 < len(empty) < len(entries):
-        warnings.warn(
-            f"source {name!r}: {len(empty):,} files have no rows, such as {empty[0]}", stacklevel=4
-        )
-    if len(paths) > _MOST_STORED_PATHS:
-        paths = [_common_folder(paths)]
-    return assemble(name, [location(path, options.filesystem) for path in paths], entries)
+        doubts.append(f"{len(empty):,} files have no rows, such as {empty[0]}")
+    doubts += [text for entry in entries for text in entry.doubts][:_MOST_DOUBTS]
+    if len(stored) > _MOST_STORED_PATHS:
+        stored = [_common_folder(stored)]
+    index = assemble(name, stored, entries)
+    index.doubts = [f"source {name!r}: {text}" for text in doubts]
+    return index
+
+
+def _names(files: Sequence[File]) -> list[str]:
+    return [file.name for file in files]
 
 
 def assemble(name: str, paths: list[str], entries: Sequence[IndexedFile]) -> SourceIndex:
@@ -150,8 +213,9 @@ def _survey_files(
         counts = [reader.count_pieces(unit, chunk_bytes) for unit in units]
         first_rows = reader.first_rows(sum(counts)) if provenance and units else ()
         table = np.array([(*unit, n) for unit, n in zip(units, counts, strict=True)], UNIT)
-        known = KnownFile(file, type(reader), reader.mark(), is_loaded, listed_at)
-        return IndexedFile(known, schema, table, first_rows)
+        checksum = checksum_of(file) if whole and file.is_local and not is_loaded else None
+        known = KnownFile(file, type(reader), reader.mark(), is_loaded, listed_at, checksum)
+        return IndexedFile(known, schema, table, first_rows, reader.doubts)
 
     with ThreadPoolExecutor(8) as pool:
         entries = list(pool.map(survey, files))

@@ -3,15 +3,19 @@
 import json
 import os
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 import pyarrow.fs as pafs
+from fsspec.utils import glob_translate
 
-from .formats import File, has_data_suffix
+from . import folders
+from .formats import ORDER, File, has_data_suffix
+from .formats.storage import retried
+from .urls import Place, resolve
 
 _WILDCARD = re.compile(r"[*?[]")
 
@@ -25,24 +29,34 @@ class Listing(NamedTuple):
     passed_over: list[File]  # In a folder, but in no format that can be read.
 
 
-class _Place(NamedTuple):
-    filesystem: pafs.FileSystem
-    path: str
-    scheme: str  # With its "://", for messages and provenance.
-
-    def file(self, info: pafs.FileInfo) -> File:
-        if info.type != pafs.FileType.File:
-            raise NoSuchFile(f"{self.scheme}{info.path}: no such file, or a broken link")
-        return File(self.filesystem, info.path, self.scheme + info.path, info.size, info.mtime_ns)
-
-
 def list_files(paths: Sequence[str], filesystem: Any = None) -> Listing:
-    """The files of each path in turn. Those of one folder or glob are in sorted order."""
-    places = _resolve(paths, filesystem)
+    """The files of each path in turn. Those of one folder or glob are in sorted order.
+
+    It warns of a folder that seems to hold more than its training rows.
+    """
+    listing, doubts = find_files(paths, filesystem)
+    for text in doubts:
+        warnings.warn(text, stacklevel=2)
+    return listing
+
+
+def find_files(
+    paths: Sequence[str], filesystem: Any, order: int = ORDER
+) -> tuple[Listing, list[str]]:
+    """`list_files` with its warnings as a list. Order 1 keeps the files that repeat others."""
+    listers = [_Lister(place, order) for place in resolve(paths, filesystem)]
     with ThreadPoolExecutor(16) as pool:
-        found = list(pool.map(_list, places))
+        found = list(pool.map(_Lister.listing, listers))
     files = [file for listing in found for file in listing.files]
-    return Listing(files, [file for listing in found for file in listing.passed_over])
+    doubts = [text for lister in listers for text in lister.doubts]
+    if order > 1 and (twins := _twins(files)):
+        files = [file for file in files if file.name not in twins]
+        name, same = next(iter(twins.items()))
+        doubts.append(
+            f"left out {len(twins):,} files that are links to others, such as {name}, which is "
+            f"{same}; to see some files more often, make them a source and pass weights="
+        )
+    return Listing(files, [file for listing in found for file in listing.passed_over]), doubts
 
 
 def check_distinct(files: Sequence[File]) -> None:
@@ -54,128 +68,124 @@ def check_distinct(files: Sequence[File]) -> None:
             )
 
 
-def location(path: str, filesystem: Any) -> str:
-    """`path` as a state may store it: absolute, and without credentials."""
-    if "://" in path:
-        return re.sub(r"://[^/]*@", "://", path, count=1)
-    return path if filesystem else os.path.abspath(os.path.expanduser(path))
+def _twins(files: Sequence[File]) -> dict[str, str]:
+    """For each file that is another one reached through a link, that one's name."""
+    real = {file.name: os.path.realpath(file.path) for file in files if file.is_local}
+    kept: dict[str, str] = {}
+    for name in sorted(real, key=lambda name: (name != real[name], name)):
+        kept.setdefault(real[name], name)
+    return {name: kept[path] for name, path in real.items() if kept[path] != name}
 
 
-def _resolve(paths: Sequence[str], given: Any) -> list[_Place]:
-    if given is not None and not isinstance(given, pafs.FileSystem):
-        if not hasattr(given, "ls"):
-            raise TypeError(f"filesystem must be one of Arrow's or fsspec's, not {given!r}")
-        given = pafs.PyFileSystem(pafs.FSSpecHandler(given))
-    local, remote, places = pafs.LocalFileSystem(), {}, []
-    for path in paths:
-        scheme, separator, rest = path.rpartition("://")
-        if given is not None:
-            places.append(_Place(given, rest.rstrip("/"), scheme + separator))
-        elif scheme in ("", "file"):
-            places.append(_Place(local, location(rest, None).replace(os.sep, "/"), ""))
+class _Lister:
+    """Lists one file, folder or glob. Afterwards `doubts` has what to warn of."""
+
+    def __init__(self, place: Place, order: int) -> None:
+        self.doubts: list[str] = []
+        self._place, self._order = place, order
+        self._seen: list[str] = []  # Every path that it came across, hidden ones too.
+
+    def listing(self) -> Listing:
+        path, name = self._place.path, self._place.name_of(self._place.path)
+        info = self._info(path)
+        if info.type == pafs.FileType.File:
+            return Listing([self._file(info)], [])
+        if info.type == pafs.FileType.Unknown:
+            raise ValueError(f"{name}: a pipe or device cannot be read; save the data to a file")
+        if info.type == pafs.FileType.Directory:
+            root, infos = path, self._below(path, recursive=True)
+        elif wildcard := _WILDCARD.search(path):
+            root = path[: wildcard.start()].rpartition("/")[0]
+            infos = self._matching(root)
         else:
-            url = urlsplit(path)
-            if (server := (scheme, url.netloc, url.query)) not in remote:
-                opened, root = _open_url(path)  # Once for each server: it may ask for a region.
-                remote[server] = opened, root.rstrip("/").removesuffix(url.path.rstrip("/"))
-            opened, root = remote[server]
-            shown = "" if "://" in root else f"{scheme}://"
-            places.append(_Place(opened, root + url.path.rstrip("/"), shown))
-    return places
+            raise NoSuchFile(f"{name}: no such file or folder")
+        infos = self._without_bookkeeping(infos)
+        files = [self._file(info) for info in infos if has_data_suffix(info.path)]
+        if not files:
+            raise NoSuchFile(f"{name}: found no Parquet, JSON, CSV or Arrow files")
+        data = [file.path[len(root) + 1 :] for file in files]
+        everything = [path[len(root) + 1 :] for path in self._seen]
+        self.doubts += folders.warnings_for(self._place.name_of(root), data, everything)
+        others = (info for info in infos if not has_data_suffix(info.path))
+        return Listing(files, [self._file(i) for i in others if i.type == pafs.FileType.File])
 
+    def _info(self, wanted: Any) -> Any:
+        name = self._place.name_of(self._place.path)
+        return retried(name, lambda: self._place.filesystem.get_file_info(wanted))
 
-def _open_url(url: str) -> tuple[pafs.FileSystem, str]:
-    """The file system of a URL, and the URL's path in it."""
-    parts = urlsplit(url)
-    if parts.scheme in ("s3", "gs", "gcs", "hdfs", "viewfs", "abfs", "abfss"):
-        filesystem, root = pafs.FileSystem.from_uri(parts._replace(path="").geturl())
-        return filesystem, root.rstrip("/") + parts.path
-    import fsspec
+    def _file(self, info: pafs.FileInfo) -> File:
+        name = self._place.name_of(info.path)
+        if info.type != pafs.FileType.File:
+            raise NoSuchFile(f"{name}: no such file, or a broken link")
+        return File(self._place.filesystem, info.path, name, info.size, info.mtime_ns)
 
-    try:
-        other, path = fsspec.core.url_to_fs(url)
-    except (ImportError, ValueError) as error:
-        raise ValueError(f"cannot open {url}: {error}; pass filesystem=") from error
-    return pafs.PyFileSystem(pafs.FSSpecHandler(other)), path
+    def _below(self, root: str, recursive: bool) -> list[pafs.FileInfo]:
+        """What lies in `root`, sorted, without folders if `recursive`, and without hidden names."""
+        if isinstance(self._place.filesystem, pafs.LocalFileSystem):
+            # Arrow would pass over a broken link.
+            found = self._info(retried(root, lambda: list(self._walk(root, recursive, ()))))
+        else:
+            found = self._info(pafs.FileSelector(root, allow_not_found=True, recursive=recursive))
+        self._seen += (info.path for info in found)
+        return [
+            info
+            for info in sorted(found, key=lambda info: info.path)
+            if not (recursive and info.type == pafs.FileType.Directory)
+            and not re.search(r"/[._]", info.path.removeprefix(root))
+        ]
 
+    def _walk(self, root: str, recursive: bool, parents: tuple[str, ...]) -> Iterator[str]:
+        real = os.path.realpath(root or "/")
+        if parents and any(f"{parent}/".startswith(f"{real.rstrip('/')}/") for parent in parents):
+            self.doubts.append(f"{root} is a link back to {real}, and was not followed")
+            return
+        for entry in list(os.scandir(real)) if os.path.isdir(real) else ():
+            yield f"{root}/{entry.name}"
+            if recursive and entry.is_dir() and entry.name[0] not in "._":
+                yield from self._walk(f"{root}/{entry.name}", recursive, (*parents, real))
 
-def _list(place: _Place) -> Listing:
-    info, name = place.filesystem.get_file_info(place.path), place.scheme + place.path
-    if info.type == pafs.FileType.File:
-        return Listing([place.file(info)], [])
-    if info.type == pafs.FileType.Unknown:
-        raise ValueError(f"{name}: a pipe or device cannot be read; save the data to a file")
-    if info.type == pafs.FileType.Directory:
-        root, infos = place.path, _below(place, place.path, recursive=True)
-    elif wildcard := _WILDCARD.search(place.path):
-        root = place.path[: wildcard.start()].rpartition("/")[0]
-        infos = _matching(place, root)
-    else:
-        raise NoSuchFile(f"{name}: no such file or folder")
-    infos = _without_bookkeeping(place, infos)
-    files = [place.file(info) for info in infos if has_data_suffix(info.path)]
-    if not files:
-        raise NoSuchFile(f"{name}: found no Parquet, JSON, CSV or Arrow files")
-    others = (info for info in infos if not has_data_suffix(info.path))
-    return Listing(files, [place.file(i) for i in others if i.type == pafs.FileType.File])
+    def _matching(self, root: str) -> list[pafs.FileInfo]:
+        """The files that a glob matches, and those in the folders that it matches."""
+        glob = self._place.path
+        matches = re.compile(glob_translate(glob)).match
+        found: dict[str, pafs.FileInfo] = {}
+        for info in self._below(root, recursive=bool(re.search(r"/|\*\*", glob[len(root) + 1 :]))):
+            parents = (info.path[: slash.start()] for slash in re.finditer("/", info.path))
+            if matches(info.path) or any(map(matches, parents)):
+                is_folder = info.type == pafs.FileType.Directory
+                found |= {
+                    i.path: i for i in (self._below(info.path, True) if is_folder else [info])
+                }
+        return [found[path] for path in sorted(found)]
 
-
-def _below(place: _Place, root: str, recursive: bool) -> list[pafs.FileInfo]:
-    """What lies in `root`, sorted, without folders if `recursive`, and without hidden names."""
-    if isinstance(place.filesystem, pafs.LocalFileSystem):
-        # Arrow would pass over a broken link.
-        found = place.filesystem.get_file_info(list(_walk(root, recursive)))
-    else:
-        selector = pafs.FileSelector(root, allow_not_found=True, recursive=recursive)
-        found = place.filesystem.get_file_info(selector)
-    return [
-        info
-        for info in sorted(found, key=lambda info: info.path)
-        if not (recursive and info.type == pafs.FileType.Directory)
-        and not re.search(r"/[._]", info.path.removeprefix(root))
-    ]
-
-
-def _walk(root: str, recursive: bool) -> Iterator[str]:
-    for entry in list(os.scandir(root or "/")) if os.path.isdir(root or "/") else ():
-        yield f"{root}/{entry.name}"
-        if recursive and entry.is_dir() and entry.name[0] not in "._":
-            yield from _walk(f"{root}/{entry.name}", recursive)
-
-
-def _matching(place: _Place, root: str) -> list[pafs.FileInfo]:
-    """The files that a glob matches, and those in the folders that it matches."""
-    from fsspec.utils import glob_translate
-
-    matches = re.compile(glob_translate(place.path)).match
-    found: dict[str, pafs.FileInfo] = {}
-    for info in _below(
-        place, root, recursive=bool(re.search(r"/|\*\*", place.path[len(root) + 1 :]))
-    ):
-        parents = (info.path[: slash.start()] for slash in re.finditer("/", info.path))
-        if matches(info.path) or any(map(matches, parents)):
-            is_folder = info.type == pafs.FileType.Directory
-            found |= {i.path: i for i in (_below(place, info.path, True) if is_folder else [info])}
-    return [found[path] for path in sorted(found)]
-
-
-def _without_bookkeeping(place: _Place, infos: list[pafs.FileInfo]) -> list[pafs.FileInfo]:
-    """Of a folder from `datasets`' `save_to_disk`, keep only the files that it lists as data."""
-    by_path = {info.path: info for info in infos}
-    for path in list(by_path):
-        folder, _, name = path.rpartition("/")
-        if name == "dataset_dict.json":
-            raise ValueError(
-                f"{place.scheme}{folder} holds several splits of a dataset, which must not be "
-                f"mixed; name one of its folders, such as {place.scheme}{folder}/train"
+    def _without_bookkeeping(self, infos: list[pafs.FileInfo]) -> list[pafs.FileInfo]:
+        """Leave out what `datasets` keeps beside its rows."""
+        by_path = {info.path: info for info in infos}
+        for info in infos:
+            folder, _, name = info.path.rpartition("/")
+            if name == "dataset_dict.json":
+                shown = self._place.name_of(folder)
+                raise ValueError(
+                    f"{shown} holds several splits of a dataset, which must not be mixed; name "
+                    f"one of its folders, such as {shown}/train"
+                )
+            if name == "state.json" and f"{folder}/dataset_info.json" in by_path:
+                entries = json.loads(self._file(info).loaded().content or b"")["_data_files"]
+                data = [f"{folder}/{entry['filename']}" for entry in entries]
+                if missing := [path for path in data if path not in by_path]:
+                    shown = self._place.name_of(missing[0])
+                    raise NoSuchFile(f"{shown}: no such file, but {name} lists it")
+                inside = {path for path in by_path if path.rpartition("/")[0] == folder}
+                for other in inside - set(data):
+                    del by_path[other]
+        if self._order == 1:
+            return list(by_path.values())
+        rows = [path for path in by_path if not folders.is_about_the_data(path)]
+        caches = set(filter(folders.is_cache, rows))
+        if caches and any(has_data_suffix(path) for path in set(rows) - caches):
+            self.doubts.append(
+                f"left out {len(caches):,} files that the datasets library has cached, such as "
+                f"{self._place.name_of(min(caches))}; to read them, name them"
             )
-        if name == "state.json" and f"{folder}/dataset_info.json" in by_path:
-            with place.filesystem.open_input_stream(path) as stream:
-                entries = json.loads(stream.read())["_data_files"]
-            data = [f"{folder}/{entry['filename']}" for entry in entries]
-            if missing := [path for path in data if path not in by_path]:
-                raise NoSuchFile(f"{place.scheme}{missing[0]}: no such file, but {path} lists it")
-            inside = {path for path in by_path if path.rpartition("/")[0] == folder}
-            for other in inside - set(data):
-                del by_path[other]
-    return list(by_path.values())
+            rows = [path for path in rows if path not in caches]
+        return [by_path[path] for path in rows]

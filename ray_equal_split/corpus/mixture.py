@@ -4,16 +4,21 @@ An `Era` is a mixture, and where each source stood when it came into force. Ever
 from that by arithmetic, so any chunk can be found at once. A remix starts a new era.
 """
 
+import functools
 import math
-from collections.abc import Callable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from operator import mul
 from typing import Any, NamedTuple
 
 WeightSchedule = list[tuple[int, dict[str, float]]]
 Positions = dict[str, int]
 Snap = Callable[[str, int], int]  # Moves a position of a source to an edge between its pieces.
+
+_SHARE_BITS = 96  # A share has 12 decimals, so as a float it has no bit below this one.
 
 
 class PassSize(NamedTuple):
@@ -56,7 +61,7 @@ class Era:
 
     def end(self, epoch: int) -> int:
         """The number of the chunk after the epoch's last."""
-        return self._first_chunk(epoch) + sum(count for _, _, count in self._segments(epoch))
+        return self._first_chunk(epoch) + self._segments(epoch)[1][-1]
 
     def positions(self, epoch: int, chunk: int, snap: Snap) -> Positions:
         """Where each source stands before a chunk."""
@@ -70,11 +75,24 @@ class Era:
             found = {name: max(begins[name], snap(name, at)) for name, at in found.items()}
         return found
 
-    def remixed(self, new: "Era", epoch: int, chunk: int, snap: Snap) -> "Era":
-        """The mixture of `new` from this chunk on, with each source going on from where it is."""
+    def remixed(
+        self,
+        new: "Era",
+        epoch: int,
+        chunk: int,
+        snap: Snap,
+        restarted: Collection[str] = (),
+        keeps_counts: bool = True,
+    ) -> "Era":
+        """The mixture of `new` from this chunk on, with each source going on from where it is.
+
+        The `restarted` sources have other lines in `new`, and so begin a new pass.
+        """
         sizes = new.sizes
-        if self.weights:  # Estimates stay as they were.
-            sizes = {name: self.sizes.get(name, size) for name, size in sizes.items()}
+        if self.weights and keeps_counts:
+            sizes = sizes | {
+                n: s for n, s in self.sizes.items() if n in sizes and n not in restarted
+            }
         now = self.positions(epoch, chunk, snap)
         if self.weights:
             trained = self._token(epoch, chunk - self._first_chunk(epoch))
@@ -82,18 +100,21 @@ class Era:
         else:
             known = self.sizes | sizes
             moved = {
-                name: Fraction(at - self.starts[name], known[name].length)
+                name: Fraction(at - self.starts[name], self.sizes[name].length)
                 for name, at in now.items()
             }
             trained = self.trained + int(sum(moved[name] * known[name].tokens for name in now))
             rest = self._bytes_between(now, self._pass_bounds(epoch)[1])
             share_left = rest / sum(size.nbytes for size in self.sizes.values())
         starts = dict.fromkeys(sizes, 0) | self.starts | now
+        for name in restarted:
+            starts[name] = -(-starts[name] // sizes[name].length) * sizes[name].length
         ends = {
             name: (starts[name] // size.length + 1) * size.length for name, size in sizes.items()
         }
         if chunk and not self.weights:  # A source that has ended its pass is done for this epoch.
-            ends |= {name: end for name, end in self._pass_bounds(epoch)[1].items() if name in ends}
+            going_on = set(ends) - set(restarted)
+            ends |= {n: end for n, end in self._pass_bounds(epoch)[1].items() if n in going_on}
         era = replace(
             new, sizes=sizes, epoch=epoch, chunk=chunk, starts=starts, trained=trained, ends=ends
         )
@@ -102,7 +123,7 @@ class Era:
     def to_json(self) -> dict[str, Any]:
         sizes = {name: list(size) for name, size in self.sizes.items()}
         weights = [[start, dict(shares)] for start, shares in self.weights or ()]
-        return asdict(self) | {"sizes": sizes, "weights": weights or None}
+        return asdict(replace(self, weights=None)) | {"sizes": sizes, "weights": weights or None}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Era":
@@ -113,16 +134,32 @@ class Era:
     def _first_chunk(self, epoch: int) -> int:
         return self.chunk if epoch == self.epoch else 0
 
-    def _segments(self, epoch: int) -> Iterator[tuple[int, int, int]]:
-        """The epoch's stretches of constant weights: first token, end token and chunks of each."""
+    def _segments(self, epoch: int) -> tuple[list[int], list[int]]:
+        """The edges of the epoch's stretches of constant weights, in tokens and in chunks."""
+        if epoch not in self._known_segments:
+            self._known_segments[epoch] = self._find_segments(epoch)
+        return self._known_segments[epoch]
+
+    @functools.cached_property
+    def _known_segments(self) -> dict[int, tuple[list[int], list[int]]]:
+        return {}
+
+    def _find_segments(self, epoch: int) -> tuple[list[int], list[int]]:
         if not self.weights:
-            yield 0, 0, math.ceil(self._bytes_between(*self._pass_bounds(epoch)) / self.chunk_bytes)
-            return
+            nbytes = self._bytes_between(*self._pass_bounds(epoch))
+            return [0, 0], [0, math.ceil(nbytes / self.chunk_bytes)]
         begin, end = self._token_bounds(epoch)
-        changes = [start for start, _ in self.weights if begin < start < end]
-        for low, high in pairwise([begin, *changes, end]):
-            nbytes = self._bytes_between(self._after_tokens(low), self._after_tokens(high))
-            yield low, high, max(high > low, math.ceil(nbytes / self.chunk_bytes))
+        starts = self._phases[0]
+        edges = [begin, *starts[bisect_right(starts, begin) : bisect_left(starts, end)], end]
+        # Whole numbers over one denominator give what fractions would, many times faster.
+        common = math.lcm(*(size.length for size in self.sizes.values()))
+        rates = [size.nbytes * (common // size.length) for size in self.sizes.values()]
+        nbytes_before = [sum(map(mul, self._moved(edge), rates)) for edge in edges]
+        counts = (
+            max(high > low, -((before - after) // (common * self.chunk_bytes)))
+            for (low, before), (high, after) in pairwise(zip(edges, nbytes_before, strict=True))
+        )
+        return edges, list(accumulate(counts, initial=0))
 
     def _bytes_between(self, begins: Positions, ends: Positions) -> Fraction:
         sizes = self.sizes.items()
@@ -145,25 +182,44 @@ class Era:
         return self.trained if epoch == self.epoch else end - self.epoch_tokens, end
 
     def _token(self, epoch: int, chunks: int) -> int:
-        for low, high, count in self._segments(epoch):
-            if chunks < count:
-                return low + (high - low) * chunks // count
-            chunks -= count
-        return self._token_bounds(epoch)[1]
+        tokens, firsts = self._segments(epoch)
+        if (at := bisect_right(firsts, chunks) - 1) == len(firsts) - 1:
+            return tokens[-1]
+        share = Fraction(chunks - firsts[at], firsts[at + 1] - firsts[at])
+        return tokens[at] + int((tokens[at + 1] - tokens[at]) * share)
 
     def _after_tokens(self, token: int) -> Positions:
+        moved = zip(self.sizes, self._moved(token), strict=True)
+        return {name: self.starts[name] + length for name, length in moved}
+
+    def _moved(self, token: int) -> list[int]:
+        """How far along its line each source has come in this era, after so many tokens."""
+        starts, shares, drawn = self._phases
+        phase = max(0, bisect_right(starts, token) - 1)
+        more = max(0, token - starts[phase])
+        return [
+            ((before + share * more) * size.length >> _SHARE_BITS) // max(1, size.tokens)
+            for before, share, size in zip(
+                drawn[phase], shares[phase], self.sizes.values(), strict=True
+            )
+        ]
+
+    @functools.cached_property
+    def _phases(self) -> tuple[list[int], list[list[int]], list[list[int]]]:
+        """Each phase's first token, its shares, and the tokens drawn from each source before it.
+
+        Shares and drawn tokens are times `2**_SHARE_BITS`, which makes them whole numbers.
+        """
         assert self.weights
-        drawn = dict.fromkeys(self.sizes, Fraction())
-        stops = [*(start for start, _ in self.weights[1:]), token]
-        for (start, shares), stop in zip(self.weights, stops, strict=True):
-            if (tokens := min(stop, token) - max(start, self.trained)) > 0:
-                drawn = {
-                    name: total + Fraction(shares[name]) * tokens for name, total in drawn.items()
-                }
-        return {
-            name: self.starts[name] + int(drawn[name] * size.length / max(1, size.tokens))
-            for name, size in self.sizes.items()
-        }
+        starts = [max(start, self.trained) for start, _ in self.weights]
+        scale = 2.0**_SHARE_BITS
+        shares = [[int(given[name] * scale) for name in self.sizes] for _, given in self.weights]
+        drawn = [[0] * len(self.sizes)]
+        for (start, stop), row in zip(pairwise(starts), shares, strict=False):
+            drawn.append(
+                [n + share * (stop - start) for n, share in zip(drawn[-1], row, strict=True)]
+            )
+        return starts, shares, drawn
 
 
 def in_force(eras: list[Era], epoch: int, chunk: int) -> list[Era]:

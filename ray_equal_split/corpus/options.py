@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._checks import column_name, column_names, true_or_false, whole_number
+from .._checks import column_name, column_names, one_of, true_or_false, whole_number
 from .formats import Wanted
+from .formats.storage import without_secrets
 from .mixture import WeightSchedule
 
 UNNAMED = "data"  # The name of a corpus's only source, if it was given none.
@@ -21,7 +22,7 @@ Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 class CorpusOptions:
     """`read_corpus` describes each option. Afterwards `weights` is a schedule, or None."""
 
-    sources: dict[str, list[str]]
+    sources: dict[str, list[str]] = field(repr=False)  # A URL may hold a secret.
     weights: WeightSchedule | None = None
     tokens: int | None = None
     seed: int = 0
@@ -32,6 +33,7 @@ class CorpusOptions:
     provenance: bool = False
     filesystem: Any = None
     task_options: dict[str, Any] = field(default_factory=dict)
+    damaged: str = "error"
 
     def __post_init__(self) -> None:
         sources = _sources(self.sources)
@@ -46,6 +48,7 @@ class CorpusOptions:
             "chunk_bytes": whole_number("chunk_bytes", self.chunk_bytes, most=2**62),
             "provenance": true_or_false("provenance", self.provenance),
         }
+        one_of("damaged", self.damaged, ("error", "skip"))
         for name, value in checked.items():
             object.__setattr__(self, name, value)
         if self.tokens and not self.weights:
@@ -63,7 +66,7 @@ class CorpusOptions:
 
     @property
     def wanted(self) -> Wanted:
-        return Wanted(self.columns, self.column)
+        return Wanted(self.columns, self.column, skips=self.damaged == "skip")
 
 
 def _sources(given: Any) -> dict[str, list[str]]:
@@ -78,7 +81,7 @@ def _sources(given: Any) -> dict[str, list[str]]:
         if not paths or not all(isinstance(path, str | os.PathLike) and path for path in paths):
             raise TypeError(
                 f"source {name!r} must be a file, folder, glob or URL, or a list of them, not "
-                f"{named[name]!r:.80}"
+                f"{without_secrets(repr(named[name])):.80}"
             )
         sources[name] = sorted(map(os.fspath, paths))
     return dict(sorted(sources.items()))

@@ -7,18 +7,20 @@ from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
-import ray
 from ray.data import DataContext, Dataset
 
 from .. import _ray
 from .._checks import known_options
-from .advice import layout_warnings
+from .advice import layout_warnings, share_warnings
 from .chunk import Ending, Recipe, Step
 from .formats import merge_schemas
-from .index import SourceIndex, build_index
+from .index import SourceIndex, index_of
 from .options import CorpusOptions, Paths
+from .parallel import connect
+from .parts import side_by_side
+from .preview import preview
 from .stream import Corpus
-from .totals import SourceTotals
+from .totals import Damage, SourceTotals
 
 _BLOCK_BYTES, _MOST_BLOCKS = 16 << 20, 16  # A chunk leaves its task as blocks of about this size.
 
@@ -36,6 +38,7 @@ def read_corpus(
     chunk_bytes: int = 128 << 20,
     provenance: bool = False,
     filesystem: Any = None,
+    damaged: str = "error",
     **task_options: Any,
 ) -> Dataset:
     """Files as a shuffled, mixed Dataset that is the same on any cluster, and resumes at once.
@@ -60,6 +63,8 @@ def read_corpus(
         chunk_bytes: About how many decoded bytes one task reads and shuffles together.
         provenance: Add the columns `source`, `source_file` and `source_row`.
         filesystem: One of Arrow's or fsspec's. By default it follows from each URL.
+        damaged: A line or row group that cannot be read is an `"error"`, or `"skip"` leaves it
+            out with a warning.
         **task_options: For the reading tasks, such as `num_cpus` or `memory`.
     """
     own = list(inspect.signature(read_corpus).parameters)[:-1]
@@ -79,10 +84,13 @@ def read_corpus(
         provenance,
         filesystem,
         task_options,
+        damaged,
     )
-    indexes = {name: build_index(name, paths, options) for name, paths in options.sources.items()}
+    paths = options.sources
+    found = side_by_side(lambda name: index_of(name, paths[name], options), paths, len(paths) == 1)
+    indexes = {index.name: index for index in found}
     _check_columns(indexes, options)
-    for text in layout_warnings(indexes, options):
+    for text in [*(text for i in found for text in i.doubts), *layout_warnings(indexes, options)]:
         warnings.warn(text, stacklevel=2)
     steps = []
     if transform is not None:
@@ -90,12 +98,17 @@ def read_corpus(
             Step("transform", transform if inspect.isclass(transform) else lambda: transform)
         )
     blocks = min(max(1, options.chunk_bytes // _BLOCK_BYTES), _MOST_BLOCKS)
-    totals = SourceTotals()
-    recipe = Recipe(options.wanted, options.provenance, blocks, tuple(steps), report=totals.send)
-    if not ray.is_initialized():
-        ray.init()  # As Ray's own readers do.
-    totals.attach(context := DataContext.get_current().copy())
-    return _dataset(Corpus(options, indexes, recipe), context)
+    connect()
+    context, totals, damage = DataContext.get_current().copy(), SourceTotals(), Damage()
+    totals.attach(context)
+    if options.wanted.skips:
+        damage.attach(context)
+    reports: Any = {"report": totals.add, "report_damage": damage.tell, "attempt": totals.attempt}
+    recipe = Recipe(options.wanted, options.provenance, blocks, tuple(steps), **reports)
+    corpus = Corpus(options, indexes, recipe)
+    for text in share_warnings(corpus.measured, options):
+        warnings.warn(text, stacklevel=2)
+    return _dataset(corpus, context)
 
 
 def is_corpus(ds: Dataset) -> bool:
@@ -106,22 +119,47 @@ def is_corpus(ds: Dataset) -> bool:
 
 def extend(ds: Dataset, work: Step | Ending, task_options: dict[str, Any]) -> Dataset:
     """A corpus whose reading tasks do `work` too."""
-    corpus = _ray.seekable_stream(ds)
-    assert isinstance(corpus, Corpus)
+    corpus = corpus_in(ds)
     options = corpus.options.with_task_options(task_options)
     if isinstance(work, Step):
-        recipe = replace(corpus.recipe, steps=(*corpus.recipe.steps, work))
-        if work is recipe.steps[0]:
-            recipe = replace(recipe, wanted=recipe.wanted._replace(verbatim=work.verbatim))
-        return _dataset(Corpus(options, corpus.indexes, recipe), ds.context.copy())
-    return _dataset(corpus.ended(work, options), ds.context.copy())
+        recipe = _reading_for(work, corpus.recipe)
+        recipe = replace(recipe, steps=(*recipe.steps, work))
+        corpus = Corpus(options, corpus.indexes, recipe, corpus.samples)
+        for text in share_warnings(corpus.measured, options):
+            warnings.warn(text, stacklevel=3)
+    else:
+        corpus = corpus.ended(work, options)
+    extended = _dataset(corpus, ds.context.copy())
+    extended.set_name(ds.name)
+    return extended
+
+
+def corpus_in(ds: Dataset) -> Corpus:
+    corpus = _ray.seekable_stream(ds)
+    assert isinstance(corpus, Corpus)
+    return corpus
+
+
+def rows_for(ds: Dataset, step: Step, sources: Iterable[str]) -> list[pa.Table]:
+    """A few of the rows that `step` would get of these sources, if it were to extend `ds`."""
+    corpus = corpus_in(ds)
+    indexes = [corpus.indexes[name] for name in sources]
+    return preview(indexes, _reading_for(step, corpus.recipe), corpus.options)
+
+
+def _reading_for(step: Step, recipe: Recipe) -> Recipe:
+    """Only the first step can say in which form it wants the files' values."""
+    wanted = recipe.wanted._replace(verbatim=step.verbatim, as_written=step.as_written)
+    return recipe if recipe.steps else replace(recipe, wanted=wanted)
 
 
 def _dataset(corpus: Corpus, context: DataContext) -> Dataset:
     recipe, options = corpus.recipe, corpus.options
 
     def read_chunks(blocks: Iterable[pa.Table]) -> Iterator[pa.Table]:
-        return (block for chunk in _ray.chunks_in(blocks) for block in recipe.make(chunk))
+        for chunk in _ray.chunks_in(blocks):
+            with recipe.attempt(chunk):
+                yield from recipe.make(chunk, _ray.is_for_splits(DataContext.get_current()))
 
     schemas = [recipe.before_steps(name, index.schema) for name, index in corpus.indexes.items()]
     schema = rows = None
@@ -129,7 +167,7 @@ def _dataset(corpus: Corpus, context: DataContext) -> Dataset:
         counts = [index.rows for index in corpus.indexes.values()]
         if None not in counts:  # Then every file was read to its end, or has a schema.
             schema = merge_schemas(schemas)
-            rows = None if options.weights else sum(filter(None, counts))
+            rows = None if options.weights or options.wanted.skips else sum(filter(None, counts))
     chunks = _ray.chunk_dataset(corpus, context)
     return _ray.map_blocks(
         chunks, read_chunks, options.task_options, known_schema=schema, known_rows=rows
@@ -142,4 +180,5 @@ def _check_columns(indexes: dict[str, SourceIndex], options: CorpusOptions) -> N
         raise ValueError(f"columns names {missing}, which no source has")
     for name, index in indexes.items():
         if not index.schema.names:
-            raise ValueError(f"source {name!r} has none of the columns {options.columns}")
+            cause = f"none of the columns {options.columns}" if options.columns else "no sound row"
+            raise ValueError(f"source {name!r} has {cause}")

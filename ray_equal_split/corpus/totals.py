@@ -1,9 +1,19 @@
-"""The mixture that a run has reached."""
+"""What the reading tasks of a run report: the mixture so far, damage, and their own deaths."""
 
-from collections.abc import Mapping
+import contextlib
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
 
-from .. import _metrics
+import ray
+
+from .. import _metrics, _ray
+from .._notices import Notices
 from .._totals import TaskTotals
+from .chunk import Chunk
+from .parallel import killed_its_worker
+
+_MOST_DEATHS = 4
+_MOST_NAMED = 1000
 
 
 class SourceTotals(TaskTotals):
@@ -14,3 +24,40 @@ class SourceTotals(TaskTotals):
     def export(self, more: Mapping[str, int], dataset: str) -> None:
         for source, tokens in more.items():
             _metrics.count("source_tokens", "Tokens read.", tokens, dataset=dataset, source=source)
+
+    @contextlib.contextmanager
+    def attempt(self, chunk: Chunk) -> Iterator[None]:
+        """In a task: make a chunk, unless that keeps killing workers. Ray would try for ever.
+
+        Each attempt leaves a key in the cluster's store until it ends, so a death leaves it there.
+        """
+        if not (execution := _ray.task_tag(self._stage)):
+            yield
+            return
+        prefix = f"attempts/{execution}/{_ray.task_number()}/"
+        if len(_ray.list_keys(prefix)) >= _MOST_DEATHS:
+            raise RuntimeError(killed_its_worker(known.file.name for known in chunk.files))
+        _ray.write_key(key := prefix + uuid.uuid4().hex)
+        try:
+            yield
+        finally:
+            _ray.delete_key(key)
+
+    def after_execution_succeeds(self, executor: object) -> None:
+        super().after_execution_succeeds(executor)
+        for key in _ray.list_keys(f"attempts/{self._execution}/") if ray.is_initialized() else ():
+            _ray.delete_key(key)
+
+
+class Damage(Notices):
+    """The lines and row groups that `damaged="skip"` has left out."""
+
+    kind = "damaged"
+
+    def sentences(self, names: Sequence[str], earlier: int) -> list[str]:
+        named = [f"skipped {name}" for name in names[: max(0, _MOST_NAMED - earlier)]]
+        if earlier <= _MOST_NAMED < earlier + len(names):
+            named.append(
+                f"skipped over {_MOST_NAMED:,} damaged places; progress() counts the further ones"
+            )
+        return named

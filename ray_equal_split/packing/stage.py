@@ -95,7 +95,8 @@ def pack(
 
     if corpus.is_corpus(ds):
         options = asdict(packer.options) | {"per_sequence": sorted(packer.options.per_sequence)}
-        return corpus.extend(ds, corpus.Ending("pack", pack_chunk, options), map_batches_options)
+        ending = corpus.Ending("pack", pack_chunk, options, window)
+        return corpus.extend(ds, ending, map_batches_options)
 
     def pack_windows(blocks: Iterable[Any]) -> Iterator[pa.Table]:
         # `prepare` gives all blocks one form, so that they can be joined.

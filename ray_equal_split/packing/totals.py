@@ -28,19 +28,22 @@ class Totals(TaskTotals):
 
     def counted(self, windows: Iterable[tuple[pa.Table, Counts]]) -> Iterator[pa.Table]:
         """In a task: the packs of each window. Their counts go to the executor."""
-        total, sent = Counts(), 0
+        unsent, seen = Counts(), 0
 
         def send() -> bool:
-            return self.send(total._asdict() | {"positions": total.packs * self.options.max_length})
+            positions = unsent.packs * self.options.max_length
+            return self.add(unsent._asdict() | {"positions": positions})
 
-        for packs, counts in windows:
-            total = total.plus(counts)
-            if total.windows >= 8 * sent and send():  # Early too: the task may be cancelled.
-                sent = total.windows
-            yield packs
         # `a.union(packs)` runs under the context of `a`, which collects none.
-        if total.windows > sent and not send():
-            total.log(self.options)
+        is_collected = True
+        for packs, counts in windows:
+            unsent, seen = unsent.plus(counts), seen + 1
+            # Early too, since the task may be cancelled.
+            if is_collected and seen >= 8 * (seen - unsent.windows) and (is_collected := send()):
+                unsent = Counts()
+            yield packs
+        if unsent.windows and not (is_collected and send()):
+            unsent.log(self.options)
 
     def export(self, more: Mapping[str, int], dataset: str) -> None:
         for name, about in _EXPORTED.items():

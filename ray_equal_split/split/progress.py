@@ -38,12 +38,14 @@ class Progress:
         packing: What `pack` has counted in the latest epoch, such as `packs`, `tokens`,
             `positions`, `overlong` and `lost_tokens`. The pipeline runs ahead of the splits.
         source_tokens: What `read_corpus` has read of each source in that epoch.
+        damaged: How many lines and row groups `damaged="skip"` has left out in that epoch.
     """
 
     dataset: str
     splits: list[SplitProgress]
     packing: dict[str, int] = field(default_factory=dict)
     source_tokens: dict[str, int] = field(default_factory=dict)
+    damaged: int = 0
 
     @property
     def packing_efficiency(self) -> float | None:
@@ -126,6 +128,8 @@ class Progress:
             lines.append(f"packing: {self.packing['packs']:,} packs, {efficiency:.1%} full, {lost}")
         if len(mixture := self.mixture) > 1:
             lines.append("mixture: " + ", ".join(f"{n} {s:.1%}" for n, s in mixture.items()))
+        if self.damaged:
+            lines.append(f"damaged: {self.damaged:,} lines or row groups skipped")
         return "\n".join([*lines, self.verdict])
 
     def _notable(self) -> list[SplitProgress]:

@@ -9,5 +9,9 @@ class BlankExample(BadExample):
     """A row that holds nothing at all."""
 
 
+class UnknownKind(BadExample):
+    """A row's columns fit no kind of example, or several. That mostly holds for a whole file."""
+
+
 class Refused(BadExample):
     """The chat template raised an error."""

@@ -2,20 +2,23 @@
 
 import datetime
 import functools
-import hashlib
-import json
 import pickle
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from ray.data import Dataset
 
 from .. import _ray, corpus
 from .._checks import known_options
-from .parse import NESTED_COLUMNS
-from .tokenizer import ExampleTokenizer, TextOptions
+from .._notices import Notices
+from ..corpus.formats.text_reader import TextReader
+from ..corpus.stage import corpus_in, rows_for
+from .encode.model import digest
+from .tokenizer import ExampleTokenizer, TextOptions, unused_warning
 
 
 def tokenize(
@@ -28,6 +31,9 @@ def tokenize(
     keep: Sequence[str] = (),
     invalid: str = "error",
     today: datetime.date | None = None,
+    rename: Mapping[str, str] | None = None,
+    ignore: Sequence[str] = (),
+    split_special_tokens: bool = False,
     **task_options: Any,
 ) -> Dataset:
     """A lazy Dataset of `input_ids`, and `labels` that score only what should be learned.
@@ -43,6 +49,9 @@ def tokenize(
         keep: Columns to pass on.
         invalid: A bad example is an `"error"`, or `"drop"` leaves it out and logs that.
         today: The date for a template that writes one. By default, that of each run.
+        rename: `{their name: ours}`, to read a column, a message's key or a role as one of ours.
+        ignore: Columns and keys to leave out on purpose. Any other that is not used gets a warning.
+        split_special_tokens: A special token's spelling in a document is plain text.
         **task_options: For the tasks, such as `num_cpus` or `memory`.
     """
     _ray.check_dataset(ds)
@@ -55,6 +64,9 @@ def tokenize(
         keep=keep,
         invalid=invalid,
         today=today,
+        rename=rename,
+        ignore=ignore,
+        split_special_tokens=split_special_tokens,
     )
     template = str(chat_template or examples.tokenizer.chat_template)
     if "strftime_now" in template and today is None:
@@ -63,17 +75,22 @@ def tokenize(
             "find other tokens and be refused; pass today=datetime.date(...)",
             stacklevel=2,
         )
-    vocabulary = json.dumps(sorted(examples.tokenizer.get_vocab().items()))
+    examples.log_encoder()
     options = {
-        "tokenizer": _digest(vocabulary),
-        "chat_template": _digest(template),
+        "tokenizer": examples.model.vocabulary_digest(),
+        "chat_template": digest(template),
         **{"column": column, "train_on": train_on, "today": today and today.isoformat()},
+        "rename": examples.options.rename or None,
+        "ignore": sorted(examples.options.ignore) or None,
+        "split_special_tokens": split_special_tokens or None,
     }
+    step = corpus.Step("tokenize", lambda: None, options, by_row=True, **examples.wanted)
+    if corpus.is_corpus(ds):
+        _look_at_corpus(ds, step, examples)
+    ds, unused = _ray.private_copy(ds), _Unused(examples.unused)
+    unused.attach(ds.context)
     # As bytes, so that a task unpickles the tokenizer only if its process has not yet.
-    make = functools.partial(pickle.loads, pickle.dumps(examples))
-    step = corpus.Step(
-        "tokenize", make, options, verbatim=(*NESTED_COLUMNS, *filter(None, [column]))
-    )
+    step = replace(step, make=functools.partial(_Work, pickle.dumps((examples, unused))))
     if corpus.is_corpus(ds):
         return corpus.extend(ds, step, task_options)
 
@@ -89,5 +106,51 @@ def tokenize(
     )
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+def _look_at_corpus(ds: Dataset, step: corpus.Step, examples: ExampleTokenizer) -> None:
+    """Warn now of what some first rows show, so that nobody learns it from a job's log."""
+    read, parser = corpus_in(ds), examples.parser
+    indexes = read.indexes.items()
+    others = [name for name, index in indexes if not _holds_documents(index.schema, examples)]
+    for table in rows_for(ds, step, others):
+        examples.look(table)
+    if examples.unused:
+        warnings.warn(unused_warning(examples.unused), stacklevel=3)
+    for name, index in indexes if read.recipe.steps else ():
+        is_text = any(issubclass(known.reader, TextReader) for known in index.files)
+        typed = (f.name for f in index.schema if f.type in (pa.float64(), pa.bool_()))
+        if is_text and (respelled := list(filter(parser.reads, typed))):
+            warnings.warn(
+                f"the transform gets the columns {respelled} of source {name!r} as numbers or "
+                "booleans, so tokenize learns 4 as 4.0, 3.10 as 3.1 and TRUE as True; save them as "
+                "text in JSON or Parquet, or let tokenize follow read_corpus directly",
+                stacklevel=3,
+            )
+
+
+def _holds_documents(schema: pa.Schema, examples: ExampleTokenizer) -> bool:
+    name = examples.parser.document_column(schema.names)
+    return name == "text" and schema.field(name).type in (pa.string(), pa.large_string())
+
+
+class _Unused(Notices):
+    """Columns and keys that tasks have found unused."""
+
+    kind = "unused"
+
+    def sentences(self, names: Sequence[str], earlier: int) -> list[str]:
+        return [unused_warning(names)]
+
+
+class _Work:
+    """The step as one process does it."""
+
+    def __init__(self, pickled: bytes) -> None:
+        self._examples, self._unused = pickle.loads(pickled)
+
+    def __call__(self, table: pa.Table) -> pa.Table:
+        return self.with_rows(table)[0]
+
+    def with_rows(self, table: pa.Table) -> tuple[pa.Table, np.ndarray]:
+        made = self._examples.valid_tokens(table)
+        self._unused.tell(self._examples.unused)
+        return made

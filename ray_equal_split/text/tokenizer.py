@@ -12,19 +12,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._arrow import LABELS, PART_LENGTHS, take_rows
+from .._checks import known_options
 from .._runs import offsets_of
 from ..corpus import PROVENANCE, RowError
 from ..corpus.formats import row_sizes
-from .encode import Disagreement, Encoder, Model, Tokens, documents_to_tokens, to_tokens
-from .errors import BadExample
+from .encode import Disagreement, Encoder, Model, Tokens, documents_to_tokens, to_tokens, why_slow
+from .errors import BadExample, UnknownKind
 from .options import TextOptions
-from .parse import Chat, Parser, Text, parsed
+from .parse import NESTED_COLUMNS, Chat, Parser, Text, parsed
 from .parse.values import python_values
 from .render import Rendered, Renderer, render_text
 
 logger = logging.getLogger("ray_equal_split")
 
 _BATCH_BYTES, _BATCH_ROWS = 2 << 20, 4096  # Of the rows that are Python objects at one time.
+_FEW_ROWS = 8  # So few say little about the rest of a file.
 _PER_PROCESS = ("_encoder", "_renderer")
 
 
@@ -37,6 +39,7 @@ class ExampleTokenizer:
     """
 
     def __init__(self, tokenizer: Any, **options: Any) -> None:
+        known_options(options, list(TextOptions.__annotations__))
         self.options = given = TextOptions(**options)
         self.model = Model(tokenizer)
         self.dropped = 0
@@ -55,30 +58,37 @@ class ExampleTokenizer:
         """The Transformers tokenizer."""
         return self.model.tokenizer
 
+    @property
+    def wanted(self) -> dict[str, Any]:
+        """In which form it wants the values of a file, as fields of a `Wanted` or a `Step`."""
+        verbatim = (*NESTED_COLUMNS, *filter(None, [self.options.column]))
+        return {"verbatim": verbatim, "as_written": self.parser.columns}
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _PER_PROCESS}
 
     def __call__(self, table: pa.Table) -> pa.Table:
         known = len(self.unused)
         try:
-            return self.valid_tokens(table)
+            return self.valid_tokens(table)[0]
         finally:
             if self.unused[known:]:
                 warnings.warn(unused_warning(self.unused[known:]), stacklevel=2)
 
-    def valid_tokens(self, table: pa.Table) -> pa.Table:
-        """The tokens, after a bad example has been raised or logged as `invalid` says."""
+    def valid_tokens(self, table: pa.Table) -> tuple[pa.Table, np.ndarray]:
+        """The tokens and their rows. A bad example is raised or logged, as `invalid` says."""
         tokens, problems = self.encode(table)
         for row, error in list(problems.items())[:1]:
             if self.options.invalid == "error":
-                way_out = ' Or pass invalid="drop".' if len(tokens) else ""
+                can_drop = may_be_dropped(error, len(table), len(tokens))
+                way_out = ' Or pass invalid="drop".' if can_drop else ""
                 raise RowError(row, f"{error}.{way_out}", _describe(table, row))
             self.dropped += len(problems)
             logger.warning(
                 f"Tokenizing left out {len(problems):,} of {len(table):,} examples as invalid, "
                 f"such as {_describe(table, row)}: {error}."
             )
-        return tokens
+        return tokens, np.delete(np.arange(len(table)), list(problems))
 
     def encode(self, table: pa.Table) -> tuple[pa.Table, dict[int, BadExample]]:
         """The valid examples' tokens, and what is wrong with each other row."""
@@ -109,12 +119,14 @@ class ExampleTokenizer:
         """Add to `unused` what encoding this table would, but leave bad examples for later."""
         self._render(table.drop_columns(list(_provenance(table))))
 
-    @property
-    def encoder_in_use(self) -> str:
-        """A sentence for the log."""
-        if reason := self._encoder.why_slow:
-            return f"Tokenizing with Transformers, since the faster fastokens cannot: {reason}."
-        return "Tokenizing with fastokens."
+    def log_encoder(self) -> None:
+        """Say which encoder is in use. The slow one is worth a warning."""
+        if reason := why_slow(self.model):
+            logger.warning(
+                f"Tokenizing with Transformers, since the faster fastokens cannot: {reason}."
+            )
+        else:
+            logger.info("Tokenizing with fastokens.")
 
     @functools.cached_property
     def _encoder(self) -> Encoder:
@@ -198,6 +210,11 @@ class ExampleTokenizer:
         return rendered
 
 
+def may_be_dropped(error: BadExample, rows: int, valid: int) -> bool:
+    """Whether to advise leaving bad examples out. Where all are bad, that would leave nothing."""
+    return bool(valid) or (rows < _FEW_ROWS and not isinstance(error, UnknownKind))
+
+
 def unused_warning(names: Iterable[str]) -> str:
     return (
         f"tokenize does not use the {', '.join(names)}, so the model will not see what is there. "
@@ -208,7 +225,7 @@ def unused_warning(names: Iterable[str]) -> str:
 
 def _batches(table: pa.Table) -> Iterator[tuple[int, int]]:
     """The first row and the end of each batch. An empty table has one."""
-    sizes = np.maximum(row_sizes(table), _BATCH_BYTES // _BATCH_ROWS)
+    sizes = np.maximum(row_sizes(table, expanded=True), _BATCH_BYTES // _BATCH_ROWS)
     starts = np.flatnonzero(np.diff(offsets_of(sizes)[:-1] // _BATCH_BYTES)) + 1
     return pairwise([0, *starts.tolist(), len(table)])
 

@@ -3,8 +3,13 @@
 import hashlib
 import io
 import json
+import math
 import random
+import shutil
 from collections import Counter
+from dataclasses import replace
+from fractions import Fraction
+from itertools import pairwise
 
 import fsspec
 import numpy as np
@@ -14,6 +19,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from ray_equal_split.corpus.advice import layout_warnings
+from ray_equal_split.corpus.mixture import Era, PassSize
+from ray_equal_split.corpus.options import CorpusOptions
 from ray_equal_split.corpus.order import Line, permutation
 from tests.corpus.files import chunks_of, corpus_of, ids_of, rows_of, sequences, write_source
 
@@ -242,25 +249,75 @@ def test_other_options_are_refused_by_name(sources, change, message):
     assert corpus_of(sources, **same).resumed(saved, 0, 3, remix=False, check=True)
 
 
-def test_other_files_are_refused_even_by_a_remix(tmp_path):
+def test_other_files_are_refused_unless_by_a_remix(tmp_path):
     a, b = (write_source(tmp_path / name, first, 3, 50) for name, first in (("a", 0), ("b", 500)))
     saved = corpus_of({"a": a, "b": b}).describe(0, 0)
 
-    def resume(sources, begun=1, check=True):
-        return corpus_of(sources).resumed(saved, 0, begun, remix=True, check=check)
+    def resume(sources, begun=1, check=True, remix=False):
+        return corpus_of(sources).resumed(saved, 0, begun, remix=remix, check=check)
 
     with pytest.raises(ValueError, match="'z' has the files of the saved source 'b'"):
         resume({"a": a, "z": b})
+    assert "['z'] start a new pass" in resume({"a": a, "z": b}, remix=True).warning
     moved = b.rename(tmp_path / "moved")
     assert len(ids_of(resume({"a": a, "b": moved}))) == 300
-    with pytest.raises(ValueError, match=r"'b' was removed.*no such file.*the weight 0"):
-        resume({"a": a})
+    assert resume({"a": a}, remix=True).gave_up
     (a / "0000.parquet").rename(a / "0009.parquet")
-    with pytest.raises(ValueError, match="source 'a' has other files: 3 files of"):
+    with pytest.raises(ValueError, match=r"source 'a' has other files: 3 files of.*remix=True"):
         resume({"a": a, "b": moved}, check=False)
     with pytest.raises(ValueError, match="between two epochs, so check_stream=False"):
         resume({"a": a, "b": moved}, begun=0)
     assert len(ids_of(resume({"a": a}, begun=0, check=False))) == 150
+
+
+@pytest.mark.parametrize("weights", [None, WEIGHTS])
+@pytest.mark.parametrize("begun", [0, 3])
+def test_a_source_whose_files_changed_starts_anew_and_the_others_go_on(
+    sources, tmp_path, weights, begun
+):
+    options = {"weights": weights, "chunk_bytes": CHUNK}
+    old = corpus_of(sources, **options)
+    fewer = shutil.copytree(sources["b"], tmp_path / "b")
+    (fewer / "0001.parquet").unlink()
+    new = corpus_of(sources | {"b": fewer}, **options)
+    new = new.resumed(old.describe(0, max(0, begun - 1)), 0, begun, remix=True, check=True)
+    assert (new.gave_up, "['b'] start a new pass" in new.warning) == (bool(begun), True)
+    before = [row for chunk in chunks_of(old)[:begun] for row in chunk["id"].to_pylist()]
+    after = [*chunks_of(new, 0, begun), *chunks_of(new, 1)]
+    used = Counter(row for row in before if source_of(row) != "b")
+    for chunk in after:
+        used.update(chunk["id"].to_pylist())
+        for rows in (every_id("a"), every_id("b")[:200], every_id("c")):
+            assert max(used[row] for row in rows) - min(used[row] for row in rows) <= 1
+    assert min(used[row] for row in every_id("a") + every_id("b")[:200]) >= 1
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_long_schedule_has_the_positions_that_fractions_give(seed):
+    rng = random.Random(seed)
+    sizes = {name: PassSize(*(rng.randint(10**5, 10**12) for _ in range(3))) for name in "abc"}
+    starts = [0, *sorted(rng.sample(range(1, 10**12), 30))]
+    given = [(start, {name: rng.random() ** 9 for name in sizes}) for start in starts]
+    weights = CorpusOptions(dict.fromkeys(sizes, "x"), weights=given).weights
+    era = replace(Era.first(sizes, weights, 10**12, 10**9), trained=rng.choice([0, 10**11]))
+
+    def at(token):
+        spans = [max(0, min(b, token) - max(a, era.trained)) for a, b in pairwise([*starts, token])]
+        drawn = {
+            name: sum(Fraction(w[name]) * span for (_, w), span in zip(weights, spans, strict=True))
+            for name in sizes
+        }
+        return {name: int(drawn[name] * size.length / size.tokens) for name, size in sizes.items()}
+
+    chunk, end = 0, era.trained + 10**12
+    for low, high in pairwise([era.trained, *(s for s in starts if s > era.trained), end]):
+        moved = {name: at(high)[name] - at(low)[name] for name in sizes}
+        nbytes = sum(Fraction(moved[n] * size.nbytes, size.length) for n, size in sizes.items())
+        count = max(1, math.ceil(nbytes / 10**9))
+        step = rng.randrange(count)
+        assert era.positions(0, chunk + step, None) == at(low + (high - low) * step // count)
+        chunk += count
+    assert era.end(0) == chunk
 
 
 class Counting(pafs.FSSpecHandler):

@@ -1,26 +1,33 @@
 """One reader for each format. The corpus, the `plan` command and the demo all use them."""
 
+import warnings
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 import pyarrow as pa
 
-from .base import UNKNOWN, File, Reader, Survey, Unit, Wanted
+from .base import ORDER, UNKNOWN, Reader, Survey, Unit, Wanted
 from .csv import CsvReader
+from .damage import without_damage
 from .ipc import IpcReader
 from .json import JsonLinesReader, JsonStreamReader
 from .parquet import ParquetReader
 from .sizes import row_sizes, token_counts
+from .storage import File, FileError, StorageError
 from .text import COMPRESSED, is_plain_lines
 from .types import RowError, concat, conform, merge_schemas
 
 __all__ = [
+    "ORDER",
+    "READERS",
     "SUFFIXES",
     "UNKNOWN",
     "File",
+    "FileError",
     "ParquetReader",
     "Reader",
     "RowError",
+    "StorageError",
     "Survey",
     "Unit",
     "Wanted",
@@ -32,6 +39,7 @@ __all__ = [
     "reader_for",
     "row_sizes",
     "token_counts",
+    "without_damage",
 ]
 
 _BY_SUFFIX: dict[str, type[Reader] | None] = {
@@ -41,6 +49,7 @@ _BY_SUFFIX: dict[str, type[Reader] | None] = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), None),  # These say little about the layout.
 }
 SUFFIXES = set(_BY_SUFFIX)
+READERS = ParquetReader, IpcReader, CsvReader, JsonLinesReader, JsonStreamReader
 
 
 def _suffix(path: str) -> str:
@@ -54,9 +63,9 @@ def has_data_suffix(path: str) -> bool:
 
 def reader_for(file: File, wanted: Wanted) -> Reader:
     """The reader that the file's name calls for, or else its first bytes."""
-    if kind := _BY_SUFFIX.get(_suffix(file.path)):
+    if kind := _BY_SUFFIX.get(_suffix(file.name)):
         return kind(file, wanted)
-    with file.reporting(), file.open() as raw:
+    with file.open() as raw:
         head = raw.read(4096)
     if head.startswith(b"PAR1"):
         return ParquetReader(file, wanted)
@@ -67,4 +76,7 @@ def reader_for(file: File, wanted: Wanted) -> Reader:
 
 def read_tables(file: File, wanted: Wanted) -> Iterator[pa.Table]:
     """All rows of a file in order, a few megabytes at a time."""
-    return reader_for(file, wanted).tables()
+    reader = reader_for(file, wanted)
+    yield from reader.tables()
+    for text in reader.doubts:
+        warnings.warn(text, stacklevel=2)

@@ -4,65 +4,43 @@ A file consists of *units*, the least that its format can read by itself: a row 
 batch, or the whole file. A large unit counts as several *pieces* of equal size.
 """
 
-import contextlib
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.fs as pafs
 
 from ..._arrow import empty_table
-from .sizes import token_counts
+from .damage import DAMAGE, allow_damage, is_damage, placeholders
+from .sizes import row_sizes, token_counts
+from .storage import File, FileError
 from .types import RowError, concat, merge_schemas, normalize
 
 UNKNOWN = -1
+ORDER = 2  # The version of a corpus's order. docs/resume.md says how the versions differ.
 _END_BYTES = 1 << 14
-
-
-class FileError(ValueError):
-    """Its message names the file."""
-
-
-@dataclass(frozen=True)
-class File:
-    filesystem: pafs.FileSystem
-    path: str
-    name: str  # As the user knows it.
-    size: int
-    mtime_ns: int | None
-    content: bytes | None = field(default=None, repr=False)  # If it has been read whole.
-
-    def open(self) -> pa.NativeFile:
-        if self.content is not None:
-            return pa.BufferReader(self.content)
-        return self.filesystem.open_input_file(self.path)
-
-    def loaded(self) -> "File":
-        with self.reporting(), self.open() as raw:
-            return replace(self, content=raw.read())
-
-    @contextlib.contextmanager
-    def reporting(self, place: str = "") -> Iterator[None]:
-        """An error in this block names the file, and the `place` in it."""
-        try:
-            yield
-        except FileError:
-            raise
-        except (OSError, EOFError, ValueError, pa.ArrowException) as error:
-            raise FileError(": ".join(filter(None, (self.name, place, str(error))))) from error
+_MOST_GROWTH = 1.5  # A unit that decodes to more than this times its estimate counts as decoded.
 
 
 class Wanted(NamedTuple):
+    """What to read of a file, and in which form."""
+
     columns: tuple[str, ...] | None  # None is all.
     tokens: str  # The column of token ids, if there is one.
     # Of JSON, these columns stay JSON text: Arrow would give all objects the same keys and types.
     verbatim: tuple[str, ...] = ()
+    # In lower case, the columns that will become text. They keep their spelling, as in 3.10.
+    as_written: frozenset[str] = frozenset()
+    skips: bool = False  # Whether damage gives placeholders in place of an error.
+    order: int = ORDER
+    rough: bool = False  # Only types and sizes are wanted. They decide the order, so never change.
 
     def among(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if self.columns is None or name in self.columns]
+
+    def is_as_written(self, name: str) -> bool:
+        return not self.rough and name.lower() in self.as_written
 
 
 class Unit(NamedTuple):
@@ -80,9 +58,15 @@ class Survey(NamedTuple):
 
 class Reader(ABC):
     seeks_within_units = False  # Whether a piece can be read without those before it.
+    has_footer = False  # Whether its `mark` describes all of a file's content.
 
     def __init__(self, file: File, wanted: Wanted) -> None:
         self.file, self.wanted = file, wanted
+        self.doubts: list[str] = []  # Warnings about what it has read.
+
+    def has_sizes_of(self, rough: Wanted, piece: pa.Table) -> bool:
+        """Whether a piece that it has read has the row sizes that a `rough` reading would give."""
+        return True
 
     @abstractmethod
     def survey(self) -> Survey:
@@ -95,7 +79,11 @@ class Reader(ABC):
     def tables(self) -> Iterator[pa.Table]:
         schema, units = self.survey()
         for unit in units:
-            yield from self.batches(unit, schema)
+            yield from self.rows(unit, schema)
+
+    def rows(self, unit: Unit, schema: pa.Schema) -> Iterator[pa.Table]:
+        """The `batches` of a unit, with damage raised or replaced by placeholders."""
+        return self._sound(self.batches(unit, schema), unit)
 
     def count_pieces(self, unit: Unit, chunk_bytes: int) -> int:
         return min(unit.rows, -(-unit.nbytes // max(1, chunk_bytes // 2)))
@@ -108,7 +96,7 @@ class Reader(ABC):
         self, unit: Unit, count: int, wanted: Sequence[int], schema: pa.Schema
     ) -> Iterator[pa.Table]:
         """The `wanted` ones of a unit's `count` pieces, which ascend."""
-        batches, batch, row = self.batches(unit, schema), pa.table({}), 0
+        batches, batch, row = self.rows(unit, schema), pa.table({}), 0
         for piece in wanted:
             start, stop = (unit.rows * edge // count for edge in (piece, piece + 1))
             parts = []
@@ -131,6 +119,30 @@ class Reader(ABC):
             raw.seek(max(len(head), file.size - _END_BYTES))
             return hashlib.sha256(b"%d/%b%b" % (file.size, head, raw.read())).digest()[:16]
 
+    def _place(self, unit: Unit) -> str:
+        """Names a unit in a message."""
+        return self.file.name
+
+    def _sound(self, batches: Iterator[pa.Table], unit: Unit) -> Iterator[pa.Table]:
+        """A unit's `batches`. After one that does not decode, the rest of its rows are damaged."""
+        done = 0
+        try:
+            for batch in batches:
+                done += len(batch)
+                yield batch
+        except Exception as error:
+            if not is_damage(error):
+                with self.file.reporting():
+                    raise
+            cause = " ".join(str(error).split()).rstrip(".")
+            message = allow_damage(f"{self._place(unit)}: {cause}", self.wanted.skips)
+            yield placeholders(message, max(1, unit.rows - done))
+
+    def _decoded(self, estimate: int, measured: float) -> int:
+        """A unit's `nbytes`: the estimate from its stored size, unless that is far too low."""
+        is_off = self.wanted.order > 1 and measured > _MOST_GROWTH * estimate
+        return int(measured) if is_off else estimate
+
     def _checked(self, table: pa.Table, first_row: int) -> pa.Table:
         try:
             return normalize(
@@ -141,13 +153,17 @@ class Reader(ABC):
 
     def _survey_whole(self, tables: Iterable[tuple[pa.Table, int]]) -> Survey:
         """The file as one unit, from all its tables, each with the bytes that it took."""
-        schema, rows, nbytes, tokens = pa.schema([]), 0, 0, 0
+        schema, rows, nbytes, decoded, tokens = pa.schema([]), 0, 0, 0, 0
         for table, size in tables:
+            if DAMAGE in table.column_names:
+                table = table.drop_columns([DAMAGE])
             with self.file.reporting():
                 schema = merge_schemas([schema, table.schema])
             rows, nbytes = rows + len(table), nbytes + size
+            decoded += int(row_sizes(table).sum())
             counts = token_counts(table, self.wanted.tokens)
             tokens += len(table) if counts is None else int(counts.sum())
         if token_counts(empty_table(schema), self.wanted.tokens) is None:
             tokens = UNKNOWN
-        return Survey(schema, [Unit(0, 0, rows, max(rows, nbytes), tokens)] if rows else [])
+        nbytes = self._decoded(max(rows, nbytes), decoded)
+        return Survey(schema, [Unit(0, 0, rows, nbytes, tokens)] if rows else [])

@@ -11,9 +11,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .base import Reader, Survey, Unit
-from .json_rows import LineError, table_of
-from .text import BATCH_CHARS, open_text
+from . import limits
+from .base import Survey, Unit
+from .damage import DAMAGE
+from .json_rows import Row, TableMaker
+from .text import BATCH_CHARS, read_line
+from .text_reader import NO_SCHEMA, TextReader
 from .types import holds_ids
 
 _DELIMITERS = ",;\t|"
@@ -26,32 +29,50 @@ _PATTERNS = {
 _NUMBERS = re.compile(r"\s*[\[(]?[-+\d\s,.eE]*[\])]?\s*")
 
 
-class CsvReader(Reader):
+class CsvReader(TextReader):
     """Cells are text until the whole source has shown what type their column has."""
 
     def survey(self) -> Survey:
-        return self._survey_whole((_typed(table, None), size) for table, size in self._texts())
+        tables = self._streamed(self._texts)
+        return self._survey_whole((self._typed(table, None), size) for table, size in tables)
 
     def tables(self) -> Iterator[pa.Table]:
-        return (table for table, _ in self._texts() if len(table))
+        return (table for table, _ in self._streamed(self._texts) if len(table))
 
     def batches(self, unit: Unit, schema: pa.Schema) -> Iterator[pa.Table]:
-        return (_typed(table, schema) for table in self.tables())
+        return (self._typed(table, schema) for table in self.tables())
 
-    def _texts(self) -> Iterator[tuple[pa.Table, int]]:
-        with open_text(self.file) as text:
-            rows, lines, size = [], [], 0
-            try:
-                for line, row in _records(text, self.file.path):
-                    size += sum(map(len, row.values())) + len(row)
-                    rows.append({name: self._cell(name, cell) for name, cell in row.items()})
-                    lines.append(line)
-                    if size >= BATCH_CHARS:
-                        yield table_of(rows, lines, self.wanted), size
-                        rows, lines, size = [], [], 0
-                yield table_of(rows, lines, self.wanted), size
-            except LineError as error:
-                raise ValueError(f"line {error.line}: {error}") from None
+    def _texts(self, text: io.TextIOBase) -> Iterator[tuple[pa.Table, int]]:
+        maker, rows, size = self._maker(NO_SCHEMA), [], 0
+        for row in _Records(text, self.file.name, maker, self.doubts):
+            size += sum(map(len, row.values.values())) + len(row.values)
+            values = {name: self._cell(name, cell) for name, cell in row.values.items()}
+            rows.append(row._replace(values=values))
+            if size >= BATCH_CHARS:
+                yield maker.table_of(rows), size
+                rows, size = [], 0
+        yield maker.table_of(rows), size
+
+    def _typed(self, table: pa.Table, schema: pa.Schema | None) -> pa.Table:
+        """The text columns with their types in `schema`, or else with the narrowest that fit."""
+        for place, name in enumerate(table.column_names):
+            if (column := table[name]).type != pa.string() or name == DAMAGE:
+                continue
+            trimmed = pc.utf8_trim_whitespace(column)
+            cells = pc.if_else(pc.equal(trimmed, ""), None, trimmed)
+            kind = schema.field(name).type if schema else _narrowest(cells)
+            if pa.types.is_null(kind):
+                typed = pa.nulls(len(column))
+            elif pa.types.is_primitive(kind):
+                typed = pc.replace_substring_regex(cells, r"\.0+$", "").cast(kind)
+            else:
+                continue
+            is_exact = pa.types.is_integer(kind) and typed.cast(pa.string()).equals(column)
+            if self.wanted.is_as_written(name) and not is_exact:
+                self._makers[-1].is_typical = False
+            else:
+                table = table.set_column(place, name, typed)
+        return table
 
     def _cell(self, name: str, cell: str) -> Any:
         """Token ids come as [1, 2], as NumPy's [1 2], or bare. Other cells stay text."""
@@ -68,72 +89,86 @@ class CsvReader(Reader):
             return cell
 
 
-def _records(text: io.TextIOBase, path: str) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row by column name, with the line that it starts on."""
-    csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))
-    skipped, first = 0, text.readline()
-    while first and not first.strip():
-        skipped, first = skipped + 1, text.readline()
-    if declared := re.fullmatch(r"sep=(.)[\r\n]*", first):
-        skipped, first, delimiter = skipped + 1, text.readline(), declared[1]
-    else:
-        unquoted = re.sub(r'"[^"]*"', "", first)
-        delimiter = "\t" if ".tsv" in path.lower()[-9:] else max(_DELIMITERS, key=unquoted.count)
-    reader = csv.reader(itertools.chain([first], text), delimiter=delimiter, strict=True)
-    line, names = skipped + 1, None
-    try:
-        for cells in reader:
-            if names is None:
-                names = _header(line, cells)
-            elif not "".join(cells).strip():
-                pass  # A blank line, or one of nothing but delimiters, as spreadsheets leave.
-            elif len(cells) == len(names):
-                named = zip(names, cells, strict=True)
-                yield (
-                    line,
-                    {
-                        name or f"column_{i}": cell
-                        for i, (name, cell) in enumerate(named)
-                        if name or cell
-                    },
-                )
+class _Records:
+    """The rows of a file, each with its cells by column name and the line that it starts on."""
+
+    def __init__(
+        self, text: io.TextIOBase, name: str, maker: TableMaker, doubts: list[str]
+    ) -> None:
+        self._text, self._name, self._maker, self._doubts = text, name, maker, doubts
+        self._read = 0  # Lines so far.
+        self._line = self._chars = 0  # The first line of the row under way, and its length so far.
+
+    def __iter__(self) -> Iterator[Row]:
+        csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))
+        lines = itertools.dropwhile(lambda line: not line.strip(), self._lines())
+        first = next(lines, "")
+        if declared := re.fullmatch(r"sep=(.)[\r\n]*", first):
+            first, delimiter = next(lines, ""), declared[1]
+        elif ".tsv" in self._name.lower()[-9:]:
+            delimiter = "\t"
+        else:
+            delimiter = max(_DELIMITERS, key=re.sub(r'"[^"]*"', "", first).count)
+        self._line = self._read - 1
+        reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True)
+        names: list[str] | None = None
+        while True:
+            try:
+                cells = next(reader)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                cause = f"not CSV up to line {self._read} ({error}); look for a stray quote"
+                if names is None:
+                    raise self._maker.refused(self._line, cause) from None
+                yield self._maker.damaged(self._line, cause)
             else:
-                raise LineError(
-                    line,
-                    f"the row has {len(cells)} cells between {delimiter!r}, and the first line "
-                    f"names {len(names)} columns; the header must come first, and a cell that "
-                    f"holds {delimiter!r} needs quotes",
-                )
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise LineError(line, f"not CSV ({error}); look for a stray quote") from None
+                if names is None:
+                    names = self._header(cells)
+                elif "".join(cells).strip():  # Spreadsheets leave lines of nothing but delimiters.
+                    yield self._row(names, cells, delimiter)
+            self._line, self._chars = self._read, 0
 
+    def _lines(self) -> Iterator[str]:
+        while (line := read_line(self._text)) != "":
+            self._read, self._chars = self._read + 1, self._chars + len(line or "")
+            if line is None or self._chars > limits.MOST_ROW_BYTES:
+                raise self._maker.refused(self._line, limits.too_long())
+            yield line
 
-def _header(line: int, cells: list[str]) -> list[str]:
-    names = [cell.strip() for cell in cells]
-    given = list(filter(None, names))
-    if len(given) < len(names) - len(given):
-        raise LineError(line, f"most columns have no name: {names}; the header must come first")
-    if len(set(given)) < len(given):
-        raise LineError(line, f"some columns share a name: {names}")
-    return names
+    def _header(self, cells: list[str]) -> list[str]:
+        names = [cell.strip() for cell in cells]
+        given = list(filter(None, names))
+        if len(given) < len(names) - len(given):
+            cause = f"most columns have no name: {names}; the header must come first"
+            raise self._maker.refused(self._line, cause)
+        if len(set(given)) < len(given):
+            raise self._maker.refused(self._line, f"some columns share a name: {names}")
+        return names
 
+    def _row(self, names: list[str], cells: list[str], delimiter: str) -> Row:
+        if len(cells) != len(names):
+            return self._maker.damaged(
+                self._line,
+                f"the row has {len(cells)} cells between {delimiter!r}, and the first line names "
+                f"{len(names)} columns; the header must come first, and a cell that holds "
+                f"{delimiter!r} needs quotes",
+            )
+        if delimiter == "\t" and self._read > self._line + 1 and not self._doubts:
+            self._check_quotes(cells)
+        named = enumerate(zip(names, cells, strict=True))
+        values = {name or f"column_{i}": cell for i, (name, cell) in named if name or cell}
+        return Row(self._line, values)
 
-def _typed(table: pa.Table, schema: pa.Schema | None) -> pa.Table:
-    """The text columns with their types in `schema`, or else with the narrowest that fit."""
-    for place, (name, column) in enumerate(zip(table.column_names, table.columns, strict=True)):
-        if column.type != pa.string():
-            continue
-        trimmed = pc.utf8_trim_whitespace(column)
-        cells = pc.if_else(pc.equal(trimmed, ""), None, trimmed)
-        kind = schema.field(name).type if schema else _narrowest(cells)
-        if pa.types.is_null(kind):
-            column = pa.nulls(len(column))
-        elif pa.types.is_primitive(kind):
-            whole = pc.replace_substring_regex(cells, r"\.0+$", "")
-            column = whole.cast(kind)
-        table = table.set_column(place, name, column)
-    return table
+    def _check_quotes(self, cells: list[str]) -> None:
+        """Most TSV has no quoting, so a quote that spans what looks like whole rows may be text."""
+        lines = "\t".join(cells).splitlines()
+        if all(line.count("\t") == len(cells) - 1 for line in lines if line):
+            self._doubts.append(
+                f"{self._name}: lines {self._line + 1} to {self._read} are read as one row, since "
+                "a quote opens in the first and closes in the last. If they are rows of their "
+                "own, save the file as JSON Lines, or with such cells in quotes"
+            )
 
 
 def _narrowest(cells: pa.ChunkedArray) -> pa.DataType:

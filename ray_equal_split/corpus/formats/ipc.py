@@ -3,19 +3,20 @@
 from collections.abc import Iterator
 
 import pyarrow as pa
-import pyarrow.fs as pafs
 
 from ..._arrow import empty_table
 from .base import UNKNOWN, Reader, Survey, Unit
 from .sizes import row_sizes, token_counts
+from .storage import retried
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 class IpcReader(Reader):
     def _open(self) -> pa.NativeFile:
-        if self.file.content is None and isinstance(self.file.filesystem, pafs.LocalFileSystem):
-            return pa.memory_map(self.file.path)  # Then a survey touches little but the offsets.
+        if self.file.content is None and self.file.is_local:
+            # Then a survey touches little but the offsets.
+            return retried(self.file.name, lambda: pa.memory_map(self.file.path))
         return self.file.open()
 
     def survey(self) -> Survey:
@@ -28,12 +29,17 @@ class IpcReader(Reader):
                 counts = token_counts(table, self.wanted.tokens)
                 tokens = UNKNOWN if counts is None else int(counts.sum())
                 if rows := len(batch):
-                    units.append(Unit(number, first_row, rows, int(row_sizes(table).sum()), tokens))
+                    coded, expanded = (int(row_sizes(table, how).sum()) for how in (False, True))
+                    nbytes = self._decoded(coded, expanded)
+                    units.append(Unit(number, first_row, rows, nbytes, tokens))
                 first_row += rows
         return Survey(schema, units)
 
+    def _place(self, unit: Unit) -> str:
+        return f"{self.file.name}: the batch at row {unit.first_row}"
+
     def batches(self, unit: Unit, schema: pa.Schema) -> Iterator[pa.Table]:
-        with self.file.reporting(f"the batch at row {unit.first_row}"), self.file.open() as raw:
+        with self.file.open() as raw:
             reader = _reader(raw)
             if isinstance(reader, pa.ipc.RecordBatchFileReader):
                 batch = reader.get_batch(unit.number)

@@ -1,5 +1,6 @@
 """JSON Lines that can be read by byte ranges, and JSON that has to be read from its start."""
 
+import functools
 import io
 import itertools
 import json
@@ -9,36 +10,48 @@ from typing import Any
 
 import pyarrow as pa
 
-from .base import UNKNOWN, Reader, Survey, Unit, Wanted
-from .json_rows import LineError, parse_lines, stripped, table_of
-from .text import BATCH_CHARS, count_lines, has_value_per_line, open_text
+from . import limits
+from .base import UNKNOWN, Survey, Unit
+from .json_rows import Row, TableMaker, stripped
+from .storage import FileError
+from .text import BATCH_CHARS, count_lines, has_value_per_line, read_line
+from .text_reader import NO_SCHEMA, TextReader
 
 _HEAD_BYTES = 1 << 16  # Of a large file, the index reads only these, for its columns.
 _PIECES_PER_CHUNK = 32
 _LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 1 << 10, 1 << 26
+_MOST_COUNTED_BYTES = 1 << 30  # Lines are counted only this far into a file, to name one.
 _LINE_END = re.compile(rb"[\r\n]")
 _SPACE = re.compile(r"[\s\ufeff]*")
 
+# For the files in which a line was named, the line ends before each multiple of `BATCH_CHARS`.
+_line_counts: dict[tuple[Any, ...], list[int]] = {}
 
-class JsonLinesReader(Reader):
+
+class JsonLinesReader(TextReader):
     """A piece is a range of bytes, and holds the lines that start in it."""
 
     seeks_within_units = True
 
     def survey(self) -> Survey:
         size = self.file.size
-        if self.file.content is None and size > _HEAD_BYTES:
-            return Survey(self._parse(0, _HEAD_BYTES).schema, [Unit(0, 0, UNKNOWN, size, UNKNOWN)])
-        schema, units = self._survey_whole((table, 0) for table in self.tables())
-        return Survey(schema, [unit._replace(nbytes=size) for unit in units])
+        if self.file.content is not None or size <= _HEAD_BYTES:
+            schema, units = self._survey_whole(self._parse(*r, NO_SCHEMA) for r in self._ranges())
+            return Survey(schema, [u._replace(nbytes=self._decoded(size, u.nbytes)) for u in units])
+        head, head_bytes = self._parse(0, _HEAD_BYTES, NO_SCHEMA)
+        schema, units = self._survey_whole([(head, head_bytes)])
+        growth = units[0].nbytes / head_bytes if units else 1
+        return Survey(schema, [Unit(0, 0, UNKNOWN, self._decoded(size, size * growth), UNKNOWN)])
 
     def tables(self) -> Iterator[pa.Table]:
-        for start in range(0, self.file.size, BATCH_CHARS):
-            if len(table := self._parse(start, start + BATCH_CHARS)):
-                yield table
+        return self.batches(None, NO_SCHEMA)
 
-    def batches(self, unit: Unit, schema: pa.Schema) -> Iterator[pa.Table]:
-        return self.tables()
+    def batches(self, unit: Unit | None, schema: pa.Schema) -> Iterator[pa.Table]:
+        tables = (self._parse(start, stop, schema)[0] for start, stop in self._ranges())
+        return (table for table in tables if len(table))
+
+    def _ranges(self) -> list[tuple[int, int]]:
+        return [(start, start + BATCH_CHARS) for start in range(0, self.file.size, BATCH_CHARS)]
 
     def count_pieces(self, unit: Unit, chunk_bytes: int) -> int:
         size = min(max(chunk_bytes // _PIECES_PER_CHUNK, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES)
@@ -52,14 +65,14 @@ class JsonLinesReader(Reader):
     def pieces(
         self, unit: Unit, count: int, wanted: Sequence[int], schema: pa.Schema
     ) -> Iterator[pa.Table]:
-        return (self._parse(*self._range(piece, count)) for piece in wanted)
+        return (self._parse(*self._range(piece, count), schema)[0] for piece in wanted)
 
     def _range(self, piece: int, count: int) -> tuple[int, int]:
         return self.file.size * piece // count, self.file.size * (piece + 1) // count
 
     def _lines(self, start: int, stop: int) -> tuple[int, bytes]:
         """The lines that start in this range of bytes, and where the first one does."""
-        with self.file.reporting(), self.file.open() as raw:
+        with self.file.open() as raw:
             raw.seek(max(0, start - 1))
             text = raw.read(stop - max(0, start - 1))
             if start:
@@ -67,99 +80,113 @@ class JsonLinesReader(Reader):
                     return stop, b""
                 text, start = text[end.end() :], start - 1 + end.end()
             parts, size = [text], max(256, len(text) // 64)
+            taken = len(text) - 1 - max(text.rfind(b"\n"), text.rfind(b"\r"))  # Of the last line.
+            last = start + len(text) - taken
             while parts[-1] and not parts[-1].endswith((b"\r", b"\n")):
-                more, size = raw.read(size), 2 * size
+                more, size = raw.read(size), min(2 * size, _MOST_PIECE_BYTES)
                 parts.append(more[: end.end()] if (end := _LINE_END.search(more)) else more)
+                if (taken := taken + len(parts[-1])) > limits.MOST_ROW_BYTES:
+                    raise FileError(f"{self._line_at(last, 0)}: {limits.too_long()}")
             return start, b"".join(parts)
 
-    def _parse(self, start: int, stop: int) -> pa.Table:
+    def _parse(self, start: int, stop: int, schema: pa.Schema) -> tuple[pa.Table, int]:
         start, text = self._lines(start, stop)
+        place = functools.partial(self._line_at, start)
         with self.file.reporting():
-            try:
-                return parse_lines(text, self.wanted)
-            except LineError as error:
-                line = 1 + self._lines_before(start) + error.line
-                raise ValueError(f"line {line}: {error}") from None
+            return self._maker(schema, place).parse_lines(text), len(text)
 
-    def _lines_before(self, offset: int) -> int:
-        """The number of the line that holds `offset`. Only an error is worth this much reading."""
-        lines, last = 0, ""
-        with self.file.open() as raw:
-            for start in range(0, offset, BATCH_CHARS):
-                text = raw.read(min(BATCH_CHARS, offset - start)).decode("latin-1")
-                lines, last = lines + count_lines(last + text) - count_lines(last), text[-1]
-            return lines - (last == "\r" and raw.read(1) == b"\n")
+    def _line_at(self, offset: int, later: int) -> str:
+        """Names the line that comes so many `later` than the one which starts at `offset`."""
+        file = self.file
+        if offset > _MOST_COUNTED_BYTES:
+            return f"{file.name}: line {1 + later} from byte {offset:,} on"
+        key = file.name, file.size, file.mtime_ns, file.version, BATCH_CHARS
+        counts = _line_counts.setdefault(key, [0])
+
+        def ends_between(start: int, stop: int) -> int:
+            # A line end of two bytes counts where its second byte lies.
+            text = raw.read_at(stop + 1 - start, start).decode("latin-1")
+            return count_lines(text[: stop - start]) - (text[stop - start - 1 :] == "\r\n")
+
+        with file.open() as raw:
+            while (start := (len(counts) - 1) * BATCH_CHARS) + BATCH_CHARS <= offset:
+                counts.append(counts[-1] + ends_between(start, start + BATCH_CHARS))
+            known, rest = divmod(offset, BATCH_CHARS)
+            before = counts[known] + (ends_between(offset - rest, offset) if rest else 0)
+        return f"{file.name}: line {1 + before + later}"
 
 
-class JsonStreamReader(Reader):
+class JsonStreamReader(TextReader):
     """Compressed or UTF-16 JSON Lines, an array of objects, or objects over several lines."""
 
     def survey(self) -> Survey:
-        return self._survey_whole(self._sized_tables())
+        return self._survey_whole(self._sized_tables(NO_SCHEMA))
 
     def tables(self) -> Iterator[pa.Table]:
-        return (table for table, _ in self._sized_tables() if len(table))
+        return self.batches(None, NO_SCHEMA)
 
-    def batches(self, unit: Unit, schema: pa.Schema) -> Iterator[pa.Table]:
-        return self.tables()
+    def batches(self, unit: Unit | None, schema: pa.Schema) -> Iterator[pa.Table]:
+        return (table for table, _ in self._sized_tables(schema) if len(table))
 
-    def _sized_tables(self) -> Iterator[tuple[pa.Table, int]]:
-        with open_text(self.file) as text:
+    def _sized_tables(self, schema: pa.Schema) -> Iterator[tuple[pa.Table, int]]:
+        def read(text: io.TextIOBase) -> Iterator[tuple[pa.Table, int]]:
             head = text.read(4096)
-            read = _by_lines if has_value_per_line(head) else _by_values
-            try:
-                yield from read(head, text, self.wanted)
-            except LineError as error:
-                raise ValueError(f"line {1 + error.line}: {error}") from None
+            by_layout = _by_lines if has_value_per_line(head) else _by_values
+            return by_layout(head, text, self._maker(schema))
+
+        return self._streamed(read)
 
 
-def _by_lines(head: str, text: io.TextIOBase, wanted: Wanted) -> Iterator[tuple[pa.Table, int]]:
+def _by_lines(head: str, text: io.TextIOBase, maker: TableMaker) -> Iterator[tuple[pa.Table, int]]:
     done = 0
-    while block := head + text.read(BATCH_CHARS) + text.readline():
-        content = block.encode(errors="surrogateescape")
-        try:
-            yield parse_lines(content, wanted), len(content)
-        except LineError as error:
-            raise LineError(done + error.line, str(error)) from None
+    while block := head + text.read(BATCH_CHARS):
+        if (rest := read_line(text)) is None:
+            raise maker.refused(done + count_lines(block), limits.too_long())
+        content = (block := block + rest).encode(errors="surrogateescape")
+        yield maker.parse_lines(content, done), len(content)
         head, done = "", done + count_lines(block)
 
 
-def _by_values(head: str, text: io.TextIOBase, wanted: Wanted) -> Iterator[tuple[pa.Table, int]]:
-    rows, lines, size = [], [], 0
-    for row, line, chars in _Values(head, text):
-        if not isinstance(row, dict):
-            raise LineError(line, f"a row must be a JSON object, not {row!r:.40}")
+def _by_values(head: str, text: io.TextIOBase, maker: TableMaker) -> Iterator[tuple[pa.Table, int]]:
+    rows, size = [], 0
+    for row in _Values(head, text, maker):
         rows.append(row)
-        lines.append(line)
-        if (size := size + chars) >= BATCH_CHARS:
-            yield table_of(rows, lines, wanted), size
-            rows, lines, size = [], [], 0
-    yield table_of(rows, lines, wanted), size
+        if (size := size + len(row.text)) >= BATCH_CHARS:
+            yield maker.table_of(rows), size
+            rows, size = [], 0
+    yield maker.table_of(rows), size
+
+
+class _Broken(Exception):
+    """The JSON is wrong at a line, so that no later value can be found."""
 
 
 class _Values:
     """The items of arrays, and values outside any, without holding the whole text."""
 
-    def __init__(self, head: str, text: io.TextIOBase) -> None:
-        self._buffer, self._text = head, text
+    def __init__(self, head: str, text: io.TextIOBase, maker: TableMaker) -> None:
+        self._buffer, self._text, self._maker = head, text, maker
         self._at = self._line = 0
         self._decode = json.JSONDecoder().raw_decode
 
-    def __iter__(self) -> Iterator[tuple[Any, int, int]]:
-        """Each value, its line, and the length of its text."""
-        while first := self._peek():
-            if first != "[":
-                yield self._value()
-                continue
-            self._advance(self._at + 1)
-            while self._peek() != "]":
-                yield self._value()
-                if (after := self._peek()) == ",":
-                    self._advance(self._at + 1)
-                elif after != "]":
-                    cause = f"expected ',' or ']', not {after!r}" if after else "it is cut short"
-                    raise LineError(self._line, f"not a JSON array ({cause})")
-            self._advance(self._at + 1)
+    def __iter__(self) -> Iterator[Row]:
+        try:
+            while first := self._peek():
+                yield from self._items() if first == "[" else [self._value()]
+        except _Broken as error:
+            line, cause = error.args
+            yield self._maker.damaged(line, f"{cause}, so nothing after it can be read")
+
+    def _items(self) -> Iterator[Row]:
+        self._advance(self._at + 1)
+        while self._peek() != "]":
+            yield self._value()
+            if (after := self._peek()) == ",":
+                self._advance(self._at + 1)
+            elif after != "]":
+                cause = f"expected ',' or ']', not {after!r}" if after else "it is cut short"
+                raise _Broken(self._line, f"not a JSON array ({cause})")
+        self._advance(self._at + 1)
 
     def _advance(self, to: int) -> None:
         self._line += count_lines(self._buffer[self._at : to])
@@ -180,16 +207,20 @@ class _Values:
             if not self._more():
                 return ""
 
-    def _value(self) -> tuple[Any, int, int]:
+    def _value(self) -> Row:
         while True:
             try:
                 value, end = self._decode(self._buffer, self._at)
                 break
+            except RecursionError:
+                raise _Broken(self._line, limits.too_deep()) from None
             except json.JSONDecodeError as error:
                 line = self._line + count_lines(self._buffer[self._at : error.pos])
                 cut_off = error.pos > len(self._buffer) - 16 or "Unterminated" in error.msg
+                if cut_off and len(self._buffer) - self._at >= limits.MOST_ROW_BYTES:
+                    raise self._maker.refused(self._line, limits.too_long()) from None
                 if not (cut_off and self._more()):
-                    raise LineError(line, f"not JSON ({error.msg})") from None
-        found = value, self._line, end - self._at
+                    raise _Broken(line, f"not JSON ({error.msg})") from None
+        row = self._maker.row(self._line, value, self._buffer[self._at : end])
         self._advance(end)
-        return found
+        return row

@@ -1,4 +1,4 @@
-"""Parquet. Its footer says all that the index needs."""
+"""Parquet. Its footer says all that the index needs, except what repeated text decodes to."""
 
 import functools
 import hashlib
@@ -9,22 +9,26 @@ import pyarrow.parquet as pq
 
 from ..._arrow import empty_table
 from .base import UNKNOWN, Reader, Survey, Unit
-from .sizes import token_counts
+from .damage import is_damage
+from .sizes import row_sizes, token_counts
 from .types import concat
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8}
 _BATCH_BYTES = 4 << 20
 _MOST_CACHED_BYTES = 32 << 20
+_SMALL_LEAF_BYTES = 8 << 20
 
 # A process reads the same files for chunk after chunk, and a footer can outweigh a row group.
-_footers: dict[tuple[str, int, int | None], bytes] = {}
+_footers: dict[tuple[str, int, int | None, str], bytes] = {}
 
 
 class ParquetReader(Reader):
+    has_footer = True
+
     @functools.cached_property
     def _footer(self) -> bytes:
         file = self.file
-        if footer := _footers.get(key := (file.name, file.size, file.mtime_ns)):
+        if footer := _footers.get(key := (file.name, file.size, file.mtime_ns, file.version)):
             return footer
         with file.reporting(), file.open() as raw:
             end = raw.read_at(8, file.size - 8) if file.size >= 12 else b""
@@ -34,7 +38,7 @@ class ParquetReader(Reader):
             footer = raw.read_at(length, file.size - length)
         if len(_footers) >= 4096 or sum(map(len, list(_footers.values()))) > _MOST_CACHED_BYTES:
             _footers.clear()
-        return _footers.setdefault(key, footer) if file.mtime_ns else footer
+        return _footers.setdefault(key, footer) if file.mtime_ns or file.version else footer
 
     @functools.cached_property
     def _metadata(self) -> pq.FileMetaData:
@@ -60,7 +64,48 @@ class ParquetReader(Reader):
             if rows := group.num_rows:
                 units.append(Unit(number, first_row, rows, max(rows, nbytes), tokens))
             first_row += rows
+        if self.wanted.order > 1:
+            units = self._with_repeats(units, leaves)
         return Survey(empty.schema.remove_metadata(), units)
+
+    def _with_repeats(self, units: list[Unit], leaves: list[int]) -> list[Unit]:
+        """The units with their true sizes, if text that is stored once decodes to many copies.
+
+        Only the row group that takes the least room for its rows is read, unless that one grows.
+        """
+        texts = [n for n in leaves if "BYTE_ARRAY" in self._metadata.schema.column(n).physical_type]
+
+        def measured(unit: Unit) -> Unit:
+            more = sum(self._growth(unit, leaf) for leaf in texts)
+            return unit._replace(nbytes=self._decoded(unit.nbytes, unit.nbytes + more))
+
+        densest = min(units, key=lambda unit: unit.nbytes / unit.rows, default=None)
+        return list(map(measured, units)) if densest and measured(densest) != densest else units
+
+    def _growth(self, unit: Unit, leaf: int) -> float:
+        """How many more bytes a leaf of text decodes to than the footer suggests."""
+        column = self._metadata.row_group(unit.number).column(leaf)
+        estimate, path = _decoded_bytes(column), column.path_in_schema
+        if column.physical_type == "FIXED_LEN_BYTE_ARRAY":
+            return max(0, column.num_values * self._metadata.schema.column(leaf).length - estimate)
+        if "DELTA_BYTE_ARRAY" in column.encodings:  # Each value shares a start with the last.
+            rows, coded = min(unit.rows, 256), []
+        elif _is_mostly_dictionary(column):
+            rows, coded = unit.rows, [path]
+        else:
+            return 0
+        try:
+            with self.file.open() as raw:
+                file = pq.ParquetFile(
+                    raw, metadata=self._metadata, read_dictionary=coded, buffer_size=_BATCH_BYTES
+                )
+                batches = file.reader.iter_batches(rows, [unit.number], [leaf], False)
+                table = pa.Table.from_batches([next(batches)])
+        except Exception as error:
+            if is_damage(error):  # It is reported when its rows are read.
+                return 0
+            raise
+        return max(0, row_sizes(table, expanded=True).mean() * unit.rows - estimate)
 
     def _leaves(self, names: list[str]) -> list[int]:
         schema, within = self._metadata.schema, tuple(f"{name}." for name in names)
@@ -71,7 +116,10 @@ class ParquetReader(Reader):
     ) -> Iterator[pa.Table]:
         if count > 1:
             return super().pieces(unit, count, wanted, schema)
-        return iter([concat(list(self._read(unit, unit.rows, buffer_size=0)))])
+        return iter([concat(list(self._sound(self._read(unit, unit.rows, buffer_size=0), unit)))])
+
+    def _place(self, unit: Unit) -> str:
+        return f"{self.file.name}: row group {unit.number}"
 
     def batches(self, unit: Unit, schema: pa.Schema) -> Iterator[pa.Table]:
         # Buffered, so that a large row group is fetched only as far as it is used.
@@ -79,7 +127,7 @@ class ParquetReader(Reader):
         return self._read(unit, rows, buffer_size=min(_BATCH_BYTES, 1 + unit.nbytes // 32))
 
     def _read(self, unit: Unit, rows: int, buffer_size: int) -> Iterator[pa.Table]:
-        with self.file.reporting(f"row group {unit.number}"), self.file.open() as raw:
+        with self.file.open() as raw:
             file = pq.ParquetFile(
                 raw,
                 metadata=self._metadata,
@@ -93,6 +141,15 @@ class ParquetReader(Reader):
                 done += len(batch)
             if done != unit.rows:
                 raise ValueError(f"it has {done:,} rows, and its footer says {unit.rows:,}")
+
+
+def _is_mostly_dictionary(column: pq.ColumnChunkMetaData) -> bool:
+    """A writer whose dictionary is full goes on without it, and then stores each value whole."""
+    if not (column.has_dictionary_page and column.num_values):
+        return False
+    dictionary = column.data_page_offset - column.dictionary_page_offset
+    only_indices = column.total_compressed_size - dictionary <= 4 * column.num_values
+    return only_indices or column.total_uncompressed_size <= _SMALL_LEAF_BYTES
 
 
 def _decoded_bytes(column: pq.ColumnChunkMetaData) -> int:

@@ -20,27 +20,46 @@ def token_counts(table: pa.Table, name: str) -> np.ndarray | None:
     return np.maximum(1, lengths_of(column)) if is_ids else None
 
 
-def row_sizes(table: pa.Table) -> np.ndarray:
-    """About how many bytes each row takes. It is at least 1."""
-    return sum(map(_sizes, table.columns), np.ones(len(table), np.int64))
+def row_sizes(table: pa.Table, expanded: bool = False) -> np.ndarray:
+    """About how many bytes each row takes. It is at least 1.
+
+    A map, or a value that is coded by a dictionary or by runs, counts as 8 unless `expanded`.
+    """
+    sizes = (_sizes(column, expanded) for column in table.columns)
+    return sum(sizes, np.ones(len(table), np.int64))
 
 
-def _sizes(column: pa.ChunkedArray) -> np.ndarray:
+def _sizes(column: pa.ChunkedArray, expanded: bool) -> np.ndarray:
     kind = column.type
+    if expanded and pa.types.is_map(kind):
+        column = column.cast(kind := pa.list_(pa.struct([kind.key_field, kind.item_field])))
+    if expanded and (pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind)):
+        return np.concatenate([np.zeros(0, np.int64), *map(_coded_sizes, column.chunks)])
     if is_list(kind):
         lengths, values = lengths_of(column), values_of(column)
         if pa.types.is_primitive(values.type):
             return lengths * _width(values.type)
-        return np.diff(offsets_of(_sizes(values))[offsets_of(lengths)])
+        return np.diff(offsets_of(_sizes(values, expanded))[offsets_of(lengths)])
     if pa.types.is_struct(kind):
-        return sum(map(_sizes, column.flatten()), np.zeros(len(column), np.int64))
+        fields = (_sizes(field, expanded) for field in column.flatten())
+        return sum(fields, np.zeros(len(column), np.int64))
     if isinstance(kind, pa.BaseExtensionType):
-        return _sizes(pa.chunked_array([part.storage for part in column.chunks], kind.storage_type))
+        stored = pa.chunked_array([part.storage for part in column.chunks], kind.storage_type)
+        return _sizes(stored, expanded)
     if kind in (pa.string_view(), pa.binary_view()):
-        return _sizes(column.cast(pa.large_binary()))
+        return _sizes(column.cast(pa.large_binary()), expanded)
     if kind in _STRINGS:
         return pc.binary_length(column).fill_null(0).to_numpy().astype(np.int64)
     return np.full(len(column), _width(kind), np.int64)
+
+
+def _coded_sizes(part: pa.Array) -> np.ndarray:
+    if pa.types.is_dictionary(part.type):
+        values, places = part.dictionary, part.indices.cast(pa.int64()).fill_null(-1).to_numpy()
+    else:
+        rows = np.arange(part.offset, part.offset + len(part))
+        values, places = part.values, part.run_ends.to_numpy().searchsorted(rows, "right")
+    return np.r_[_sizes(pa.chunked_array([values]), True), 0][places]
 
 
 def _width(kind: pa.DataType) -> int:

@@ -11,7 +11,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from .base import File
+from . import limits
+from .storage import File, FileError
 
 COMPRESSED = {
     ".gz": "gzip",
@@ -22,6 +23,7 @@ COMPRESSED = {
     ".xz": "xz",
 }
 BATCH_CHARS = 1 << 20
+_FETCH_BYTES = 4 << 20
 NOT_UTF8 = "the text is not UTF-8; save the file as UTF-8"
 
 _UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -30,7 +32,7 @@ _SPREAD_OUT = re.compile(r"[\s\ufeff]*(\[|\{\s*[\r\n]|\{[^\r\n]*[,:[{][ \t]*[\r\
 
 
 def _compression(file: File) -> str | None:
-    return COMPRESSED.get(PurePosixPath(file.path.lower()).suffix)
+    return COMPRESSED.get(PurePosixPath(file.name.lower()).suffix)
 
 
 def has_value_per_line(head: str) -> bool:
@@ -46,18 +48,31 @@ def is_plain_lines(file: File, head: bytes) -> bool:
 @contextlib.contextmanager
 def open_text(file: File) -> Iterator[io.TextIOWrapper]:
     """Line ends stay as they are. Bytes that are not UTF-8 become lone surrogates."""
-    with file.reporting(), file.open() as raw:
-        stream: Any = raw
+    with file.open() as raw:
+        stream: Any = pa.BufferedInputStream(raw, _FETCH_BYTES)
         if (codec := _compression(file)) == "xz":
-            stream = lzma.LZMAFile(raw)  # noqa: SIM115 (it ends with `raw`)
+            stream = lzma.LZMAFile(stream)  # noqa: SIM115 (it ends with `raw`)
         elif codec:
-            stream = pa.CompressedInputStream(raw, codec)
+            stream = pa.CompressedInputStream(stream, codec)
         try:
             buffered = io.BufferedReader(stream, 1 << 18)
             encoding = "utf-16" if buffered.peek(2).startswith(_UTF16) else "utf-8-sig"
             yield io.TextIOWrapper(buffered, encoding, "surrogateescape", newline="")
         except lzma.LZMAError as error:
             raise ValueError(str(error)) from error
+        except OSError as error:
+            if "requires too much memory" not in str(error):
+                raise
+            raise FileError(
+                f"{file.name}: it was compressed with zstd --long, and its window is over the 128 "
+                "MB that Arrow decodes; convert it with: zstd -dc --long=31 FILE | zstd -o NEW"
+            ) from None
+
+
+def read_line(text: io.TextIOBase) -> str | None:
+    """The rest of the current line, or None if that is over the limit."""
+    line = text.readline(limits.MOST_ROW_BYTES + 1)
+    return line if len(line) <= limits.MOST_ROW_BYTES else None
 
 
 def count_lines(text: str) -> int:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..._arrow import JSON, LABELS, is_list, is_mask, lengths_of, values_of, without_nulls
+from . import limits
 
 
 class RowError(ValueError):
@@ -55,9 +56,13 @@ def normalize(table: pa.Table, tokens: str) -> pa.Table:
 def merge_schemas(schemas: Iterable[pa.Schema]) -> pa.Schema:
     """Every column of `schemas`, each with a type that holds all its values."""
     kinds: dict[str, pa.DataType] = {}
+    widest = 0
     for schema in schemas:
         for name, kind in zip(schema.names, schema.types, strict=True):
             kinds[name] = _merge(name, kinds.get(name, kind), kind)
+        widest = max(widest, len(schema))
+        if len(kinds) > widest + limits.MOST_SPARE_COLUMNS:
+            raise ValueError(limits.too_many_columns(list(kinds)[-1]))
     return pa.schema(kinds)
 
 
@@ -66,8 +71,10 @@ def _merge(name: str, first: pa.DataType, second: pa.DataType) -> pa.DataType:
         return first
     first, second = (k.value_type if pa.types.is_dictionary(k) else k for k in (first, second))
     try:
-        both = [pa.schema({name: kind}) for kind in (first, second)]
-        return pa.unify_schemas(both, promote_options="permissive").types[0]
+        merged = _unify(first, second)
+        # Ids need no more than 63 bits, and a label may be negative.
+        is_ids = holds_ids(name, "input_ids") and merged == pa.list_(pa.uint64())
+        return pa.list_(pa.int64()) if is_ids else merged
     except (pa.ArrowTypeError, pa.ArrowInvalid, pa.ArrowNotImplementedError):
         pass
     if all(map(_is_scalar, (first, second))):
@@ -80,8 +87,34 @@ def _merge(name: str, first: pa.DataType, second: pa.DataType) -> pa.DataType:
     )
 
 
+def _unify(first: pa.DataType, second: pa.DataType) -> pa.DataType:
+    """Arrow's widest type of the two, unless that would not hold all values of both exactly."""
+    if pa.types.is_struct(first) and pa.types.is_struct(second):
+        fields = {field.name: field.type for field in first}
+        for field in second:
+            fields[field.name] = _unify(fields.get(field.name, field.type), field.type)
+        if len(fields) > max(4 * limits.MOST_SPARE_KEYS, first.num_fields, second.num_fields):
+            raise pa.ArrowTypeError("too many keys")
+        return pa.struct(fields)
+    if pa.types.is_list(first) and pa.types.is_list(second):
+        return pa.list_(_unify(first.value_type, second.value_type))
+    both = first, second
+    if any(map(pa.types.is_decimal, both)) and any(map(pa.types.is_floating, both)):
+        raise pa.ArrowTypeError("a float rounds a decimal")
+    if set(both) == {pa.int64(), pa.uint64()}:  # As for hashes, of which some files have no large.
+        return pa.uint64()
+    schemas = [pa.schema({"": kind}) for kind in both]
+    return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+
+
 def _is_scalar(kind: pa.DataType) -> bool:
-    return pa.types.is_primitive(kind) or kind in (pa.string(), pa.large_string(), pa.string_view())
+    is_text = kind in (pa.string(), pa.large_string(), pa.string_view())
+    return is_text or pa.types.is_primitive(kind) or pa.types.is_decimal(kind)
+
+
+def is_plain_value(kind: pa.DataType) -> bool:
+    """Whether values of this type are JSON's texts, numbers or booleans."""
+    return _is_json(kind) and not pa.types.is_nested(kind)
 
 
 def _is_numbers(kind: pa.DataType) -> bool:
@@ -121,11 +154,15 @@ def _cast(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray | pa.Arra
     if field.type == JSON:
         return as_json(map(without_nulls, column.to_pylist()))
     try:
-        return column.cast(field.type)
-    except (pa.ArrowTypeError, pa.ArrowNotImplementedError):  # Such as structs with other fields.
-        return pa.array(column.to_pylist(), field.type)
-    except pa.ArrowInvalid as error:
-        raise ValueError(f"column {field.name!r} does not fit {field.type}: {error}") from None
+        try:
+            return column.cast(field.type)
+        except (pa.ArrowTypeError, pa.ArrowNotImplementedError):  # Such as structs that differ.
+            return pa.array(column.to_pylist(), field.type)
+    except (pa.ArrowException, OverflowError) as error:
+        raise ValueError(
+            f"column {field.name!r} does not fit {field.type}, which it is in other rows: {error}; "
+            "leave it out with columns=, or give it one type"
+        ) from None
 
 
 def concat(tables: Sequence[pa.Table]) -> pa.Table:

@@ -160,15 +160,17 @@ class SplitIterator(DataIterator):
         """Go on from `state`, at any world size. Every rank loads the same one before it iterates.
 
         `check_stream=False` accepts a stream whose rows do not look like the saved one's.
-        `remix=True` accepts a corpus with other weights, and with sources added or removed.
+        `remix=True` accepts any change of a corpus: its weights, sources, files, transform or
+        options. A warning says what that gives up, and what may repeat.
         """
         self._need_determinism("load_state_dict()")
         how = true_or_false("check_stream", check_stream), true_or_false("remix", remix)
         link, saved = self._link, State.from_dict(state)
-        for text in link.call(Coordinator.load, link.split, saved, *how):
+        notes, warnings = link.call(Coordinator.load, link.split, saved, *how)
+        for text in notes:
             logger.warning(text)
         self._supersede()
-        warn(other_length(saved.position.layout, self.options.layout))
+        warn([*warnings, *other_length(saved.position.layout, self.options.layout)])
 
     def _need_determinism(self, call: str) -> None:
         if not self.options.deterministic:

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,6 +31,14 @@ _NO_SEEK = (
     "read_corpus. To resume at once, do that work in read_corpus(transform=), and let only "
     "tokenize and pack follow."
 )
+_NO_COUNTS = (
+    "This state does not say how many rows its chunk had, so under check_stream=False a transform "
+    "that now drops other rows would go unnoticed, and would repeat and skip some."
+)
+
+
+def _has_failed(task: "asyncio.Task[Any]") -> bool:
+    return task.done() and task.exception() is not None
 
 
 class Coordinator:
@@ -114,6 +122,7 @@ class Coordinator:
         run = self._lifecycle.run_of(split, loop)  # The split may have left while it waited.
         if epoch.stream_length:
             self._alerts.check_length(run.epoch, epoch.dealer, *epoch.stream_length)
+        self._alerts.pass_on(epoch.execution.counters if epoch.execution else ())
         return Reply(spans, last, self._alerts.take())
 
     async def send_again(self, refs: list[Any]) -> list[Any]:
@@ -215,7 +224,8 @@ class Coordinator:
     async def _count_once(self) -> None:
         """Under `epoch_rows="count"`, find the count, unless a state has given it."""
         if self._source.needs_count:
-            self._counting = self._counting or asyncio.create_task(count_rows(self._source))
+            if not self._counting or _has_failed(self._counting):
+                self._counting = asyncio.create_task(count_rows(self._source))
             rows = await asyncio.shield(self._counting)
             if self._source.needs_count:
                 self._source.set_count(rows)
@@ -224,11 +234,12 @@ class Coordinator:
 
     async def progress(self) -> Progress:
         backlog, statuses = self._backlog(), enumerate(self._lifecycle.splits)
-        totals: dict[str, Counter[str]] = {"packing": Counter(), "sources": Counter()}
+        totals = defaultdict[str, Counter[str]](Counter)
         for counter in self._latest.counters if self._latest else ():
             totals[counter.kind].update(counter.totals)
         splits = [self._monitor.progress(i, status, backlog[i]) for i, status in statuses]
-        return Progress(self._monitor.dataset, splits, *map(dict, totals.values()))
+        packing, sources = dict(totals["packing"]), dict(totals["sources"])
+        return Progress(self._monitor.dataset, splits, packing, sources, len(totals["damaged"]))
 
     def _export_while_open(self) -> None:
         """It is a timer, since a task that is pending when the actor ends would be logged."""
@@ -258,10 +269,13 @@ class Coordinator:
             )
         return status.next_resume or await self._source.state_before(status.next_epoch), warnings
 
-    async def load(self, split: int, state: State, check_stream: bool, remix: bool) -> list[str]:
-        """Returns what the caller should log."""
+    async def load(
+        self, split: int, state: State, check_stream: bool, remix: bool
+    ) -> tuple[list[str], list[str]]:
+        """Returns what the caller should log, and what it should warn of."""
         request = state, check_stream, remix
-        if not (self._adoption and self._adoption[0] == request):  # All ranks share the work.
+        # All ranks share the work.
+        if not self._adoption or self._adoption[0] != request or _has_failed(self._adoption[1]):
             self._adoption = request, asyncio.create_task(self._source.adopt(*request))
         state, stream = await asyncio.shield(self._adoption[1])
         self._lifecycle.load(split, state)
@@ -270,10 +284,15 @@ class Coordinator:
             self._source.set_count(saved.epoch_rows)
         self._source.seekable = stream
         self._follow_lifecycle()
+        self._alerts.remixed(stream.warning if stream else "")
+        notes = []
         if self._explain_no_seek and state.position.frontier:
-            self._explain_no_seek = False
-            return [_NO_SEEK]
-        return []
+            self._explain_no_seek, notes = False, [_NO_SEEK]
+        elif (
+            state.seek and not check_stream and any(c.rows is None for c in state.seek.begun_chunks)
+        ):
+            notes = [_NO_COUNTS]
+        return notes, self._alerts.take()
 
     # Questions that use up no epoch
 

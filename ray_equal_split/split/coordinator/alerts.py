@@ -1,7 +1,9 @@
 """Warnings about jobs that run, but not as their author thinks."""
 
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 
+from ..._notices import Notices
 from ..dealing import Dealer
 from .lifecycle import Run
 
@@ -14,6 +16,7 @@ class Alerts:
     def __init__(self) -> None:
         self._given: set[Hashable] = set()
         self._new: list[str] = []
+        self._noticed: dict[str, set[str]] = defaultdict(set)  # By the kind of the notices.
 
     def take(self) -> list[str]:
         new, self._new = self._new, []
@@ -23,6 +26,15 @@ class Alerts:
         if key not in self._given:
             self._given.add(key)
             self._new.append(text)
+
+    def pass_on(self, counters: Iterable[object]) -> None:
+        """Take over the warnings that a pipeline's tasks have sent."""
+        for notices in (counter for counter in counters if isinstance(counter, Notices)):
+            self._new += notices.take(self._noticed[notices.kind])
+
+    def remixed(self, text: str) -> None:
+        if text:
+            self._warn(text, text)
 
     def check_length(self, epoch: int, dealer: Dealer, rows: int, about: str) -> None:
         """Compare an epoch that is fully dealt with its stream, of `about` so many `rows`."""

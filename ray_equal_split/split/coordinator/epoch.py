@@ -7,9 +7,9 @@ from collections.abc import Callable
 import ray
 
 from ..dealing import Dealer, History, too_short
-from ..errors import SplitError, StateError
+from ..errors import SplitError
 from ..messages import Span
-from ..resume import State, other_rows
+from ..resume import State, other_chunks, other_rows
 from .lifecycle import Run
 from .pipeline import open_stream
 from .queues import EqualQueues, SharedQueue
@@ -154,11 +154,12 @@ class Epoch:
         blocks, last = await self._stream.pull(passed - self._first_row)
         if self._chunks:
             blocks = list(filter(self._chunks.add, blocks))
+        blocks = [block for block in blocks if block.rows]
         for block in blocks:
             self._pulled += block.rows
             if self._fingerprint:
                 self._fingerprint.add(block)
-        if dealer.seen < frontier <= self._pulled:
+        if dealer.seen < frontier and (frontier <= self._pulled or (last and self._chunks)):
             await self._check_stream()
         return self._queues.add(blocks, last)
 
@@ -170,14 +171,10 @@ class Epoch:
             if found != saved.fingerprint:
                 stage = self._source.block_dependent_stage
                 raise other_rows(saved, found, stage, self._stream.source_blocks())
-        expected = saved.seek and saved.seek.summary
-        if expected and self._chunks and expected != await self._chunks.first_summary():
-            raise StateError(
-                "the stream differs from the saved one: the chunk at which it resumes came out "
-                "with other rows. Use the same transform; given the same rows, it must give the "
-                f"same result. Or give up the rest of the epoch: call set_epoch({saved.epoch + 1}) "
-                "after loading"
-            )
+        if saved.seek and self._chunks:
+            begun = await self._chunks.begun(saved.seek)
+            if error := other_chunks(saved.seek, begun):
+                raise error
 
     def _find_length(self) -> tuple[int, str]:
         """The rows of the whole stream, and words for how sure that is."""

@@ -22,6 +22,7 @@ _MOST_CALLS_UNHEEDED = 30  # By a pipeline whose rows are all out, and whose tas
 
 
 def open_stream(source: Source, epoch: int, ds: Dataset | None = None) -> "Stream":
+    """A run of the source, or of `ds` in its place. Some of its blocks may be empty."""
     if source.stored is not None:
         return Stream(source)
     return Pipeline(source, source.ds if ds is None else ds, epoch, source.options.deterministic)
@@ -38,7 +39,7 @@ async def first_blocks(source: Source, epoch: int, rows: int) -> list[Block]:
         while rows > 0 and not last:
             pulled, last = await stream.pull(0)
             for block in pulled:
-                if rows > 0:
+                if rows > 0 and block.rows:
                     blocks.append(block)
                     rows -= block.rows
     finally:
@@ -184,6 +185,8 @@ class Pipeline(Stream):
     async def _next_blocks(self, passed: float) -> tuple[list[Block], bool]:
         def pull() -> tuple[list[Block], bool]:
             blocks, last = self.execution.pull(self._source.enough, passed)
+            for counter in self.execution.counters if last else ():
+                counter.collect()
             return self._source.locate(blocks), last
 
         await self._started

@@ -5,6 +5,7 @@ import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import ray
 from ray.data import Dataset
@@ -94,6 +95,9 @@ class Source:
                 f"the state was saved mid-epoch with interleave={saved.interleave}, and this job "
                 f"has interleave={self.options.interleave}; use the saved value"
             )
+        if seek:
+            unchecked: dict[str, Any] = {} if check else {"lengths": None, "first_block": None}
+            seek = seek.with_chunks(chunk._replace(**unchecked) for chunk in seek.begun_chunks)
         if not check:
             seek = seek and seek._replace(summary="")
             state = replace(state, fingerprint="", total=None, files=None, seek=seek)
@@ -117,5 +121,11 @@ class Source:
             resumed = await in_thread(resume)
         except ValueError as error:
             raise StateError(f"the stream differs from the saved one: {error}") from None
+        if resumed.gave_up:  # The rows so far stay counted, and the next chunk follows them.
+            rows, begun = state.position.stream_rows, seek.begun
+            seek = Seek(begun, 0, rows, begun, "", resumed.describe(state.epoch, begun))
+            position = Position(saved, earlier=rows, frontier=rows)
+            return replace(state, position=position, seek=seek), resumed
         described = seek._replace(stream=resumed.describe(state.epoch, seek.chunk))
-        return replace(state, seek=described), resumed
+        chunks = seek.begun_chunks
+        return replace(state, seek=described.with_chunks(chunks) if chunks else described), resumed

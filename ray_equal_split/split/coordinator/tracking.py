@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ... import _ray
-from ..._seekable import Seekable
+from ..._seekable import BegunChunk, ChunkSummary, Seekable
 from ..dealing import Position
 from ..resume import Sampler, Seek, hash_rows
 from .threads import on_block
@@ -59,7 +59,7 @@ class _BlockStart(NamedTuple):
     row: int
     chunk: int
     block: int
-    summary: "asyncio.Task[str]"  # Of its chunk's first block.
+    summary: "asyncio.Task[ChunkSummary]"  # Of its chunk.
 
 
 class ChunkLog:
@@ -69,6 +69,7 @@ class ChunkLog:
         self._stream, self._epoch = stream, epoch
         self._first, self._first_block, self._row = seek[:3] if seek else (0, 0, 0)
         self._starts: list[_BlockStart] = []
+        self._summaries: dict[int, asyncio.Task[ChunkSummary]] = {}
         self._next: _BlockStart | None = None  # The next block, if its chunk goes on.
 
     def add(self, block: _ray.Block) -> bool:
@@ -78,10 +79,12 @@ class ChunkLog:
         if start is None or start.chunk != chunk:
             summary = _in_background(on_block(self._stream.summarize, block))
             start = _BlockStart(self._row, chunk, 0, summary)
+            self._summaries[chunk] = summary
             if chunk == self._first and self._first_block:
                 self._next = start._replace(block=self._first_block)
                 return False
-        self._starts.append(start)
+        if block.rows:
+            self._starts.append(start)
         self._row += block.rows
         self._next = start._replace(row=self._row, block=start.block + 1)
         return True
@@ -94,10 +97,13 @@ class ChunkLog:
         begun = self._holding(position.frontier - 1).chunk + 1
         described = self._stream.describe(self._epoch, first.chunk)
         summary = await asyncio.shield(first.summary)
-        return Seek(first.chunk, first.block, first.row, begun, summary, described)
+        seek = Seek(first.chunk, first.block, first.row, begun, summary.first_block, described)
+        return seek.with_chunks(await self.begun(seek))
 
-    async def first_summary(self) -> str:
-        return await asyncio.shield(self._starts[0].summary)
+    async def begun(self, seek: Seek) -> list[BegunChunk]:
+        """The chunks from that of `seek` on that it counts as begun, as this run has found them."""
+        numbers = (number for number in range(seek.chunk, seek.begun) if number in self._summaries)
+        return [BegunChunk.of(n, await asyncio.shield(self._summaries[n])) for n in numbers]
 
     def _holding(self, row: int) -> _BlockStart:
         return self._starts[max(0, bisect_right(self._starts, row, key=lambda s: s.row) - 1)]

@@ -139,7 +139,7 @@ class Dealer:
                 f"the stream differs from the saved one: it ended after {self.seen:,} rows, "
                 f"and the saved one had at least {self.start.frontier:,}"
             )
-        if real < shards * quota and not (self.layout.pads and self.seen):
+        if real < shards * quota and not (self.layout.pads and self.padding_pool):
             raise too_short(self.layout, self.seen)
 
         self._targets = targets = [

@@ -1,8 +1,9 @@
 """The errors for a state that does not fit its stream. Each names a way out that is safe."""
 
+from ..._seekable import BegunChunk
 from ..dealing import Layout
 from ..errors import StateError
-from .state import Files, State
+from .state import Files, Seek, State
 
 _DIFFERS = "the stream differs from the saved one"
 
@@ -54,6 +55,33 @@ def other_rows(
         f"{found} Use the same files, seeds and packing options. {skip}. Only if the rows keep "
         "their order and just their content changes, as with random augmentation, pass "
         "check_stream=False to load_state_dict()"
+    )
+
+
+def other_chunks(seek: Seek, found: list[BegunChunk]) -> StateError | None:
+    """The error if the chunks that the state has begun have come out as other ones."""
+    saved = seek.begun_chunks
+    then, now = ({chunk.number: chunk.rows for chunk in each} for each in (saved, found))
+    is_counted = bool(saved) and None not in then.values()
+    if is_counted and then != now:
+        number = min(n for n in then | now if then.get(n) != now.get(n))
+        cause = (
+            f"chunk {number} has {now.get(number) or 0:,} rows, and had {then.get(number) or 0:,}, "
+            "so each place in it holds other rows"
+        )
+    elif seek.summary and not (found and found[0].first_block == seek.summary):
+        cause = "the chunk at which it resumes came out with other rows"
+    else:
+        return None
+    upgrade = (
+        " If it is the same, this release may have corrected the tokens of some examples."
+        if "order" not in seek.stream["options"]
+        else ""
+    )
+    return StateError(
+        f"{_DIFFERS}: {cause}. Use the same transform; given the same rows, it must give the same "
+        f"result.{upgrade} To go on after the chunks that were begun, pass remix=True to "
+        "load_state_dict()"
     )
 
 

@@ -3,10 +3,11 @@
 import copy
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
+from ..._seekable import BegunChunk
 from ..dealing import Layout, Position
 from ..errors import StateError
 
@@ -30,6 +31,16 @@ class Seek(NamedTuple):
     begun: int  # No chunk from this one on has a consumed row.
     summary: str  # Of that chunk's first block.
     stream: dict[str, Any]  # The stream's own description.
+
+    @property
+    def begun_chunks(self) -> list[BegunChunk]:
+        """Those from `chunk` up to `begun`. An older state knows only the hash of the first."""
+        if "begun" in self.stream:
+            return [BegunChunk(*chunk) for chunk in self.stream["begun"]]
+        return [BegunChunk(self.chunk, None, None, self.summary)] if self.summary else []
+
+    def with_chunks(self, begun: Iterable[BegunChunk]) -> "Seek":
+        return self._replace(stream=self.stream | {"begun": list(map(list, begun))})
 
 
 @dataclass(frozen=True)

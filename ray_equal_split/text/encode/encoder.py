@@ -34,8 +34,36 @@ class Disagreement(Exception):
     """`fastokens` gave other ids than Transformers for the text in `args`."""
 
 
+def why_slow(model: Model) -> str:
+    """Why `fastokens` does not fit the model, or nothing.
+
+    It is tried with only the first tokens and no merges, since loading them all takes a second.
+    """
+    described = json.loads(model.backend)
+    if described["model"].get("type") == "BPE":
+        pieces = described["model"]["vocab"]
+        kept = [piece for piece in pieces if len(piece) == 1 or piece.startswith("<")]
+        described["model"] |= {"vocab": {piece: n for n, piece in enumerate(kept)}, "merges": []}
+        described["added_tokens"] = []
+    return _fastokens_for(model, described)[1]
+
+
+def _fastokens_for(model: Model, described: dict[str, Any]) -> tuple[Any, str]:
+    """The tokenizer of `fastokens`, or None and the reason."""
+    if model.is_custom or described["model"].get("dropout"):
+        return None, "the tokenizer encodes in a way of its own"
+    try:
+        import fastokens
+
+        # Start and end tokens are added later, and RoBERTa's post-processor would be refused.
+        bare = described | {"post_processor": None, "decoder": None}
+        return fastokens.Tokenizer.from_json_str(json.dumps(bare)), ""
+    except (ImportError, ValueError) as error:
+        return None, str(error)
+
+
 class Encoder:
-    """One process's encoders for a `Model`. `why_slow` says why `fastokens` is not among them."""
+    """One process's encoders for a `Model`."""
 
     def __init__(self, model: Model, split_special_tokens: bool) -> None:
         import tokenizers
@@ -44,19 +72,8 @@ class Encoder:
         self._backend = tokenizers.Tokenizer.from_str(model.backend)
         self._backend.encode_special_tokens = split_special_tokens
         self._described = described = json.loads(model.backend)
-        self._fast: Any = None
+        self._fast, _ = _fastokens_for(model, described)
         self._doubtful: re.Pattern[str] | None = None
-        self.why_slow = ""
-        try:
-            if model.is_custom or described["model"].get("dropout"):
-                raise ValueError("the tokenizer encodes in a way of its own")
-            import fastokens
-
-            # Start and end tokens are added later, and RoBERTa's post-processor would be refused.
-            bare = described | {"post_processor": None, "decoder": None}
-            self._fast = fastokens.Tokenizer.from_json_str(json.dumps(bare))
-        except (ImportError, ValueError) as error:
-            self.why_slow = str(error)
         if described["model"].get("byte_fallback"):
             # It takes the spelling of a byte's token for that token, and so a split special one.
             special = (t["content"] for t in described["added_tokens"] if t["special"])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from ..._arrow import is_list, lengths_of
-from ..errors import BadExample, BlankExample
+from ..errors import BadExample, BlankExample, UnknownKind
 from .fields import Fields
 from .messages import ASSISTANT, Key, Message, MessageParser, Turn, texts_of
 from .names import ANSWERS, CHATS, COLUMNS, PAIR, PROMPTS, Names, is_bookkeeping
@@ -147,11 +147,11 @@ class Parser:
         if len(kinds) > 1:
             names = (row.spelling[kind[0 if kind == PAIR else -1]] for kind in kinds)
             choices = " or ".join(f"column={name!r}" for name in names)
-            raise BadExample(f"its columns fit several kinds of example; pass {choices}")
+            raise UnknownKind(f"its columns fit several kinds of example; pass {choices}")
         others = (kind for kind in product(PROMPTS, ANSWERS) if all(name in row for name in kind))
         if kind := kinds[0] if kinds else next(others, None):
             return kind
-        raise (BadExample if row.rest() else BlankExample)(
+        raise (UnknownKind if row.rest() else BlankExample)(
             f"its columns {list(row.rest())} fit no kind of example: text; messages; a prompt, "
             "instruction, question or input, with a completion, output, response or answer; "
             "chosen and rejected. Read them under those names with rename=, or name a column of "

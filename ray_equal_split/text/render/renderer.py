@@ -154,6 +154,8 @@ def _changed(message: Message, key: Key) -> Message:
         ]
         return message | {"tool_calls": calls}
     if key.of == "part" and is_parts(message["content"]):
-        parts = [changed(part, *{"text", "thinking"} & {part["type"]}) for part in message["content"]]
+        parts = [
+            changed(part, *{"text", "thinking"} & {part["type"]}) for part in message["content"]
+        ]
         return message | {"content": parts}
     return message

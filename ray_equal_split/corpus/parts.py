@@ -1,0 +1,204 @@
+"""Reads the pieces of files that a chunk or a sample names."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from .._arrow import JSON, take_rows
+from .formats import (
+    File,
+    Reader,
+    Unit,
+    Wanted,
+    conform,
+    merge_schemas,
+    row_sizes,
+    token_counts,
+    without_damage,
+)
+from .formats.types import is_plain_value
+from .order import Cut
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+PROVENANCE = ("source", "source_file", "source_row")
+
+
+class KnownFile(NamedTuple):
+    """A file as the index found it."""
+
+    file: File
+    reader: type[Reader]
+    mark: bytes
+    marked_whole: bool
+    listed_at_ns: int
+    checksum: int | None = None  # Of a small Parquet file, whose mark covers only its footer.
+
+    def open(self, wanted: Wanted) -> Reader:
+        """A reader, if the file is still the same."""
+        now = self.file.now()
+        with self.file.reporting():
+            if now is None:
+                raise ValueError("no such file; it was there when read_corpus was called")
+            if not self._is_same(now, wanted):
+                raise ValueError("the file has changed since read_corpus was called")
+        return self.reader(now, wanted)
+
+    def _is_same(self, now: File, wanted: Wanted) -> bool:
+        then = self.file
+        if now.size != then.size:
+            return False
+        if (now.mtime_ns, now.version) == (then.mtime_ns, then.version):
+            return True
+        if self.checksum is not None:
+            return checksum_of(now) == self.checksum
+        if self.reader(now.loaded() if self.marked_whole else now, wanted).mark() != self.mark:
+            return False
+        # An older time alone is no change: each node may have a copy of its own.
+        is_older = (now.mtime_ns or 0) <= self.listed_at_ns and now.version == then.version
+        return self.marked_whole or is_older or (now.is_local and self.reader.has_footer)
+
+
+def checksum_of(file: File) -> int:
+    return zlib.crc32(file.loaded().content or b"")
+
+
+class Part(NamedTuple):
+    """A piece of a unit, or a cut of one."""
+
+    known: KnownFile
+    unit: Unit
+    pieces: int  # In the unit.
+    piece: int
+    first_row: int  # Of the piece, in its file.
+    cut: Cut | None
+
+
+class SourceParts(NamedTuple):
+    name: str
+    schema: pa.Schema  # Of its files.
+    counts_tokens: bool
+    parts: list[Part]
+
+    @property
+    def is_local(self) -> bool:
+        return self.parts[0].known.file.is_local
+
+
+def side_by_side(function: Callable[[T], U], jobs: Iterable[T], is_local: bool) -> list[U]:
+    """Threads hide a server's latency. For local files they would only add to the memory."""
+    with ThreadPoolExecutor(16) as pool:
+        return list((map if is_local else pool.map)(function, jobs))
+
+
+class PartReader:
+    """Reads some parts of one source.
+
+    Args:
+        sizing: The reading by whose row sizes a piece is cut. It stays the same through all of a
+            job's resumes, so that two cuts of a piece never share a row.
+
+    Attributes:
+        damage: What has been skipped so far.
+    """
+
+    def __init__(
+        self, source: SourceParts, wanted: Wanted, sizing: Wanted, provenance: bool
+    ) -> None:
+        self.source, self.damage = source, list[str]()
+        self._wanted, self._sizing, self._provenance = wanted, sizing, provenance
+        self._readers: dict[str, Reader] = {}
+        # A column that becomes text is not widened to the type that it has in other rows.
+        self._schema = pa.schema(
+            field.with_type(pa.null()) if wanted.is_as_written(field.name) else field
+            for field in source.schema
+        )
+
+    def table(self) -> pa.Table:
+        """The parts in their order. A piece is read once, however many passes hold it."""
+        by_unit: dict[tuple[str, int], list[Part]] = defaultdict(list)
+        for part in {id(part): part for part in self.source.parts}.values():
+            by_unit[part.known.file.name, part.unit.number].append(part)
+
+        def read(parts: list[Part]) -> dict[int, pa.Table]:
+            return {id(part): table for part, table in self.of_unit(parts)}
+
+        units = side_by_side(read, by_unit.values(), self.source.is_local)
+        tables = {key: unit.pop(key) for unit in units for key in list(unit)}
+        schema = self.common_schema(list(tables.values()))
+        tables = {key: conform(tables.pop(key), schema) for key in list(tables)}
+        return pa.concat_tables(tables[id(part)] for part in self.source.parts)
+
+    def common_schema(self, tables: Sequence[pa.Table]) -> pa.Schema:
+        schema = merge_schemas(table.schema for table in tables)
+        for place, name in enumerate(schema.names):
+            if self._wanted.is_as_written(name):
+                kinds = {t[name].type for t in tables if name in t.column_names} - {pa.null()}
+                if len(kinds) > 1 and all(map(is_plain_value, kinds)):  # 4 must not become 4.0.
+                    is_text = all("string" in str(kind) for kind in kinds)
+                    schema = schema if is_text else schema.set(place, pa.field(name, JSON))
+        return schema
+
+    def of_unit(self, parts: Sequence[Part]) -> Iterator[tuple[Part, pa.Table]]:
+        """The rows of some parts of one unit, which is decoded once."""
+        first = parts[0]
+        if (name := first.known.file.name) not in self._readers:
+            self._readers[name] = first.known.open(self._wanted)
+        reader, numbers = self._readers[name], sorted({part.piece for part in parts})
+        pieces = reader.pieces(first.unit, first.pieces, numbers, self.source.schema)
+        for number, piece in zip(numbers, pieces, strict=True):
+            own = [part for part in parts if part.piece == number]
+            with reader.file.reporting():
+                sizes = self._sizes(reader, own[0], piece) if any(p.cut for p in own) else None
+                piece = conform(piece, merge_schemas([self._schema, piece.schema]))
+            for part in own:
+                table, rows = piece, np.arange(len(piece))
+                if part.cut and sizes is not None:
+                    table = take_rows(piece, rows := part.cut.rows(sizes))
+                if self._provenance:
+                    table = with_provenance(table, self.source.name, name, part.first_row + rows)
+                table, damage = without_damage(table)
+                self.damage += damage
+                yield part, table
+
+    def place_of(self, row: int) -> str:
+        """Names the file and the row in it, for a row of `table`. It reads the parts again."""
+        for part in self.source.parts:
+            reader = part.known.reader(part.known.file, self._wanted)
+            (piece,) = reader.pieces(part.unit, part.pieces, [part.piece], self.source.schema)
+            rows = np.arange(len(piece))
+            rows = part.cut.rows(self._sizes(reader, part, piece)) if part.cut else rows
+            numbered = take_rows(piece.append_column("__row__", [np.arange(len(piece))]), rows)
+            sound = without_damage(numbered)[0]["__row__"]
+            if row < len(sound):
+                first_row = part.first_row
+                if reader.seeks_within_units:  # The index may not have counted.
+                    first_row = reader.first_rows(part.pieces)[part.piece]
+                return f"{reader.file.name}: row {first_row + sound[row].as_py()}"
+            row -= len(sound)
+        raise IndexError(row)
+
+    def _sizes(self, reader: Reader, part: Part, piece: pa.Table) -> np.ndarray:
+        schema = self.source.schema
+        if not reader.has_sizes_of(self._sizing, piece):
+            again = type(reader)(reader.file, self._sizing)
+            (piece,) = again.pieces(part.unit, part.pieces, [part.piece], schema)
+        piece = conform(piece, merge_schemas([schema, piece.schema]))
+        tokens = token_counts(piece, self._wanted.tokens) if self.source.counts_tokens else None
+        return row_sizes(piece) if tokens is None else tokens
+
+
+def with_provenance(table: pa.Table, source: str, file: str, rows: np.ndarray) -> pa.Table:
+    if taken := [name for name in PROVENANCE if name in table.column_names]:
+        raise ValueError(
+            f"provenance=True adds the columns {taken}, which source {source!r} has already; leave "
+            "them out with columns="
+        )
+    values = pa.repeat(source, len(rows)), pa.repeat(file, len(rows)), pa.array(rows, pa.int64())
+    return pa.table([*table.columns, *values], [*table.column_names, *PROVENANCE])
