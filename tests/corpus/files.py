@@ -1,13 +1,17 @@
 """Small corpora on disk, and a way to read them with no cluster."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ray_equal_split.corpus.chunk import Recipe
+from ray_equal_split.corpus.chunk import Recipe, Step
 from ray_equal_split.corpus.index import build_index
 from ray_equal_split.corpus.options import CorpusOptions
 from ray_equal_split.corpus.stream import Corpus
+from ray_equal_split.text import ExampleTokenizer
 
 
 def sequences(first, rows, longest=40, kind=None):
@@ -45,3 +49,14 @@ def rows_of(corpus, epoch=0, first=0):
 
 def ids_of(corpus, epoch=0, first=0):
     return [row["id"] for row in rows_of(corpus, epoch, first)]
+
+
+def tokenized(corpus, tokenizer, **options):
+    """The corpus as `tokenize` extends it."""
+    examples = ExampleTokenizer(tokenizer, **options)
+    work = SimpleNamespace(with_rows=examples.valid_tokens)
+    step = Step("tokenize", lambda: work, by_row=True, **examples.wanted)
+    wanted = corpus.recipe.wanted._replace(**examples.wanted)
+    return Corpus(
+        corpus.options, corpus.indexes, replace(corpus.recipe, wanted=wanted, steps=(step,))
+    )

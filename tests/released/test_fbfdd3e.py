@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from byte_tokenizer import byte_tokenizer
 
-from ray_equal_split import Packer, pack, read_corpus
+from ray_equal_split import Packer, StateError, pack, read_corpus
 from ray_equal_split.text import ExampleTokenizer, tokenize
 from tests.corpus.files import corpus_of, ids_of
-from tests.helpers import record, splits_of
+from tests.helpers import flat, load, record, splits_of
 from tests.released.signatures import check_call, check_names
 from tests.text.scoring import table_of
 
@@ -73,3 +73,13 @@ def test_a_version_2_state_gives_the_same_batches(name, cluster):
     later = splits[0].state_dict()
     assert digest(two_epochs(splits)) == case["digest"]
     assert digest(two_epochs(splits_of(dataset(**case["dataset"]), 2, later))) == case["digest"]
+
+
+def test_a_state_whose_tokens_were_corrected_says_so_and_goes_on_by_a_remix(cluster):
+    case = RELEASE["corrected"]
+    with pytest.raises(StateError, match=r"corrected the tokens.*remix=True"):
+        record(splits_of(dataset(**case["dataset"]), 2, case["state"]), 4)
+    splits = splits_of(dataset(**case["dataset"]), 2)
+    with pytest.warns(UserWarning, match="gives up the unread part"):
+        load(splits, case["state"], remix=True)
+    assert flat(two_epochs(splits))

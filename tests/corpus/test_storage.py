@@ -1,0 +1,168 @@
+"""Storage that fails now and then, against local servers. No cluster."""
+
+import functools
+import http.server
+import json
+import os
+import threading
+import traceback
+from itertools import cycle
+
+import pyarrow.fs as pafs
+import pyarrow.parquet as pq
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+from moto.server import DomainDispatcherApplication, create_backend_app
+from werkzeug.serving import make_server
+
+from ray_equal_split.corpus import index
+from ray_equal_split.corpus.formats import StorageError, storage
+from tests.corpus.files import corpus_of, ids_of, sequences, write_source
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+LINES = "\n".join(map(json.dumps, sequences(100, 100).to_pylist())).encode()
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(storage, "_FIRST_PAUSE_S", 0.001)
+
+
+def serving(server):
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return server
+
+
+class FaultyS3:
+    """An S3 server. Each request first takes its fault, if any, from `faults`."""
+
+    def __init__(self):
+        self.faults, self.injected = iter(()), []
+        self._app = DomainDispatcherApplication(create_backend_app)
+        self.server = serving(make_server("127.0.0.1", 0, self, threaded=True))
+        # With an endpoint, a region and keys, the client asks no metadata address for them.
+        where = f"127.0.0.1:{self.server.port}"
+        self.where = {"endpoint_override": where, "scheme": "http", "region": "us-east-1"}
+
+    def __call__(self, request, respond):
+        if not (fault := next(self.faults, None)):
+            return self._app(request, respond)
+        self.injected.append(fault)
+        if fault == "broken":
+            request["werkzeug.socket"].shutdown(2)
+        respond("503 Slow Down", [])
+        return [b"<Error><Code>SlowDown</Code></Error>"]
+
+
+@pytest.fixture
+def s3(tmp_path):
+    s3 = FaultyS3()
+    s3.client = client = pafs.S3FileSystem(
+        access_key="a",
+        secret_key="b",
+        allow_bucket_creation=True,
+        retry_strategy=pafs.AwsStandardS3RetryStrategy(max_attempts=1),
+        **s3.where,
+    )
+    client.create_dir(bucket := f"b{abs(hash(tmp_path))}")
+    s3.folder = f"{bucket}/C#"
+    pq.write_table(sequences(0, 100), f"{s3.folder}/a.parquet", 20, filesystem=client)
+    for name in (f"{s3.folder}/b-1.jsonl", f"{bucket}/C/c.jsonl"):
+        with client.open_output_stream(name) as stream:
+            stream.write(LINES)
+    with client.open_output_stream(f"{s3.folder}/d.jsonl.gz") as stream:
+        stream.write(b'{"id": 200}')
+    yield s3
+    s3.server.shutdown()
+
+
+@pytest.mark.parametrize("fault", ["503", "broken"])
+def test_a_passing_fault_is_tried_again_everywhere(s3, fault):
+    options = {"filesystem": s3.client, "damaged": "skip", "chunk_bytes": 20_000}
+    s3.faults = cycle([fault, fault, None, None, None, None, None])
+    assert sorted(ids_of(corpus_of(s3.folder, **options))) == list(range(201))
+    assert len(s3.injected) > 10
+
+
+def test_a_lasting_fault_names_the_file_and_is_never_skipped(s3, monkeypatch):
+    monkeypatch.setattr(storage, "PATIENCE_S", 0.3)
+    corpus = corpus_of(f"s3://{s3.folder}/a.parquet", filesystem=s3.client, damaged="skip")
+    s3.faults = iter([None] * 3 + ["503"] * 9999)
+    with pytest.raises(StorageError, match=r"C#/a\.parquet: the storage kept failing"):
+        ids_of(corpus)
+
+
+def test_a_key_may_hold_what_means_more_in_a_url(s3):
+    query = "&".join(f"{name}={value}" for name, value in s3.where.items())
+    assert len(ids_of(corpus_of(f"s3://a:b/c@{s3.folder}/?{query}"))) == 201
+    assert len(ids_of(corpus_of(f"s3://a:b@{s3.folder}/b-?.jsonl?{query}"))) == 100
+
+
+def test_a_signature_reaches_only_the_server(tmp_path):
+    (path := tmp_path / "a.jsonl").write_bytes(LINES)
+
+    class Signed(http.server.SimpleHTTPRequestHandler):
+        def send_head(self):
+            return (
+                super().send_head() if self.path.endswith("?sig=SECRET") else self.send_error(403)
+            )
+
+        def log_message(self, *_):
+            pass
+
+    handler = functools.partial(Signed, directory=tmp_path)
+    server = serving(http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler))
+    url = f"http://127.0.0.1:{server.server_port}/a.jsonl?sig=SECRET"
+    try:
+        corpus = corpus_of(url, provenance=True)
+        assert len(ids_of(corpus)) == 100
+        shown = [
+            corpus.describe(0, 0),
+            corpus.options,
+            *corpus.recipe.make(next(corpus.chunks(0, 0))),
+        ]
+        path.unlink()
+        for read in (lambda: ids_of(corpus), lambda: corpus_of(url)):
+            with pytest.raises(ValueError, match=r"a\.jsonl") as raised:
+                read()
+            shown += traceback.format_exception(raised.value)
+        assert "a.jsonl" in str(shown) and "SECRET" not in str(shown)
+    finally:
+        server.shutdown()
+
+
+class Tagged(MemoryFileSystem):
+    """As on s3fs, a file has an ETag and no `mtime`, and a reader fetches far ahead by default."""
+
+    caches = ()
+
+    def info(self, path, **more):
+        found = super().info(path, **more)
+        content = self.store.get(found["name"])
+        return found | {"ETag": content and str(hash(content.getvalue()))}
+
+    def _open(self, path, mode="rb", cache_type="readahead", **more):
+        self.caches += (cache_type,) * (mode == "rb")
+        return super()._open(path, mode, **more)
+
+
+def test_a_file_of_the_same_size_is_told_by_its_etag(tmp_path, monkeypatch):
+    monkeypatch.setattr(index, "_SMALL_SOURCE_BYTES", 0)
+    store, content = Tagged(), b'{"id": 1}\n' * 9000
+    store.pipe(path := f"{tmp_path}/a.jsonl", content)
+    corpus = corpus_of(path, filesystem=store)
+    store.pipe(path, content)
+    assert len(ids_of(corpus)) == 9000
+    assert set(store.caches) == {"none"}
+    store.pipe(path, content[:45_000] + b'{"id": 2}\n' + content[45_010:])
+    with pytest.raises(ValueError, match="the file has changed"):
+        ids_of(corpus)
+
+
+@pytest.mark.parametrize("small_bytes", [0, 1 << 20])
+def test_touching_a_parquet_file_changes_nothing(tmp_path, monkeypatch, small_bytes):
+    monkeypatch.setattr(index, "_SMALL_SOURCE_BYTES", small_bytes)
+    corpus = corpus_of(folder := write_source(tmp_path / "a", 0, 1, 50))
+    os.utime(folder / "0000.parquet", (2**32, 2**32))
+    assert len(ids_of(corpus)) == 50
