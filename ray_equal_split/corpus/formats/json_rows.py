@@ -234,7 +234,7 @@ def _count_objects(text: bytes) -> int:
     firsts = data[np.r_[0, ends + 1]]
     if not np.isin(firsts, (10, 13, ord("{"))).all():
         raise ValueError("a line does not start an object")
-    return np.count_nonzero(firsts == ord("{"))
+    return int(np.count_nonzero(firsts == ord("{")))
 
 
 def _may_be_rounded(values: pa.Array) -> bool:

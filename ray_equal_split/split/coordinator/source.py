@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -113,10 +114,9 @@ class Source:
             files = await self.files() if state.files and not stream else None
             check_before_run(state, self.total, files)
             return replace(state, seek=None), stream
-
-        def resume() -> Seekable:
-            return stream.resumed(seek.stream, state.epoch, seek.begun, remix=remix, check=check)
-
+        resume = functools.partial(
+            stream.resumed, seek.stream, state.epoch, seek.begun, remix=remix, check=check
+        )
         try:
             resumed = await in_thread(resume)
         except ValueError as error:
