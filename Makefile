@@ -48,7 +48,7 @@ lint: .venv/.dev
 docs: .venv/.dev
 	$(BIN)/mkdocs build --strict
 
-# Rewrites the figures in docs/performance.md. LENGTHS is a folder of length histograms.
+# Rewrites the figures in docs/performance.md and the README. LENGTHS is a folder of length histograms.
 bench: .venv/.bench
 	PYTHONPATH=examples $(BIN)/python -m release_tests.bench $(if $(LENGTHS),--lengths $(LENGTHS)) $(ARGS)
 
@@ -59,6 +59,8 @@ bench: .venv/.bench
 	$(@D)/bin/pip install --quiet --editable . --group dev $(PIN)
 	touch $@
 
+# LitData asks for torchvision, which text does not need and which would replace our torch.
 .venv/.bench: .venv/.dev
 	$(BIN)/pip install --quiet --group dev --group bench
+	$(BIN)/pip install --quiet --no-deps litdata==0.2.78
 	touch $@

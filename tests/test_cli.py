@@ -154,6 +154,33 @@ def test_an_invalid_example_is_named_or_dropped(chats, capsys):
     assert "left out 1 invalid examples" in capsys.readouterr().out
 
 
+def test_unused_columns_are_named_renamed_or_ignored(chats, capsys):
+    Path(chats[1]).write_text(json.dumps([{"query": "a", "completion": "b", "score": 1}]))
+    assert cli.main([*chats, "--rename", "query=prompt", "--show=1"]) == 0
+    out, err = capsys.readouterr()
+    assert "a[[b<|end|>]]" in out and "warning: tokenize does not use the column 'score'" in err
+    assert cli.main([*chats, "--rename", "query=prompt", "--ignore", "score"]) == 0
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_special_tokens_are_split_on_request(chats, plan):
+    Path(chats[1]).write_text(json.dumps([{"text": "<|turn|>"}]))
+    tokens = [
+        plan(chats[1], *chats[2:], *flag)["tokens"] for flag in ([], ["--split-special-tokens"])
+    ]
+    assert tokens == [1 + 1, 8 + 1]
+
+
+def test_damage_is_an_error_or_is_skipped(sample, plan, capsys):
+    expected = plan(sample)
+    sample.write_text(LINES + '{"input_ids": [1,\n')
+    assert cli.main(["plan", str(sample), "--max-length=10"]) == 1
+    assert "--damaged skip" in capsys.readouterr().err
+    assert cli.main(["plan", str(sample), "--max-length=10", "--json", "--damaged=skip"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out) == expected and "line 9" in err
+
+
 def test_budgets_and_other_algorithms(tmp_path, plan):
     rows = [row | {"images": 1} for row in ROWS[:4]]
     (path := tmp_path / "a.json").write_text(json.dumps(rows))

@@ -45,6 +45,10 @@ CALL_TEXT = '{"name": "f", "arguments": {"x": 1}}'
 GO_ON = [user("Tell"), assistant("Once"), user("Go on")]
 SIDES = {side: [assistant("So"), user("Go on"), assistant(side)] for side in ("chosen", "rejected")}
 SAME = {
+    "exchanges": (
+        {"conversation": [{"assistant": "Pong", "human": "Ping", "system": "", "id": 1}] * 2},
+        chat(U, A, U, A),
+    ),
     "value parts": (chat(user([{"type": "text", "value": "Ping"}]), A), chat(U, A)),
     "content parts": (chat(U, assistant([{"type": "text", "content": "Pong"}])), chat(U, A)),
     "reasoning part": (
@@ -291,3 +295,19 @@ def test_each_word_is_in_the_tokens_or_its_field_is_named(name):
             is_shown = word in text or json.dumps(word)[1:-1] in text
             assert is_shown or repr(field) in said, (seed, word, field)
     assert valid >= 3
+
+
+def test_an_exchange_is_read_whole_or_refused():
+    exchange = {"system": "Be kind", "input": "Ping", "output": "Pong"}
+    names = {"input": "user", "output": "assistant"}
+    expected = one(chat({"role": "system", "content": "Be kind"}, U, A))
+    assert one(chat(exchange), rename=names) == expected
+    assert one(chat(exchange | {"hint": "x"}), rename=names, ignore=["hint"]) == expected
+    for other, rename in [({}, {}), ({"hint": "x"}, names), ({"gpt": "x"}, names)]:
+        with pytest.raises(ValueError, match="each with role and content"):
+            one(chat(exchange | other), rename=rename)
+
+
+def test_rows_that_are_single_messages_are_told_so():
+    with pytest.raises(ValueError, match="it is one message, and a row must hold a whole"):
+        one(U)

@@ -151,6 +151,11 @@ class Parser:
         others = (kind for kind in product(PROMPTS, ANSWERS) if all(name in row for name in kind))
         if kind := kinds[0] if kinds else next(others, None):
             return kind
+        if self._messages.is_chat(row.given):
+            raise UnknownKind(
+                "it is one message, and a row must hold a whole conversation; save each as an "
+                'object such as {"messages": [...]}'
+            )
         raise (UnknownKind if row.rest() else BlankExample)(
             f"its columns {list(row.rest())} fit no kind of example: text; messages; a prompt, "
             "instruction, question or input, with a completion, output, response or answer; "

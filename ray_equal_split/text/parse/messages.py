@@ -91,13 +91,27 @@ class MessageParser:
                 turns.append(plain)
                 continue
             fields = Fields(given if isinstance(given, dict) else {}, self._keys)
-            if "role" not in fields:
+            if "role" in fields:
+                self._add(fields, turns)
+            elif exchange := self._exchange(fields):
+                for message in exchange:
+                    self._add(Fields(message, self._keys), turns)
+            else:
                 raise BadExample(
                     f"column {column!r} must be a list of messages, each with role and content, "
                     f"not {given!r:.80}; rename= reads other keys as those"
                 )
-            self._add(fields, turns)
         return turns
+
+    def _exchange(self, fields: Fields) -> list[Message]:
+        """The messages of an object whose keys are roles, such as `human` and `assistant`."""
+        roles = Fields(fields.given, self._roles)
+        said = {role: roles.take(role) for role in ("system", "user", ASSISTANT) if role in roles}
+        if any(not is_bookkeeping(name) for name in roles.left_over() if name in fields.rest()):
+            return []
+        if not said.get("system"):
+            said.pop("system", None)
+        return [{"role": role, "content": content} for role, content in said.items()]
 
     def _listed(self, value: Any) -> Any:
         """Messages that were saved as JSON text, or as the Python that pandas writes into CSV."""

@@ -8,7 +8,7 @@ from ..errors import BadExample, Refused
 from ..options import TextOptions
 from ..parse import Chat, Key, Message, Text, is_parts
 from .template import Template, marker, with_date
-from .turns import Layout, TextRange, TurnFinder, is_plain
+from .turns import ChatText, TextRange, TurnFinder, is_plain
 
 
 class Rendered(NamedTuple):
@@ -59,7 +59,7 @@ class Renderer:
             raise BadExample('it has no assistant turn to score; add one, or pass train_on="all"')
         return Rendered(layout.text, scored, False), unread
 
-    def _reads(self, finder: TurnFinder, chat: Chat, key: Key, layout: Layout) -> bool:
+    def _reads(self, finder: TurnFinder, chat: Chat, key: Key, layout: ChatText) -> bool:
         """Whether another value under `key` would change the text. The first case settles it."""
         if (finder, key) not in self._is_read:
             changed = [_changed(m, key) if m["role"] == key.role else m for m in chat.messages]

@@ -25,7 +25,7 @@ _EDGE = 64
 _TOOLS = ("tool", "ipython")
 
 
-class Layout(NamedTuple):
+class ChatText(NamedTuple):
     """A rendered conversation."""
 
     text: str
@@ -49,13 +49,13 @@ class TurnFinder:
         self._plain_skeleton = functools.lru_cache(1024)(self._render_plain_skeleton)
         self._frame = functools.lru_cache(1024)(self._find_frame)
 
-    def lay_out(self, messages: list[Message], tools: Any, find: bool = True) -> Layout:
+    def lay_out(self, messages: list[Message], tools: Any, find: bool = True) -> ChatText:
         """Without `find`, a turn's range is all that lies between the other messages."""
         if not tools and self._template.takes_text and is_plain(messages):
             text = self._template.render(messages)
             frame = self._frame(tuple([message["role"] for message in messages]))
             if frame and (turns := _in_frame(text, messages, frame)):
-                return Layout(text, turns, [])
+                return ChatText(text, turns, [])
         messages = list(map(self._template.adapted, messages))
         errors = []
         for spelled_tools in tool_spellings(tools):
@@ -67,7 +67,7 @@ class TurnFinder:
         # A spelling that the template took got further than one that it refused.
         raise min(errors, key=lambda error: isinstance(error, Refused))
 
-    def _lay_out(self, messages: list[Message], tools: Any, find: bool) -> Layout:
+    def _lay_out(self, messages: list[Message], tools: Any, find: bool) -> ChatText:
         text = self._template.render(messages, tools)
         others = self._others(text, messages, tools)
         starts = sorted(start for found in others.values() for start, _ in found)
@@ -86,7 +86,7 @@ class TurnFinder:
         for number, (start, stop) in turns.items():
             check_answer(text[start:stop], messages, number)
         answers = (text[start:stop] for start, stop in set(turns.values()))
-        return Layout(text, turns, check_tools(text, answers, tools) if tools else [])
+        return ChatText(text, turns, check_tools(text, answers, tools) if tools else [])
 
     def _find_frame(self, roles: tuple[str, ...]) -> _Frame | None:
         """The frame, if the template shows each text once, in order. It saves a search."""
