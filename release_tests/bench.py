@@ -39,6 +39,7 @@ def main() -> None:
     parser.add_argument("--lengths", type=Path, help="a folder of length histograms")
     parser.add_argument("--only", nargs="+", choices=NAMES, help="these tables alone")
     args = parser.parse_args()
+    os.environ["RAY_EQUAL_SPLIT_CACHE"] = "off"  # Each run is a job's first start.
     for name in args.only or NAMES:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             tables = process.submit(measure, name, args.lengths).result()

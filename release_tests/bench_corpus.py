@@ -7,6 +7,7 @@ paths take turns after one warm-up each, and every figure is a median.
 """
 
 import os
+import shutil
 import statistics
 import tempfile
 import time
@@ -26,6 +27,7 @@ from release_tests import lengths as length_sets
 from release_tests.report import Table, show
 
 FILES, SEQUENCES, MAX_LENGTH, N, RUNS = 16, 800_000, 8192, 2, 5
+COPIES, LONG_RUNS = 6, 3  # So many copies of the files make an epoch that has a steady rate.
 PACKS_IN_A_BATCH, ROWS_IN_A_BATCH = 8, 256  # About the same tokens.
 
 
@@ -45,23 +47,25 @@ class Run(NamedTuple):
     call_s: float  # In the reader, `pack` and the splitter, and until the coordinator answers.
     first_s: float
     epoch_s: float
+    steady: float  # Tokens a second in the second half of the batches.
     tokens: int
     states: dict[int, Any]
 
 
 class Consumer:
     def read(self, split: Any, size: int, stop: int | None, save_at: list[int]) -> tuple:
-        first, tokens, states = 0.0, 0, {}
+        times, tokens, states = [], [], {}
         for step, batch in enumerate(
             split.iter_batches(batch_size=size, batch_format="pyarrow"), 1
         ):
-            first = first or time.time()
-            tokens += pc.sum(pc.list_value_length(batch["input_ids"])).as_py()
+            times.append(time.time())
+            tokens.append(pc.sum(pc.list_value_length(batch["input_ids"])).as_py())
             if step in save_at:
                 states[step] = split.state_dict()
             if step == stop:
                 break
-        return first, time.time(), tokens, states
+        half, end = len(times) // 2, time.time()
+        return times[0], end, sum(tokens[half + 1 :]) / (end - times[half]), sum(tokens), states
 
 
 def timed(
@@ -83,14 +87,15 @@ def timed(
         split.load_state_dict(state)
     pairs = zip(consumers, splits, strict=True)
     results = ray.get([c.read.remote(split, size, stop, save_at) for c, split in pairs])
-    firsts, ends, tokens, states = zip(*results, strict=True)
+    firsts, ends, rates, tokens, states = zip(*results, strict=True)
     del splits, pairs
     time.sleep(2)  # The coordinator ends, and Ray replaces the worker that it took.
-    return Run(began - called, max(firsts) - began, max(ends) - began, sum(tokens), states[0])
+    seconds = began - called, max(firsts) - began, max(ends) - began
+    return Run(*seconds, len(rates) * min(rates), sum(tokens), states[0])
 
 
 def medians(runs: list[Run]) -> list[float]:
-    return [statistics.median(values) for values in zip(*(run[:3] for run in runs), strict=True)]
+    return [statistics.median(values) for values in zip(*(run[:4] for run in runs), strict=True)]
 
 
 def epochs(consumers: list[Any], folder: Path, tokens: int, layout: str) -> Table:
@@ -110,21 +115,18 @@ def epochs(consumers: list[Any], folder: Path, tokens: int, layout: str) -> Tabl
         "`pack(read_parquet(...))`": (packed(ray.data.read_parquet), PACKS_IN_A_BATCH),
     }
     runs: dict[str, list[Run]] = {name: [] for name in paths}
-    for _ in range(1 + RUNS):
+    for _ in range(1 + LONG_RUNS):
         for name, (make, size) in paths.items():
             runs[name].append(timed(consumers, make, size))
             assert tokens - N * MAX_LENGTH < runs[name][-1].tokens <= tokens
-    header = ["path", "set-up", "first batch", "of Ray's", "epoch", "of Ray's", "tokens a second"]
-    table, (_, ray_first, ray_epoch) = (
-        Table(f"corpus-{layout}", header, []),
-        medians(next(iter(runs.values()))[1:]),
-    )
+    header = ["path", "set-up", "first batch", "of Ray's", "steady tokens a second", "times Ray's"]
+    table = Table(f"corpus-{layout}", [*header, "epoch"], [])
+    _, ray_first, _, ray_steady = medians(next(iter(runs.values()))[1:])
     for name, found in runs.items():
-        call, first, epoch = medians(found[1:])
-        cells = [f"{call:.1f} s", f"{first:.2f} s", f"{first / ray_first:.2f}", f"{epoch:.2f} s"]
-        table.rows.append(
-            [name, *cells, f"{epoch / ray_epoch:.2f}", f"{tokens / epoch / 1e6:.0f} M"]
-        )
+        call, first, epoch, steady = medians(found[1:])
+        start = f"{call:.1f} s", f"{first:.2f} s", f"{first / ray_first:.2f}"
+        rate = f"{steady / 1e6:.0f} M", f"{steady / ray_steady:.2f}"
+        table.rows.append([name, *start, *rate, f"{epoch:.1f} s"])
     return table
 
 
@@ -204,7 +206,10 @@ def run(lengths: Path | None = None) -> list[Table]:
         tables = []
         for layout, group in (("small-groups", 2000), ("one-group", None)):
             tokens = write_files(folder := Path(temporary, layout), lengths, group)
-            tables.append(epochs(consumers, folder, tokens, layout))
+            for number in range(COPIES):
+                shutil.copytree(folder, Path(temporary, "long", str(number)))
+            tables.append(epochs(consumers, Path(temporary, "long"), COPIES * tokens, layout))
+            shutil.rmtree(Path(temporary, "long"))
         return [*tables, resumes(consumers, Path(temporary, "small-groups")), flow()]
 
 
