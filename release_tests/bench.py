@@ -1,10 +1,11 @@
-"""Run the benchmarks, and write their tables into docs/performance.md.
+"""Run the benchmarks, and write their tables into docs/performance.md, and the README's figures.
 
 The page has a pair of comments for each table, `<!-- name -->` and `<!-- /name -->`. Only what is
 between them is rewritten. Each benchmark runs in a process of its own.
 """
 
 import argparse
+import compileall
 import importlib
 import multiprocessing
 import os
@@ -13,9 +14,11 @@ from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 
+from release_tests.headlines import headlines
 from release_tests.report import Table, fill, show
 
-PAGE = Path(__file__).parents[1] / "docs/performance.md"
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs/performance.md"
 NAMES = sorted(
     path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py")
 )
@@ -40,6 +43,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=NAMES, help="these tables alone")
     args = parser.parse_args()
     os.environ["RAY_EQUAL_SPLIT_CACHE"] = "off"  # Each run is a job's first start.
+    compileall.compile_dir(ROOT / "ray_equal_split", quiet=1)  # As pip does when it installs.
     for name in args.only or NAMES:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             tables = process.submit(measure, name, args.lengths).result()
@@ -48,6 +52,7 @@ def main() -> None:
             fill(PAGE, table.name, table.markdown())
     if not args.only:
         fill(PAGE, "setting", setting(args.lengths))
+    fill(ROOT / "README.md", "figures", headlines(PAGE))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """From raw text to packed batches on two ranks, beside LitData and beside Transformers alone.
 
-Every run has a new cluster with the machine's CPUs, so its first epoch pays for starting workers
-and for loading the tokenizer in them. Every option has its default, but for splitting long
-documents. The ranks are actors that have done their imports. The paths take turns.
+Every run has its own cluster, with the machine's CPUs. Ray Data first runs a trivial job on it,
+which starts Ray's own actors and workers; one path shows the cost of that too. The ranks are actors
+that have done their imports. Every option has its default, but for splitting long documents. The
+paths take turns, and Transformers does a share of its files in each round.
 """
 
 import json
@@ -24,8 +25,9 @@ from local_ray import local_ray
 from release_tests import texts
 from release_tests.report import Table, show
 
-NBYTES, FILES, MAX_LENGTH, BATCH, N, RUNS, WARM_EPOCHS = 250_000_000, 16, 2048, 8, 2, 3, 3
+NBYTES, FILES, MAX_LENGTH, BATCH, N, RUNS, WARM_EPOCHS = 250_000_000, 16, 2048, 8, 2, 4, 2
 LITDATA = "LitData 0.2.78 with `fastokens`, on its own shards"
+NEW = "Parquet, on a cluster that has run nothing yet"
 
 
 class Times(NamedTuple):
@@ -124,11 +126,13 @@ def new_ranks(module: str) -> list[Any]:
     return ranks
 
 
-def timed(start: Callable[[list[Any]], list[Any]], module: str, tokens: int) -> Times:
+def timed(start: Callable[[list[Any]], list[Any]], module: str, tokens: int, new: bool) -> Times:
     import ray
 
     with local_ray(num_cpus=os.cpu_count(), log_to_driver=False):
         ranks, epochs = new_ranks(module), []
+        if not new:
+            ray.data.range(8).map(lambda row: time.sleep(0.5) or row).materialize()
         began = time.time()
         ray.get(start(ranks))
         for number in range(1 + WARM_EPOCHS):
@@ -140,11 +144,11 @@ def timed(start: Callable[[list[Any]], list[Any]], module: str, tokens: int) -> 
     return Times(*epochs[0], statistics.median(seconds for _, seconds in epochs[1:]))
 
 
-def transformers_alone(folder: Path, tokenizer: Any) -> float:
+def transformers_alone(files: list[Path], tokenizer: Any) -> float:
     import ray
 
     with local_ray(num_cpus=os.cpu_count(), log_to_driver=False):
-        files, ranks = sorted(folder.iterdir()), new_ranks("transformers")
+        ranks = new_ranks("transformers")
         shares = [rank.tokenize_only.remote(tokenizer, files[n::N]) for n, rank in enumerate(ranks)]
         return statistics.mean(ray.get(shares))
 
@@ -160,14 +164,16 @@ def run(lengths: Path | None = None) -> list[Table]:
             "JSON Lines": partial(start_ours, folder / "jsonl", tokenizer),
             "JSON Lines with zstd": partial(start_ours, folder / "zstd", tokenizer),
             "the same tokens, stored in Parquet": partial(start_ours, folder / "tokens", None),
+            NEW: partial(start_ours, folder / "parquet", tokenizer),
             LITDATA: partial(start_litdata, folder / "litdata", tokenizer),
         }
         runs: dict[str, list[Times]] = {name: [] for name in starts}
-        for _ in range(RUNS):
+        files, alone = sorted((folder / "parquet").iterdir()), 0.0
+        for turn in range(RUNS):
             for name, start in starts.items():
                 module = "litdata.pipeline" if name == LITDATA else "ray_equal_split.split"
-                runs[name].append(timed(start, module, tokens))
-        alone = transformers_alone(folder / "parquet", tokenizer)
+                runs[name].append(timed(start, module, tokens, new=name in (NEW, LITDATA)))
+            alone += transformers_alone(files[turn::RUNS], tokenizer)
     times = {n: Times(*map(statistics.median, zip(*r, strict=True))) for n, r in runs.items()}
     header = ["from", "first batch", "of Transformers'", "first epoch", "of Transformers'"]
     table = Table("raw-text", [*header, "a warm epoch", "of LitData's", "tokens a second"], [])

@@ -29,3 +29,9 @@ def fill(page: Path, name: str, text: str) -> None:
     if not found:
         raise SystemExit(f"{page} has no place for the table {name!r}")
     page.write_text(filled, encoding="utf-8")
+
+
+def read(page: Path, name: str) -> list[list[str]]:
+    """The rows of a table that `fill` has put into the page."""
+    text = page.read_text(encoding="utf-8").split(f"<!-- {name} -->")[1].split("<!--")[0]
+    return [line.strip("| ").split(" | ") for line in text.strip().splitlines()[2:]]

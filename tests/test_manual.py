@@ -19,6 +19,7 @@ from transformers import LlamaForCausalLM
 import ray_equal_split
 from ray_equal_split import pack, streaming_split
 from ray_equal_split.cli import main
+from release_tests.headlines import headlines
 from tests.manual import MODEL, PAGES, ROOT, SCRIPTS, blocks, commands
 
 ROWS = pa.table({"input_ids": [[row % 250] * (2 + row % 30) for row in range(200)]})
@@ -113,6 +114,10 @@ def test_troubleshooting_quotes_real_messages():
     quoted = [q for row in rows if row[:1] == "|" for q in re.findall("`(.*?)`", row.split("|")[1])]
     assert len(quoted) > 20
     assert [message for message in quoted if message not in source] == []
+
+
+def test_the_readme_has_the_figures_of_the_manual():
+    assert headlines(ROOT / "docs/performance.md") in (ROOT / "README.md").read_text()
 
 
 def test_the_api_page_has_every_public_name():

@@ -166,3 +166,19 @@ def test_touching_a_parquet_file_changes_nothing(tmp_path, monkeypatch, small_by
     corpus = corpus_of(folder := write_source(tmp_path / "a", 0, 1, 50))
     os.utime(folder / "0000.parquet", (2**32, 2**32))
     assert len(ids_of(corpus)) == 50
+
+
+def test_a_chunk_reads_its_sources_side_by_side(tmp_path, monkeypatch):
+    store, names = MemoryFileSystem(), "abcd"
+    sources = {name: f"/{tmp_path.name}/{name}.jsonl" for name in names}
+    for number, path in enumerate(sources.values()):
+        store.pipe(path, b'{"id": %d}' % number)
+    corpus, together = corpus_of(sources, filesystem=store), threading.Barrier(len(names))
+    now = storage.File.now
+
+    def once_all_ask(file):
+        together.wait(timeout=60)
+        return now(file)
+
+    monkeypatch.setattr(storage.File, "now", once_all_ask)
+    assert sorted(ids_of(corpus)) == [0, 1, 2, 3]
