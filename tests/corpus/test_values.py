@@ -207,6 +207,30 @@ def test_quotes_that_join_rows_of_a_tsv_are_named(tmp_path):
     assert read(path) == [{"id": 1, "text": "Hi\nthere"}]
 
 
+def test_the_header_of_a_tsv_decides_its_delimiter(tmp_path):
+    for number, (text, row) in enumerate(
+        {
+            "a;b\nx;y": {"a": "x", "b": "y"},
+            "a\nx,y": {"a": "x,y"},
+            "a,,\tb\nx\ty": {"a,,": "x", "b": "y"},
+        }.items()
+    ):
+        (path := tmp_path / f"{number}.tsv").write_text(text)
+        assert read(path) == [row]
+
+
+@pytest.mark.parametrize(("header", "value"), [("a, b", "y"), ("a,b", " y")])
+def test_a_space_after_the_delimiter_is_text_unless_the_header_has_it(header, value, tmp_path):
+    (path := tmp_path / "a.csv").write_text(f"{header}\nx, y\n")
+    assert read(path) == [{"a": "x", "b": value}]
+
+
+def test_a_title_above_two_columns_is_named(tmp_path):
+    (path := tmp_path / "a.csv").write_text("Report,\nquestion,answer\na,b\n")
+    with pytest.warns(UserWarning, match="If that line is a title"):
+        corpus_of(path)
+
+
 def test_a_long_window_of_zstd_is_explained(tmp_path):
     line = b'{"a": 1}\n'
     # A frame with a window of 2**31 bytes, and one raw block.

@@ -44,7 +44,7 @@ class CsvReader(TextReader):
 
     def _texts(self, text: io.TextIOBase) -> Iterator[tuple[pa.Table, int]]:
         maker, rows, size = self._maker(NO_SCHEMA), [], 0
-        for row in _Records(text, self.file.name, maker, self.doubts):
+        for row in _Records(text, self.file.name, maker, self.doubts, self.wanted.order):
             size += sum(map(len, row.values.values())) + len(row.values)
             values = {name: self._cell(name, cell) for name, cell in row.values.items()}
             rows.append(row._replace(values=values))
@@ -93,8 +93,9 @@ class _Records:
     """The rows of a file, each with its cells by column name and the line that it starts on."""
 
     def __init__(
-        self, text: io.TextIOBase, name: str, maker: TableMaker, doubts: list[str]
+        self, text: io.TextIOBase, name: str, maker: TableMaker, doubts: list[str], order: int
     ) -> None:
+        self._order = order
         self._text, self._name, self._maker, self._doubts = text, name, maker, doubts
         self._read = 0  # Lines so far.
         self._line = self._chars = 0  # The first line of the row under way, and its length so far.
@@ -105,12 +106,17 @@ class _Records:
         first = next(lines, "")
         if declared := re.fullmatch(r"sep=(.)[\r\n]*", first):
             first, delimiter = next(lines, ""), declared[1]
-        elif ".tsv" in self._name.lower()[-9:]:
-            delimiter = "\t"
         else:
-            delimiter = max(_DELIMITERS, key=re.sub(r'"[^"]*"', "", first).count)
+            delimiter = _delimiter_of(first, is_tsv=".tsv" in self._name.lower()[-9:])
         self._line = self._read - 1
-        reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True)
+        # A header that is typed as "a, b" says that such a space is no part of a cell.
+        is_spaced = self._order > 1 and 0 < first.count(f"{delimiter} ") == first.count(delimiter)
+        reader = csv.reader(
+            itertools.chain([first], lines),
+            delimiter=delimiter,
+            skipinitialspace=is_spaced,
+            strict=True,
+        )
         names: list[str] | None = None
         while True:
             try:
@@ -156,6 +162,11 @@ class _Records:
             )
         if delimiter == "\t" and self._read > self._line + 1 and not self._doubts:
             self._check_quotes(cells)
+        if not names[-1] and cells[-1] and not self._doubts:
+            self._doubts.append(
+                f"{self._name}: its last column has values, and no name among {names}. If that "
+                "line is a title, remove it: the header must come first"
+            )
         named = enumerate(zip(names, cells, strict=True))
         values = {name or f"column_{i}": cell for i, (name, cell) in named if name or cell}
         return Row(self._line, values)
@@ -169,6 +180,12 @@ class _Records:
                 "a quote opens in the first and closes in the last. If they are rows of their "
                 "own, save the file as JSON Lines, or with such cells in quotes"
             )
+
+
+def _delimiter_of(header: str, is_tsv: bool) -> str:
+    bare = re.sub(r'"[^"]*"', "", header)
+    commonest = max(_DELIMITERS, key=bare.count)
+    return "\t" if is_tsv and ("\t" in bare or commonest not in bare) else commonest
 
 
 def _narrowest(cells: pa.ChunkedArray) -> pa.DataType:
