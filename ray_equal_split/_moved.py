@@ -15,18 +15,18 @@ F = TypeVar("F", bound=Callable[..., Any])
 _MOVED = {
     "packing.balance": {"packing.planning.balance": "BREAK_EVEN cost idle_share round_up"},
     "packing.columns": {
-        "_arrow": "is_list as_lists lengths_of values_of",
-        "packing.arrow.columns": "SEQ_LENGTHS SEQ_ALIGN LABELS IGNORED tokens_of check_present "
-        "check_unpacked check_no_null",
+        "_common.arrow": "is_list as_lists lengths_of values_of",
+        "_common.names": "SEQ_LENGTHS SEQ_ALIGN LABELS IGNORED",
+        "packing.arrow.columns": "tokens_of check_present check_unpacked check_no_null",
     },
     "packing.files": {"cli.files": "Tokenizer FORMATS BATCH_ROWS find_files read_lengths"},
-    "packing.gather": {"packing.arrow.gather": "gather", "_arrow": "whole"},
+    "packing.gather": {"packing.arrow.gather": "gather", "_common.arrow": "whole"},
     "packing.kernels": {
         "packing.planning.kernels": "intrinsic kernel counting_sort fill_packs copy_runs"
     },
     "packing.packer": {"packing.arrow": "Packer", "packing.arrow.sequences": "MAX_WINDOW_TOKENS"},
     "packing.plan": {"packing.planning.plan": "MAX_EXACT_ROOM PackPlan plan_packs"},
-    "packing.runs": {"_runs": "offsets_of ranges"},
+    "packing.runs": {"_common.runs": "offsets_of ranges"},
     "packing.tally": {"packing.totals": "Tally=Totals"},
     "packing.window": {"packing.planning.window": "Layout=WindowPlan lay_out cut"},
     "split.alerts": {"split.coordinator.alerts": "Alerts"},
@@ -41,7 +41,7 @@ _MOVED = {
     "split.queues": {"split.coordinator.queues": "MOST_SPANS Budget EqualQueues SharedQueue"},
     "split.reading": {"split.consumer.reading": "Batching Tally=Usage Reading"},
     "split.schedule": {"split.coordinator.lifecycle": "Seat=SplitStatus Schedule=Lifecycle"},
-    "split.source": {"split.coordinator.source": "Source"},
+    "split.source": {"split.coordinator.dataset": "Source=SplitDataset"},
     "split.state": {"split.resume.state": "VERSION State"},
     "split.streams": {
         "split.coordinator.pipeline": "open_stream Stream Pipeline",

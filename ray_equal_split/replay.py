@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from ray.data import Dataset
 
-from ._arrow import is_list
-from ._checks import whole_number
+from ._common.arrow import is_list
+from ._common.checks import whole_number
 from .corpus import PROVENANCE
 from .split import State, streaming_split
 

@@ -91,7 +91,7 @@ def coordinator() -> Table:
 
         def one_block_replies(self: Any) -> None:
             """As if each block were 8 MB or more, without the 100 GB that this would take."""
-            self._source.budget = type(self._source.budget)(reply=1, lead=float("inf"))
+            self._data.budget = type(self._data.budget)(reply=1, lead=float("inf"))
 
         if large:
             ray.get(actor.__ray_call__.remote(one_block_replies))

@@ -1,6 +1,6 @@
 import sys
 
-from ray_equal_split._progress import ProgressLine
+from ray_equal_split._common.progress import ProgressLine
 
 
 def test_a_log_gets_a_line_only_when_the_count_has_changed(capsys):

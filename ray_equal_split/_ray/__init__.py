@@ -1,33 +1,28 @@
-"""Every private Ray name that we use, and each difference between Ray versions."""
+"""Every private Ray name that we use, and each difference between Ray versions.
 
+Importing this package touches none of them. `fit` says what happens when one has gone.
+"""
+
+from typing import TYPE_CHECKING
+
+from .._lazy import lazy_names
 from .blocks import (
     Block,
+    Reiterable,
     concat,
     is_on_this_node,
     iter_rows,
+    nodes_of,
     order_hash,
     pick_rows,
     rebatch,
+    resolve_batch_format,
     slice_rows,
     to_arrow,
     unwrap_finalized,
     without_pinning,
 )
-from .data import (
-    block_dependent_stage,
-    check_dataset,
-    copy_for_epoch,
-    input_files,
-    is_for_splits,
-    known_rows,
-    materialized,
-    private_copy,
-    schema_of,
-    stored_blocks,
-    take_over_blocks,
-)
 from .execution import Execution, allow_blocking_calls, check_fit, on_this_node
-from .fit import internals
 from .monitoring import (
     connection,
     dataset_name_of,
@@ -38,17 +33,22 @@ from .monitoring import (
     report_iteration,
     started_the_cluster,
 )
-from .operators import (
-    chunk_dataset,
-    chunks_in,
+from .plans import (
+    block_dependent_stage,
+    check_dataset,
+    copy_for_epoch,
     function_stage,
-    map_blocks,
-    seek,
+    input_files,
+    is_for_splits,
+    known_rows,
+    materialized,
+    private_copy,
+    schema_of,
     seekable_stream,
+    stored_blocks,
     streams_in,
+    take_over_blocks,
 )
-from .steering import Steering
-from .store import delete_key, list_keys, read_key, write_key
 from .tasks import (
     plain_task_options,
     tag_tasks,
@@ -59,10 +59,20 @@ from .tasks import (
 )
 from .train import configure_unsplit, dataset_of, end_with_workers, trainer_datasets
 
-with internals():
-    from ray.data._internal.execution.execution_callback import ExecutionCallback
-    from ray.data.block import _apply_batch_format as resolve_batch_format
-    from ray.data.iterator import _IterableFromIterator as Reiterable
+if TYPE_CHECKING:
+    from .callbacks import ExecutionCallback
+    from .operators import chunk_dataset, chunks_in, map_blocks, seek
+    from .steering import Steering
+    from .store import delete_key, list_keys, read_key, write_key
+
+# These modules need private names as they are imported, so each loads on first use.
+_LAZY = {
+    "callbacks": ("ExecutionCallback",),
+    "operators": ("chunk_dataset", "chunks_in", "map_blocks", "seek"),
+    "steering": ("Steering",),
+    "store": ("delete_key", "list_keys", "read_key", "write_key"),
+}
+__getattr__ = lazy_names(__name__, {n: f"_ray.{part}" for part in _LAZY for n in _LAZY[part]})
 
 __all__ = [
     "Block",
@@ -97,6 +107,7 @@ __all__ = [
     "lost_nodes",
     "map_blocks",
     "materialized",
+    "nodes_of",
     "on_this_node",
     "order_hash",
     "pick_rows",

@@ -1,5 +1,6 @@
 """Blocks: Arrow tables or pandas frames, and references to them."""
 
+import contextlib
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -10,11 +11,8 @@ import pyarrow as pa
 import ray
 from ray.data.block import BlockAccessor
 
-from .._arrow import take_rows
-from .fit import internals, newer_attribute
-
-with internals():
-    from ray.data._internal.delegating_block_builder import DelegatingBlockBuilder
+from .._common.arrow import take_rows
+from .fit import advice, internals, newer_attribute
 
 
 @dataclass(frozen=True)
@@ -28,6 +26,7 @@ class Block:
     task: int | None = None  # The place, among its operator's tasks, of the one that made it.
 
 
+@internals()
 def blocks_in(bundle: Any) -> list[Block]:
     blocks = []
     for entry in bundle.blocks:
@@ -37,7 +36,16 @@ def blocks_in(bundle: Any) -> list[Block]:
     return blocks
 
 
-@internals()
+@advice("locality")
+def nodes_of(blocks: list[Block]) -> dict[Any, str]:
+    """A node that holds each block, by its reference. It is a hint, not worth a long wait."""
+    with contextlib.suppress(ray.exceptions.RayError):
+        found = ray.experimental.get_object_locations([block.ref for block in blocks], 5000)
+        return {ref: place["node_ids"][0] for ref, place in found.items() if place["node_ids"]}
+    return {}
+
+
+@advice("locality")
 def is_on_this_node(block: Block) -> bool:
     (place,) = ray.experimental.get_local_object_locations([block.ref]).values()
     return ray.get_runtime_context().get_node_id() in place["node_ids"]
@@ -51,7 +59,8 @@ def concat(blocks: list[Any]) -> Any:
         return pa.concat_tables(blocks)
     if len({type(block) for block in blocks}) > 1:
         blocks = [to_arrow(block) for block in blocks]
-    builder = DelegatingBlockBuilder()
+    blocks = [block for block in blocks if len(block)] or blocks[-1:]
+    builder = BlockAccessor.for_block(blocks[0]).builder()
     for block in blocks:
         builder.add_block(block)
     return builder.build()
@@ -94,6 +103,7 @@ def rebatch(blocks: Iterable[Any], size: int) -> Iterator[Any]:
         yield concat(parts)
 
 
+@internals()
 def unwrap_finalized(finalized: Any) -> Any:
     """The batch in a `_finalize_fn` result. Newer Rays add a hook for the caller's thread."""
     from ray.data._internal.block_batching import interfaces
@@ -106,12 +116,40 @@ def unwrap_finalized(finalized: Any) -> Any:
     return finalized.data
 
 
-@internals()
 def without_pinning(collate: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """The two steps of a `_collate_fn`. Ray pins a batch only if all its values are tensors."""
-    if type(collate).__name__ != "_PinMemoryCollateFnWrapper":
-        return collate, lambda batch: batch
-    return collate._collate_fn, type(collate)(lambda batch: batch)
+    """The two steps of a `_collate_fn`: collating, and then pinning the batch's memory.
+
+    Ray pins a batch only if all its values are tensors, so we take others out between the two.
+    """
+    return (collate and _unwrapped(collate)) or (collate, lambda batch: batch)
+
+
+@advice("pinning batches that hold plain numbers")
+def _unwrapped(collate: Any) -> tuple[Any, Callable[[Any], Any]] | None:
+    from ray.data import collate_fn
+
+    wrapper = newer_attribute(collate_fn, "_PinMemoryCollateFnWrapper")
+    if wrapper is None or not isinstance(collate, wrapper):
+        return None
+    return collate._collate_fn, wrapper(lambda batch: batch)
+
+
+def resolve_batch_format(given: str | None) -> str | None:
+    """The format that `iter_batches` means by this name. An unknown one is Ray's own error."""
+    name = "numpy" if given == "default" else given
+    if name not in ("numpy", "pyarrow"):
+        BlockAccessor.for_block(pa.table({})).to_batch_format(name)
+    return name
+
+
+@dataclass(frozen=True)
+class Reiterable:
+    """An iterable of which each loop gets a new iterator from `start`."""
+
+    start: Callable[[], Iterator[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.start()
 
 
 def order_hash(block: Any) -> int:

@@ -4,19 +4,17 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.data import DataContext, DataIterator, Dataset
 
 from .blocks import Block, blocks_in
-from .data import copy_for_epoch, mark_for_splits
-from .fit import internals, newer_attribute, replace_attribute
-from .steering import Steering
+from .fit import advice, internals, newer_attribute, replace_attribute
+from .plans import copy_for_epoch, mark_for_splits
 
-with internals():
-    from ray.data._internal.logical.interfaces import SourceOperator
-    from ray.data._internal.logical.operators import Read
+if TYPE_CHECKING:
+    from .steering import Steering
 
 
 @internals()
@@ -26,16 +24,24 @@ def check_fit() -> None:
     _bundle_iterator()
 
 
-@internals()
 def on_this_node() -> dict[str, Any]:
     """Options that hold an actor to the caller's node. Soft affinity does not, if it has no CPU."""
-    node = ray.get_runtime_context().get_node_id()
-    return {"label_selector": {ray._raylet.RAY_NODE_ID_KEY: node}}  # type: ignore[attr-defined]
+    return {"label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
 
 
+@advice("silencing Ray's warning about blocking calls")
 def allow_blocking_calls() -> None:
     """Ray warns of any `ray.get` in an async actor. Executors make theirs off the event loop."""
-    replace_attribute(ray._private.worker, "blocking_get_inside_async_warned", True)
+    from ray._private import worker
+
+    replace_attribute(worker, "blocking_get_inside_async_warned", True)
+
+
+@advice("winding pipelines down and making room for others")
+def _steering_for(executor: Any) -> "Steering":
+    from .steering import Steering
+
+    return Steering(executor)
 
 
 def _bundle_iterator() -> Callable[[Dataset, Any], Any]:
@@ -95,7 +101,7 @@ class Execution:
 
     def __init__(self, ds: Dataset, epoch: int, ordered: bool) -> None:
         self.schema: Any = None
-        self.steering: Steering | None = None  # From its start to its stop.
+        self.steering: Steering | None = None  # From its start to its stop, if Ray fits it.
         self.source_blocks: tuple[int, ...] = ()  # How many blocks each reader was asked for.
         self.id = ""  # Ray's, by which its dashboard knows the run.
         self.counters: list[Any] = []  # Our `TaskTotals`. Ray's callbacks would hold the executor.
@@ -124,8 +130,8 @@ class Execution:
             self.counters = [each for each in executor._callbacks if hasattr(each, "totals")]
             executor.set_external_consumer_bytes(0)
             self._held = _HeldBytes(executor)
-            self.steering = Steering(executor)
-            self.source_blocks = _source_blocks(executor)
+            self.steering = _steering_for(executor)
+            self.source_blocks = _source_blocks(executor) or ()
             for op in self._executor._topology:
                 _kill_when_forced(op)
             if guard := newer_attribute(executor, "_no_progress_guard"):
@@ -151,7 +157,6 @@ class Execution:
         """
         executor, steering = self._executor, self.steering
         self._check_not_stopped()
-        assert steering
         held, output = self._held, executor._output_node[1]
         held.forget_before(passed)
         executor.set_external_consumer_bytes(before := held.total)
@@ -163,7 +168,7 @@ class Execution:
                 and (len(output.output_queue) or output._finished)
                 and not enough(len(blocks), held.total - before)
             ):
-                if not len(output.output_queue):
+                if steering and not len(output.output_queue):
                     steering.resume()
                 # Ray's own iterator would shut the executor down at the end, running tasks or not.
                 bundle = output.get_output_blocking(None)
@@ -225,6 +230,7 @@ class Execution:
                 self._kept = None
 
 
+@advice("killing the tasks of a stopped pipeline")
 def _kill_when_forced(op: Any) -> None:
     """Ray 2.56 only interrupts a task that it is told to kill, and a task can miss an interrupt."""
 
@@ -237,7 +243,11 @@ def _kill_when_forced(op: Any) -> None:
     rays_own = replace_attribute(op, "_cancel_active_tasks", cancel)
 
 
+@advice("naming the stage behind a refused resume")
 def _source_blocks(executor: Any) -> tuple[int, ...]:
+    from ray.data._internal.logical.interfaces import SourceOperator
+    from ray.data._internal.logical.operators import Read
+
     counts = []
     for op in dict.fromkeys(op for ops in executor._topology for op in ops._logical_operators):
         if isinstance(op, Read):

@@ -17,9 +17,9 @@ from ray import cloudpickle
 from ray.data import DataContext, Dataset
 from ray.data.block import BlockMetadata
 
-from .._seekable import Seekable
-from .data import bundle_of
+from .._common.seekable import Seekable
 from .fit import internals, replace_attribute
+from .plans import OwnOperator, StreamOperator, bundle_of
 
 with internals():
     from ray.data._internal.compute import get_compute
@@ -31,15 +31,17 @@ with internals():
         MapTransformer,
     )
     from ray.data._internal.logical.interfaces import LogicalOperator, LogicalPlan, SourceOperator
-    from ray.data._internal.logical.operators import AbstractUDFMap, MapBatches
+    from ray.data._internal.logical.operators import MapBatches
     from ray.data._internal.planner.planner import Planner
     from ray.data._internal.stats import DatasetStats
+
+    _OVERRIDDEN = InputDataBuffer._get_next_inner  # Under another name, ours would not be called.
 
 _QUEUED_CHUNKS = 64  # Waiting for a task. A scheduling step starts at most this many.
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class BlockMap(MapBatches):
+class BlockMap(MapBatches, OwnOperator):
     rows_per_task: int | None = None
     known_schema: pa.Schema | None = None
     known_rows: int | None = None
@@ -52,7 +54,7 @@ class BlockMap(MapBatches):
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class ChunkSource(LogicalOperator, SourceOperator):
+class ChunkSource(LogicalOperator, SourceOperator, StreamOperator):
     stream: Seekable = dataclasses.field(kw_only=True)
     first: int = 0
     block: int = 0
@@ -145,29 +147,9 @@ def chunks_in(blocks: Iterable[pa.Table]) -> Iterator[Any]:
 
 
 @internals()
-def streams_in(ds: Dataset) -> list[Seekable]:
-    ops = ds._logical_plan.dag.post_order_iter()
-    return [op.stream for op in ops if isinstance(op, ChunkSource)]
-
-
-@internals()
-def seekable_stream(ds: Dataset) -> Seekable | None:
-    """The stream that `ds` is, if no other stage follows it."""
-    inputs = ds._logical_plan.dag.input_dependencies
-    return inputs[0].stream if inputs and isinstance(inputs[0], ChunkSource) else None
-
-
-@internals()
 def seek(ds: Dataset, stream: Seekable, first: int, block: int) -> Dataset:
     """A seekable `ds`, with `stream` as its source, from a block of chunk `first` on."""
     op: Any = ds._logical_plan.dag
     source = ChunkSource(stream=stream, first=first, block=block)
     moved = dataclasses.replace(op, input_dependencies=[source], known_rows=None)
     return Dataset._from_parent(ds, LogicalPlan(moved, ds.context))
-
-
-@internals()
-def function_stage(ds: Dataset) -> str | None:
-    """The name of a stage that runs a function of the user's."""
-    stages = (op for op in ds._logical_plan.dag.post_order_iter() if isinstance(op, AbstractUDFMap))
-    return next((op.name for op in stages if op.fn and not isinstance(op, BlockMap)), None)

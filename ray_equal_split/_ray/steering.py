@@ -37,7 +37,10 @@ class Steering:
         self._finishing: set[tuple[Any, int]] = set()
         self._discarding = False
         self._step = executor._scheduling_loop_step
+        # These are used later, in the executor's own thread, where an error would end the run.
+        _ = executor._backpressure_policies, executor._output_node[1].mark_finished
         for state in executor._topology.values():
+            _ = state.add_output
             self._unless_paused(state, "has_pending_bundles")
         self._unless_paused(executor._actor_autoscaler, "try_trigger_scaling")
         executor._scheduling_loop_step = self._steered_step

@@ -5,17 +5,30 @@ from typing import Any
 
 from ray.data import Dataset
 
-from .fit import internals
+from .fit import advice, internals
 
-with internals():
-    from ray._common.ray_option_utils import task_options
+_USUAL_OPTIONS = {"num_cpus", "num_gpus", "memory", "resources", "runtime_env", "label_selector"}
+
+
+@internals()
+def _running_task() -> Any:
     from ray.data._internal.execution.interfaces.task_context import TaskContext
-    from ray.data._internal.execution.operators.map_operator import MapOperator
+
+    return TaskContext.get_current()
+
+
+@advice("Ray's rarer task options")
+def _core_options() -> set[str]:
+    from ray._common.ray_option_utils import task_options
+
+    return set(task_options)
 
 
 @internals()
 def tag_tasks(executor: Any, name: str, value: str) -> None:
     """Have `task_tag(name)` return `value` in the tasks of this one execution."""
+    from ray.data._internal.execution.operators.map_operator import MapOperator
+
     for operator in executor._topology:
         if isinstance(operator, MapOperator):
             operator.add_map_task_kwargs_fn(lambda: {name: value})
@@ -23,32 +36,31 @@ def tag_tasks(executor: Any, name: str, value: str) -> None:
 
 @internals()
 def task_tag(name: str) -> str | None:
-    task = TaskContext.get_current()
+    task = _running_task()
     return task.kwargs.get(name) if task else None
 
 
 @internals()
 def task_memory() -> dict[str, Any]:
     """A place for values that end with the running task. Outside a task, an empty one."""
-    task = TaskContext.get_current()
+    task = _running_task()
     return task.kwargs if task else {}
 
 
 @internals()
 def task_number() -> int:
     """The running task's place among those of its operator. A task that is run again keeps it."""
-    task: Any = TaskContext.get_current()
-    return task.task_idx
+    return _running_task().task_idx
 
 
-@internals()
 def task_option_names() -> list[str]:
     """The keywords of `map_batches` that say how its tasks run."""
     ours = {"self", "fn", "batch_size", "batch_format", "udf_modifying_row_count"}
     named = set(inspect.signature(Dataset.map_batches).parameters) - {"ray_remote_args"}
-    return sorted((named | set(task_options)) - ours)
+    return sorted((named | (_core_options() or _USUAL_OPTIONS)) - ours)
 
 
 def plain_task_options(options: dict[str, Any]) -> dict[str, Any]:
     """Those of a stage's options that an ordinary Ray task takes too."""
-    return {name: value for name, value in options.items() if name in task_options}
+    known = _core_options() or _USUAL_OPTIONS
+    return {name: value for name, value in options.items() if name in known}

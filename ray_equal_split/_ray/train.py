@@ -3,10 +3,9 @@
 import copy
 from typing import Any
 
-import ray
 from ray.data import Dataset
 
-from .fit import internals, replace_attribute
+from .fit import advice, internals, replace_attribute
 
 
 @internals()
@@ -22,22 +21,23 @@ def dataset_of(iterator: Any) -> Dataset:
     return iterator._base_dataset
 
 
+@internals()
 def _manager() -> Any:
     """The object of Train's dataset manager, if this process is that actor."""
+    from ray._private.worker import global_worker as worker
     from ray.train.v2._internal.data_integration.dataset_manager import DatasetManager
 
-    worker = ray._private.worker.global_worker
     actor = worker.actors.get(worker.actor_id) if worker.connected else None
-    return actor if type(actor).__name__ == DatasetManager.__name__ else None
+    return actor if isinstance(actor, DatasetManager) else None
 
 
-@internals()
+@advice("the check of per_dataset's names")
 def trainer_datasets() -> list[str] | None:
     """All of the trainer's dataset names. Its manager calls `configure` with one at a time."""
     return list(manager._datasets) if (manager := _manager()) else None
 
 
-@internals()
+@advice("ending the coordinator with Ray Train's workers")
 def end_with_workers(coordinator: Any) -> None:
     """Have Train call `shutdown_executor` on it when the workers stop.
 

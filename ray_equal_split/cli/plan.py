@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .._checks import whole_number
-from .._progress import ProgressLine
+from .._common.checks import whole_number
+from .._common.progress import ProgressLine
 from ..corpus import list_files
 from ..packing.arrow import sizes_from
 from ..packing.options import ALGORITHMS, BIN_PACKING, OVERLONG, PackOptions

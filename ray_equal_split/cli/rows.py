@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .._arrow import IGNORED, LABELS, PART_LENGTHS, is_list, take_rows, values_of
+from .._common.arrow import is_list, take_rows, values_of
+from .._common.names import ATTENTION_MASK, IGNORED, LABELS, PART_LENGTHS, SEQ_ALIGN, SEQ_LENGTHS
 from ..corpus import File, Wanted, read_tables
 from ..corpus.formats import without_damage
 from ..packing import Packer, PackOptions
@@ -66,9 +67,9 @@ class Rows:
         known = (
             LABELS,
             PART_LENGTHS,
-            columns.ATTENTION_MASK,
-            columns.SEQ_LENGTHS,
-            columns.SEQ_ALIGN,
+            ATTENTION_MASK,
+            SEQ_LENGTHS,
+            SEQ_ALIGN,
         )
         missing, rows = set(needed), 0
         for table, _ in self._tables(file, Wanted((*needed, *known), options.column)):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import accumulate, groupby, pairwise
 from typing import Any, TextIO
 
-from .._arrow import IGNORED, LABELS, PART_LENGTHS
+from .._common.names import IGNORED, LABELS, PART_LENGTHS
 
 _COLOUR, _MARKERS = ("\x1b[32m", "\x1b[0m"), ("[[", "]]")
 

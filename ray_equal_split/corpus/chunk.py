@@ -16,8 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .._arrow import (
-    LABELS,
+from .._common.arrow import (
     as_lists,
     empty_table,
     is_list,
@@ -28,8 +27,9 @@ from .._arrow import (
     whole,
     without_nulls,
 )
-from .._runs import offsets_of
-from .._seekable import ChunkSummary
+from .._common.names import LABELS
+from .._common.runs import offsets_of
+from .._common.seekable import ChunkSummary
 from .formats import RowError, Wanted, concat, conform, merge_schemas, row_sizes, token_counts
 from .order import permutation
 from .parts import PROVENANCE, KnownFile, PartReader, SourceParts, side_by_side, with_provenance
@@ -69,6 +69,7 @@ class Step:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     as_written: frozenset[str] = frozenset()  # Columns that it turns into text, in lower case.
     by_row: bool = False
+    preloads: bool = False  # What `make` returns has a method `preload`, for its slow first work.
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -81,6 +82,9 @@ class Step:
         if not isinstance(result, pa.Table):
             raise TypeError(f"{self.name} must return a pyarrow.Table, not {type(result).__name__}")
         return result
+
+    def preload(self) -> None:
+        _made(self).preload()
 
 
 @functools.lru_cache(16)
@@ -95,6 +99,7 @@ class Ending(NamedTuple):
     run: Callable[[pa.Table, np.ndarray | None], Iterable[pa.Table]]
     options: dict[str, Any]
     window: int | None = None  # It may be run apart on each multiple of this many rows.
+    preload: Callable[[], object] | None = None  # Does the slow part of a process's first `run`.
 
 
 @dataclass(frozen=True)

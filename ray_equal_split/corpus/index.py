@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from .._progress import ProgressLine
+from .._common.progress import ProgressLine
 from .cache import IndexCache
 from .formats import (
     ORDER,

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._checks import column_name, column_names, one_of, true_or_false, whole_number
+from .._common.checks import column_name, column_names, one_of, true_or_false, whole_number
 from .formats import Wanted
 from .formats.storage import without_secrets
 from .mixture import WeightSchedule

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._runs import offsets_of, ranges
+from .._common.runs import offsets_of, ranges
 
 _SLAB = 1 << 20  # Arrays of a number for each piece are worked on in parts, to bound the memory.
 

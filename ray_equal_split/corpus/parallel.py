@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import ray
 
 from .. import _ray
-from .._progress import ProgressLine
+from .._common.progress import ProgressLine
 
 T = TypeVar("T")
 U = TypeVar("U")

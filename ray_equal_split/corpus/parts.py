@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from .._arrow import JSON, take_rows
+from .._common.arrow import JSON, take_rows
 from .formats import (
     File,
     Reader,

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import ray
 
-from .._arrow import take_rows
-from .._progress import ProgressLine
+from .._common.arrow import take_rows
+from .._common.progress import ProgressLine
 from .chunk import Recipe
 from .formats import FileError, Unit, without_damage
 from .index import SourceIndex

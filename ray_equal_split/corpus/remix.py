@@ -5,8 +5,8 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._progress import ProgressLine
-from .._seekable import BegunChunk
+from .._common.progress import ProgressLine
+from .._common.seekable import BegunChunk
 from .chunk import Chunk, Recipe, summarize
 from .formats import ORDER, StorageError
 from .index import index_of

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from .._arrow import empty_table, lengths_of, take_rows
-from .._progress import ProgressLine
+from .._common.arrow import empty_table, lengths_of, take_rows
+from .._common.progress import ProgressLine
 from .chunk import Recipe
 from .formats import conform, merge_schemas, token_counts
 from .index import SourceIndex

@@ -10,7 +10,7 @@ import pyarrow as pa
 from ray.data import DataContext, Dataset
 
 from .. import _ray
-from .._checks import known_options
+from .._common.checks import known_options
 from .advice import layout_warnings, share_warnings
 from .chunk import Ending, Recipe, Step
 from .formats import merge_schemas

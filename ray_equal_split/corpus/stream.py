@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from .._seekable import ChunkSummary
+from .._common.seekable import ChunkSummary
 from .chunk import Chunk, Ending, Recipe, Step, summarize
 from .formats import Wanted, merge_schemas
 from .index import SourceIndex
@@ -19,6 +19,7 @@ from .order import Line, random_key
 from .parts import SourceParts, side_by_side
 from .remix import resumed
 from .sample import Measured, Sample, draw, known_without_sample, measure, needs_sample
+from .warming import warm_up
 
 logger = logging.getLogger("ray_equal_split")
 
@@ -123,6 +124,15 @@ class Corpus:
     @property
     def summarize(self) -> Callable[[pa.Table], ChunkSummary]:
         return functools.partial(summarize, self.options.column)
+
+    def warm_up(self) -> None:
+        recipe = self.recipe
+        loaders: list[Callable[[], object]] = [s.preload for s in recipe.steps if s.preloads]
+        if recipe.ending and recipe.ending.preload:
+            loaders.append(recipe.ending.preload)
+        # With other options, such as a `runtime_env`, the reading tasks may get other workers.
+        if self.options.task_options.keys() <= {"num_cpus", "memory"}:
+            warm_up(loaders, self.count_chunks(0, 0))
 
     def file_hashes(self) -> list[bytes]:
         return [known.mark for name in self.options.sources for known in self.indexes[name].files]

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import ray
 
-from .. import _metrics, _ray
-from .._notices import Notices
-from .._totals import TaskTotals
+from .. import _ray
+from .._common import metrics
+from .._common.notices import Notices
+from .._common.totals import TaskTotals
 from .chunk import Chunk
 from .parallel import killed_its_worker
 
@@ -23,7 +24,7 @@ class SourceTotals(TaskTotals):
 
     def export(self, more: Mapping[str, int], dataset: str) -> None:
         for source, tokens in more.items():
-            _metrics.count("source_tokens", "Tokens read.", tokens, dataset=dataset, source=source)
+            metrics.count("source_tokens", "Tokens read.", tokens, dataset=dataset, source=source)
 
     @contextlib.contextmanager
     def attempt(self, chunk: Chunk) -> Iterator[None]:

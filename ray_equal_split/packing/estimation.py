@@ -8,7 +8,7 @@ import pyarrow as pa
 from ray.data import Dataset
 
 from .. import _ray, corpus
-from .._arrow import values_of, whole
+from .._common.arrow import values_of, whole
 from .arrow import Packer, sizes_from, sizes_table
 from .planning import Estimate, Job, estimate_windows
 from .stage import check_dataset

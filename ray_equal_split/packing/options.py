@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from .._checks import column_name, column_names, one_of, true_or_false, whole_number
+from .._common.checks import column_name, column_names, one_of, true_or_false, whole_number
 from .._lazy import lazy_names
 
 BIN_PACKING = ("ffd", "tight")

@@ -9,8 +9,8 @@ import pyarrow as pa
 from ray.data import Dataset
 
 from .. import _ray, corpus
-from .._arrow import empty_table
-from .._checks import known_options
+from .._common.arrow import empty_table
+from .._common.checks import known_options
 from .arrow import Packer
 from .options import PackOptions
 from .totals import Totals
@@ -95,7 +95,7 @@ def pack(
 
     if corpus.is_corpus(ds):
         options = asdict(packer.options) | {"per_sequence": sorted(packer.options.per_sequence)}
-        ending = corpus.Ending("pack", pack_chunk, options, window)
+        ending = corpus.Ending("pack", pack_chunk, options, window, _load_kernels)
         return corpus.extend(ds, ending, map_batches_options)
 
     def pack_windows(blocks: Iterable[Any]) -> Iterator[pa.Table]:
@@ -104,6 +104,10 @@ def pack(
         return totals.counted(map(packer.pack, _ray.rebatch(tables, window)))
 
     return _ray.map_blocks(ds, pack_windows, map_batches_options, rows_per_task=window)
+
+
+def _load_kernels() -> None:
+    Packer(2)(pa.table({"input_ids": [[0], [0, 0]]}))
 
 
 def check_dataset(ds: Dataset, packer: Packer) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import pyarrow as pa
 
-from .. import _metrics
-from .._totals import TaskTotals
+from .._common import metrics
+from .._common.totals import TaskTotals
 from .counts import Counts
 from .options import PackOptions
 
@@ -47,11 +47,11 @@ class Totals(TaskTotals):
 
     def export(self, more: Mapping[str, int], dataset: str) -> None:
         for name, about in _EXPORTED.items():
-            _metrics.count(f"pack_{name}", about, more.get(name, 0), dataset=dataset)
+            metrics.count(f"pack_{name}", about, more.get(name, 0), dataset=dataset)
         if positions := self.totals.get("positions"):
             about = "The share of this run's positions that hold a token."
             efficiency = self.totals.get("tokens", 0) / positions
-            _metrics.gauge("pack_efficiency", about, efficiency, dataset=dataset)
+            metrics.gauge("pack_efficiency", about, efficiency, dataset=dataset)
 
     def after_execution_succeeds(self, executor: object) -> None:
         super().after_execution_succeeds(executor)

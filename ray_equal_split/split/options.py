@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from .._checks import column_name, known_options, one_of, true_or_false, whole_number
+from .._common.checks import column_name, known_options, one_of, true_or_false, whole_number
 from .dealing import Layout
 
 _NEED_EQUALITY = (

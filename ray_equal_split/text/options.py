@@ -4,8 +4,8 @@ import datetime
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from .._arrow import LABELS, PART_LENGTHS
-from .._checks import column_name, column_names, one_of, true_or_false
+from .._common.checks import column_name, column_names, one_of, true_or_false
+from .._common.names import LABELS, PART_LENGTHS
 from .parse import OUR_NAMES
 
 

@@ -13,8 +13,8 @@ import pyarrow as pa
 from ray.data import Dataset
 
 from .. import _ray, corpus
-from .._checks import known_options
-from .._notices import Notices
+from .._common.checks import known_options
+from .._common.notices import Notices
 from ..corpus.formats.text_reader import TextReader
 from ..corpus.stage import corpus_in, rows_for
 from .encode.model import digest
@@ -84,7 +84,9 @@ def tokenize(
         "ignore": sorted(examples.options.ignore) or None,
         "split_special_tokens": split_special_tokens or None,
     }
-    step = corpus.Step("tokenize", lambda: None, options, by_row=True, **examples.wanted)
+    step = corpus.Step(
+        "tokenize", lambda: None, options, by_row=True, preloads=True, **examples.wanted
+    )
     if corpus.is_corpus(ds):
         _look_at_corpus(ds, step, examples)
     ds, unused = _ray.private_copy(ds), _Unused(examples.unused)
@@ -146,6 +148,9 @@ class _Work:
 
     def __init__(self, pickled: bytes) -> None:
         self._examples, self._unused = pickle.loads(pickled)
+
+    def preload(self) -> None:
+        self._examples.preload()
 
     def __call__(self, table: pa.Table) -> pa.Table:
         return self.with_rows(table)[0]

@@ -11,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .._arrow import LABELS, PART_LENGTHS, take_rows
-from .._checks import known_options
-from .._runs import offsets_of
+from .._common.arrow import take_rows
+from .._common.checks import known_options
+from .._common.names import LABELS, PART_LENGTHS
+from .._common.runs import offsets_of
 from ..corpus import PROVENANCE, RowError
 from ..corpus.formats import row_sizes
 from .encode import Disagreement, Encoder, Model, Tokens, documents_to_tokens, to_tokens, why_slow
@@ -48,6 +49,7 @@ class ExampleTokenizer:
         if template and "{" not in template and not (isinstance(own, dict) and template in own):
             raise ValueError(f"chat_template must be the template's text, not a name: {template!r}")
         self._has_template = bool(template or own)
+        self._has_seen_chats = False
         self._splits = given.split_special_tokens or self.model.splits_special_tokens
         self.parser = Parser(
             given.column, given.rename or {}, given.ignore, given.keep, self._has_template
@@ -118,6 +120,10 @@ class ExampleTokenizer:
     def look(self, table: pa.Table) -> None:
         """Add to `unused` what encoding this table would, but leave bad examples for later."""
         self._render(table.drop_columns(list(_provenance(table))))
+
+    def preload(self) -> None:
+        """Load the encoder now, and the chat template too if a conversation has been seen."""
+        _ = self._encoder, self._has_seen_chats and self._renderer
 
     def log_encoder(self) -> None:
         """Say which encoder is in use. The slow one is worth a warning."""
@@ -198,6 +204,7 @@ class ExampleTokenizer:
                 "chat_template=, or use the tokenizer of an instruction-tuned model"
             )
         else:
+            self._has_seen_chats = True
             rendered, keys = self._renderer.render(sequence)
             for key in keys:
                 if key.lower() not in map(str.lower, self.options.ignore):

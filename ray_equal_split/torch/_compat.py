@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.metadata import version
-from itertools import islice
+from itertools import compress, islice
 from typing import Any
 
 
@@ -58,11 +58,15 @@ class FitLoop:
 
 def calling_fit_loop() -> FitLoop | None:
     """The loop that is calling a sampler. Lightning gives a loader no other way to reach it."""
-    for frame, _ in islice(traceback.walk_stack(sys._getframe(1)), 4):
-        if "lightning" in frame.f_globals.get("__name__", "").partition(".")[0]:
-            loop: Any = frame.f_locals.get("self")
-            if loop is getattr(getattr(loop, "trainer", None), "fit_loop", False):
-                return FitLoop(loop)
+    callers = [frame for frame, _ in islice(traceback.walk_stack(sys._getframe(2)), 5)]
+    packages = [frame.f_globals.get("__name__", "") for frame in callers]
+    in_trainer = [name.startswith(("lightning.pytorch", "pytorch_lightning")) for name in packages]
+    for frame in compress(callers, in_trainer):
+        loop: Any = frame.f_locals.get("self")
+        if fit_loop := getattr(getattr(loop, "trainer", None), "fit_loop", None):
+            return FitLoop(loop) if loop is fit_loop else None
+    if packages[0].startswith(("lightning", "pytorch_lightning")) and any(in_trainer):
+        raise _gone(packages[0].partition(".")[0], "a loop with trainer.fit_loop behind set_epoch")
     return None
 
 

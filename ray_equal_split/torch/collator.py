@@ -10,23 +10,22 @@ import pyarrow as pa
 import torch
 from ray.data.collate_fn import ArrowBatchCollateFn
 
-from .._arrow import lengths_of, values_of
-from .._checks import column_names, true_or_false, whole_number
-from .._lazy import lazy_names
-from .._runs import offsets_of, ranges
-from ..packing.arrow.columns import (
+from .._common.arrow import lengths_of, values_of
+from .._common.checks import column_names, true_or_false, whole_number
+from .._common.names import (
     ATTENTION_MASK,
     GROUP_SIZES,
     IGNORED,
     LABELS,
+    POSITION_IDS,
     SEQ_ALIGN,
     SEQ_LENGTHS,
 )
+from .._common.runs import offsets_of, ranges
+from .._lazy import lazy_names
 from .columns import is_per_token, per_sequence, per_token, repeats
 from .masks import encoder_mask, segment_ids
 from .rope import GRIDS, RopeIndex
-
-POSITION_IDS = "position_ids"
 
 _LOSS_MASKS = ("assistant_masks", "completion_mask", "loss_mask")
 # Without one of these a model runs all the same, on other input.

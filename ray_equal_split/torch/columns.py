@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from .._arrow import LABELS, is_list, lengths_of, values_of
+from .._common.arrow import is_list, lengths_of, values_of
+from .._common.names import GROUP_SIZES, LABELS, SEQ_LENGTHS
 from ..packing.arrow import columns
-from ..packing.arrow.columns import GROUP_SIZES, SEQ_LENGTHS
 
 
 def is_per_token(batch: pa.Table, name: str, pack_tokens: np.ndarray) -> bool:

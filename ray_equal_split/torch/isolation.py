@@ -9,7 +9,8 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from .._scalars import HOST_SCALARS
+from .._common.names import LABELS, SEQ_LENGTHS
+from .._common.scalars import HOST_SCALARS
 from .collator import PackedCollator
 
 _OTHER, _PROBE = 7, 5  # The tokens of the sequence that changes, and of the one that is watched.
@@ -51,8 +52,8 @@ def check_isolation(
 
     def run(other: list[int]) -> torch.Tensor:
         """The probe's output in each of two packs, since one row alone is a special case."""
-        packs = {"input_ids": [other + probe] * 2, "seq_lengths": [[_OTHER, _PROBE]] * 2}
-        batch = collate(pa.table(packs | {"labels": packs["input_ids"]}))
+        packs = {"input_ids": [other + probe] * 2, SEQ_LENGTHS: [[_OTHER, _PROBE]] * 2}
+        batch = collate(pa.table(packs | {LABELS: packs["input_ids"]}))
         found = batch["input_ids"].unfold(1, _PROBE, 1) == torch.tensor(probe)
         rows, starts = found.all(-1).nonzero().unbind(1)
         output = _output(model, inner, batch)
@@ -126,10 +127,10 @@ def _output(model: torch.nn.Module, inner: Any, batch: Mapping[str, Any]) -> tor
     inputs = {
         name: value.to(device) if torch.is_tensor(value) and name not in HOST_SCALARS else value
         for name, value in batch.items()
-        if (name in parameters or takes_all) and name != "labels"
+        if (name in parameters or takes_all) and name != LABELS
     }
-    if "labels" in parameters and parameters["labels"].default is inspect.Parameter.empty:
-        inputs["labels"] = batch["labels"].to(device)
+    if LABELS in parameters and parameters[LABELS].default is inspect.Parameter.empty:
+        inputs[LABELS] = batch[LABELS].to(device)
     output = model(**inputs)
     if isinstance(output, Mapping):
         output = [output["logits"]] if "logits" in output else list(output.values())

@@ -10,7 +10,7 @@ import pyarrow as pa
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from .._scalars import split_off_scalars
+from .._common.scalars import split_off_scalars
 from ..split import Batching, SplitError, SplitIterator, StateError
 from ._compat import accelerate_shares_rows, calling_fit_loop, tree_map
 from .collator import PackedCollator

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch.nn.functional import cross_entropy, pad
 
-from .._arrow import IGNORED, LABELS
+from .._common.names import IGNORED, LABELS, POSITION_IDS
 
 
 def scored_tokens(batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
@@ -46,7 +46,7 @@ def sequence_logprobs(logits: torch.Tensor, batch: Mapping[str, torch.Tensor]) -
             for row, wanted in zip(logits, labels, strict=True)
         ]
     )
-    positions = batch.get("position_ids")
+    positions = batch.get(POSITION_IDS)
     if positions is not None and positions.dim() == 3:  # From `mrope`: packs have a fourth axis.
         positions = positions[0] if len(positions) == 4 else None
     if positions is None:  # One sequence a row.

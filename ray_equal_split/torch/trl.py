@@ -7,7 +7,7 @@ import torch
 from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 
-from .._arrow import IGNORED, LABELS
+from .._common.names import IGNORED, LABELS
 from ..split import SplitIterator
 from .trainer import SplitTraining
 

@@ -120,6 +120,58 @@ def test_a_remix_changes_weights_and_sources_and_repeats_no_row(sources):
     assert {uses[row] for row in range(20_000, 20_300)} == {1, 2}
 
 
+@pytest.mark.parametrize(("before", "after"), [(12_000, 3000), (3000, 12_000)])
+@pytest.mark.filterwarnings("error:.*repeats")
+def test_a_remix_counts_its_epochs_again(sources, before, after):
+    def job(tokens, state=None, **options):
+        ds = read_corpus(sources, weights=dict.fromkeys("abc", 1), tokens=tokens, chunk_bytes=CHUNK)
+        (split,) = splits_of(ds, 1, **options)
+        if state:
+            split.load_state_dict(state, remix=True)
+        return ds, split
+
+    split = job(before, epoch_rows="count")[1]
+    loop = iter(split.iter_batches(batch_size=split.num_rows() // 2))
+    next(loop)
+    state = split.state_dict()
+    rest, whole = ids(job(after, state)[1]), job(after, epoch_rows="count")[1].num_rows()
+    ds, remixed = job(after, state, epoch_rows="count")
+    (again,) = splits_of(ds, 1, remixed.state_dict(), epoch_rows="count")
+    for split in (remixed, again):
+        assert (split.next_rows(), split.num_rows()) == (len(rest), whole)
+        assert ids(split) == rest
+        assert split.state_dict()["layout"]["epoch_rows"] == split.next_rows() == whole
+
+
+def test_a_remix_with_no_change_keeps_the_count(sources):
+    ds = packs_of(sources["a"])
+    steps, states = record(splits_of(ds, 2, epoch_rows="count"), 2)
+    splits = splits_of(ds, 2, epoch_rows="count")
+    for split in splits:
+        split.load_state_dict(states[3], remix=True)
+    assert splits[0].state_dict() == states[3]
+    assert record(splits, 2)[0] == steps[3:]
+
+
+def test_a_load_that_has_failed_is_tried_again(sources, tmp_path):
+    gone = shutil.copytree(sources["b"], tmp_path / "b")
+    both = read_corpus({"a": sources["a"], "b": gone}, chunk_bytes=CHUNK)
+    state = record(splits_of(both, 1), 50)[1][1]
+    (split,) = splits_of(both, 1)
+    split.load_state_dict(state)
+    expected = ids(split)
+    (split,) = splits_of(read_corpus({"a": sources["a"]}, chunk_bytes=CHUNK), 1)
+    split.load_state_dict(state, remix=True)
+    remixed = split.state_dict()
+    (split,) = splits_of(read_corpus({"a": sources["a"]}, chunk_bytes=CHUNK), 1)
+    gone.rename(tmp_path / "away")
+    with pytest.raises(StateError, match="the removed source 'b' cannot be read"):
+        split.load_state_dict(remixed)
+    (tmp_path / "away").rename(gone)
+    split.load_state_dict(remixed)
+    assert {row for row in expected if row < 10_000} <= set(ids(split))
+
+
 def test_another_corpus_is_refused_by_name_but_a_moved_one_is_not(sources, tmp_path):
     options = {"transform": thinned(), "provenance": True}
     steps, states = record(splits_of(packs_of(sources["a"], **options), 1), 8)

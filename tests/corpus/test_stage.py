@@ -13,9 +13,9 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 from ray_equal_split import Packer, estimate, pack, read_corpus, streaming_split
-from ray_equal_split.corpus import index
+from ray_equal_split.corpus import Ending, extend, index
 from tests.corpus.files import chunks_of, corpus_of, ids_of, sequences, write_source
-from tests.helpers import flat, ids
+from tests.helpers import eventually, flat, ids
 
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.filterwarnings("error::UserWarning")]
 
@@ -170,3 +170,15 @@ def test_files_on_s3():
             by_url.take_all()
     finally:
         server.stop()
+
+
+def test_workers_preload_before_any_split_reads(cluster, tmp_path):
+    def preload():
+        (tmp_path / "loaded").touch()
+        raise ImportError("which must stop nothing")
+
+    ending = Ending("as it is", lambda table, order: [table], {}, preload=preload)
+    ds = extend(read_corpus(write_source(tmp_path / "a", 0, 1, 20)), ending, {})
+    (split,) = streaming_split(ds, 1)
+    eventually((tmp_path / "loaded").exists)
+    assert sorted(ids(split)) == list(range(20))

@@ -75,6 +75,14 @@ def test_a_resume_does_not_count_again(cluster, tmp_path):
     assert distinct([[row["id"] for row in flat(steps[0])], *map(ids, splits)]) == 12
 
 
+def test_a_count_that_has_failed_is_tried_again(cluster, tmp_path):
+    (split,) = streaming_split(changing(length := tmp_path / "length"), 1, epoch_rows="count")
+    with pytest.raises(Exception, match="No such file"):
+        split.num_rows()
+    length.write_text("12")
+    assert split.num_rows() == 12
+
+
 def test_rows_per_split_at_another_world_size_gets_a_warning(cluster):
     state = splits_of(streamed(SKEWED), 8, rows_per_split=100)[0].state_dict()
     with pytest.warns(UserWarning, match=r"had 800 rows.*now has 400.*epoch_rows=800"):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from ..._arrow import empty_table
+from ..._common.arrow import empty_table
 from .damage import DAMAGE, allow_damage, is_damage, placeholders
 from .sizes import row_sizes, token_counts
 from .storage import File, FileError

@@ -7,7 +7,7 @@ row at its number, so that cuts and provenance are the same as in an undamaged f
 import numpy as np
 import pyarrow as pa
 
-from ..._arrow import take_rows
+from ..._common.arrow import take_rows
 from .storage import FileError
 
 DAMAGE = "__damage__"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from ..._arrow import empty_table
+from ..._common.arrow import empty_table
 from .base import UNKNOWN, Reader, Survey, Unit
 from .sizes import row_sizes, token_counts
 from .storage import retried

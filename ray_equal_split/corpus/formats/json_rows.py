@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from ..._arrow import JSON
+from ..._common.arrow import JSON
 from . import limits
 from .base import Wanted
 from .damage import DAMAGE, allow_damage

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..._arrow import empty_table
+from ..._common.arrow import empty_table
 from .base import UNKNOWN, Reader, Survey, Unit
 from .damage import is_damage
 from .sizes import row_sizes, token_counts

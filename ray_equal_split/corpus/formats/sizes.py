@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..._arrow import as_lists, is_list, lengths_of, values_of
-from ..._runs import offsets_of
+from ..._common.arrow import as_lists, is_list, lengths_of, values_of
+from ..._common.runs import offsets_of
 
 _STRINGS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..._arrow import JSON, LABELS, is_list, is_mask, lengths_of, values_of, without_nulls
+from ..._common.arrow import JSON, is_list, is_mask, lengths_of, values_of, without_nulls
+from ..._common.names import LABELS
 from . import limits
 
 

@@ -6,12 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..._arrow import IGNORED, LABELS, as_lists, is_list, is_mask, lengths_of
-
-SEQ_LENGTHS = "seq_lengths"
-SEQ_ALIGN = "seq_align"
-GROUP_SIZES = "group_sizes"
-ATTENTION_MASK = "attention_mask"
+from ..._common.arrow import as_lists, is_list, is_mask, lengths_of
+from ..._common.names import IGNORED, LABELS, SEQ_ALIGN, SEQ_LENGTHS
 
 
 def tokens_of(table: pa.Table, name: str) -> pa.ChunkedArray:

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from ..._arrow import take_runs
+from ..._common.arrow import take_runs
 
 
 def is_plain(values: pa.ChunkedArray) -> bool:

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..._arrow import as_lists
-from ..._checks import known_options
+from ..._common.arrow import as_lists
+from ..._common.checks import known_options
+from ..._common.names import ATTENTION_MASK
 from ..counts import Counts
 from ..options import PackOptions
 from ..planning import Sizes
@@ -67,7 +68,7 @@ class Packer:
         for name in (self.options.column, *self.options.per_sequence, *self.options.budgets):
             columns.check_present(names, name)
         if self.options.unpad:
-            columns.check_present(names, columns.ATTENTION_MASK)
+            columns.check_present(names, ATTENTION_MASK)
         columns.check_unpacked(names)
         columns.check_distinct(names)
 

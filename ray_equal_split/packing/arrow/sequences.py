@@ -3,13 +3,13 @@
 import numpy as np
 import pyarrow as pa
 
-from ..._arrow import IGNORED, LABELS, PART_LENGTHS, is_list, is_mask, take, values_of, whole
-from ..._runs import offsets_of, ranges
+from ..._common.arrow import is_list, is_mask, take, values_of, whole
+from ..._common.names import GROUP_SIZES, IGNORED, LABELS, PART_LENGTHS, SEQ_ALIGN, SEQ_LENGTHS
+from ..._common.runs import offsets_of, ranges
 from ..counts import Counts
 from ..options import PackOptions
 from ..planning import Sizes, WindowPlan, lay_out
 from . import columns
-from .columns import GROUP_SIZES, SEQ_ALIGN, SEQ_LENGTHS
 from .gather import gather, is_plain
 from .sizes import has_groups, is_per_token, sizes_of
 

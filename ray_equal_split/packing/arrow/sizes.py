@@ -4,11 +4,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..._arrow import PART_LENGTHS, is_list, lengths_of, values_of, whole
-from ..._runs import offsets_of
+from ..._common.arrow import is_list, lengths_of, values_of, whole
+from ..._common.names import ATTENTION_MASK, PART_LENGTHS
+from ..._common.runs import offsets_of
 from ..options import PackOptions
 from ..planning import Sizes
-from .columns import ATTENTION_MASK, check_per_token
+from .columns import check_per_token
 
 
 def has_groups(table: pa.Table, options: PackOptions) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..._runs import offsets_of
+from ..._common.runs import offsets_of
 from .plan import PackPlan
 
 # At this length attention costs as much as the rest of a transformer that is 4,096 wide.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..._runs import offsets_of
+from ..._common.runs import offsets_of
 from .kernels import kernel
 
 _SCALE = 1 << 20  # A full pack, in each dimension.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._runs import offsets_of, ranges
+from ..._common.runs import offsets_of, ranges
 from ..options import PackOptions
 
 

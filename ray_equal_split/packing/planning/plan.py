@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..._checks import one_of, whole_number
+from ..._common.checks import one_of, whole_number
 from ..options import BIN_PACKING, PackOptions
 
 # The most room that `"tight"` fills by subset sum, which needs a table of this size.

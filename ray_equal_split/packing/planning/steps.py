@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..._checks import one_of, whole_number
+from ..._common.checks import one_of, whole_number
+from ..._common.runs import whole_steps
 from ..counts import Counts
 from ..options import BIN_PACKING, PackOptions
 from .balance import idle_share
@@ -28,8 +29,9 @@ class Job:
         one_of("remainder", self.remainder, ("drop", "pad"))
 
     def steps(self, rows: int) -> int:
-        whole, rest = divmod(rows, self.world_size * self.batch_size * self.grad_accum)
-        return whole + (rest > 0 and self.remainder == "pad")
+        return whole_steps(
+            rows, self.world_size * self.batch_size * self.grad_accum, self.remainder
+        )
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._runs import offsets_of, ranges
+from ..._common.runs import offsets_of, ranges
 from ..counts import TOLERATED_LOOSENESS, Counts
 from ..options import PackOptions
 from . import balance

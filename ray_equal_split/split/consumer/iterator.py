@@ -8,8 +8,8 @@ from ray.data import DataContext, DataIterator
 from ray.data.block import BlockAccessor
 
 from ... import _ray
-from ..._checks import true_or_false, whole_number
-from ..._scalars import split_off_scalars
+from ..._common.checks import true_or_false, whole_number
+from ..._common.scalars import split_off_scalars
 from ..coordinator import Coordinator
 from ..errors import SUPERSEDED, SplitError, StateError
 from ..messages import EpochSummary

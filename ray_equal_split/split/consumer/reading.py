@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ..._checks import whole_number
+from ..._common.checks import whole_number
 from ..._ray import rebatch
 from ..coordinator import Coordinator
 from ..errors import SplitError, StateError

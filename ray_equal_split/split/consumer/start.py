@@ -83,6 +83,8 @@ def start_splits(
     actor_options |= _ray.on_this_node() | new_name()
     actor = _CoordinatorActor.options(**actor_options, max_concurrency=4 * options.n + 1000)
     coordinator = actor.remote(ds, options)
+    for stream in _ray.streams_in(ds):
+        stream.warm_up()
     options = replace(options, locality_hints=None)  # A pickled split need not grow with n.
     return coordinator, [SplitIterator(Link(coordinator, i, options)) for i in range(options.n)]
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
-from ..._notices import Notices
+from ..._common.notices import Notices
 from ..dealing import Dealer
 from .lifecycle import Run
 
@@ -35,6 +35,12 @@ class Alerts:
     def remixed(self, text: str) -> None:
         if text:
             self._warn(text, text)
+
+    def to_log(self, note: str) -> list[str]:
+        """The note, for the log of the first split that asks."""
+        is_new = bool(note) and note not in self._given
+        self._given.add(note)
+        return [note] if is_new else []
 
     def check_length(self, epoch: int, dealer: Dealer, rows: int, about: str) -> None:
         """Compare an epoch that is fully dealt with its stream, of `about` so many `rows`."""

@@ -4,50 +4,49 @@ import asyncio
 import secrets
 from collections.abc import Callable
 
-import ray
-
+from ... import _ray
 from ..dealing import Dealer, History, too_short
 from ..errors import SplitError
-from ..messages import Span
-from ..resume import State, other_chunks, other_rows
+from ..messages import EpochSummary, Span
+from ..resume import State
+from .dataset import SplitDataset
 from .lifecycle import Run
+from .origin import Origin
 from .pipeline import open_stream
 from .queues import EqualQueues, SharedQueue
-from .source import Source
 from .threads import in_thread
-from .tracking import ChunkLog, Fingerprint
-
-# A chunk is dealt in at least this many parts for each shard. All shards then read the same chunk
-# at any step, and a resume has one chunk to make, or two, however many shards there are.
-_PARTS_PER_CHUNK = 4
 
 
 class Epoch:
-    """All of it runs on the coordinator's event loop, so it needs no locks."""
+    """Deals the blocks of one run to its splits.
+
+    All of it runs on the coordinator's event loop, so it needs no locks. Blocks are cut until each
+    shard has `opening` rows, and `before_pull` is called whenever some split has run dry.
+    """
 
     def __init__(
-        self, source: Source, run: Run, opening: int, before_pull: Callable[[], None]
+        self,
+        data: SplitDataset,
+        origin: Origin,
+        run: Run,
+        opening: int,
+        before_pull: Callable[[], None],
     ) -> None:
-        options, layout, resume = source.options, source.layout, run.resume
+        options, layout, resume = data.options, origin.layout(run.resume), run.resume
+        self.number = run.epoch
         self.seed = run.epoch if options.deterministic else secrets.randbits(63)
         self.taken = dict.fromkeys(run.members, 0)
         self.ended = False  # No further rows will be dealt.
         self.summarized = False  # Some split has finished it.
         self.stream_length: tuple[int, str] | None = None  # Once it has ended well.
-        self._source, self._run, self._before_pull = source, run, before_pull
+        self._total, self._run, self._before_pull = data.total, run, before_pull
 
-        seek = resume.seek if resume else None
-        chunk, block, self._first_row = seek[:3] if seek else (0, 0, 0)
+        self._resumption = resumption = origin.resumption
         self._history = History()
-        self._chunks: ChunkLog | None = None
-        self._fingerprint: Fingerprint | None = None
-        parts = 1
-        if options.deterministic and source.seekable:
-            self._chunks = ChunkLog(source.seekable, run.epoch, seek)
-            parts = -(-_PARTS_PER_CHUNK * layout.shards // source.seekable.blocks_per_chunk)
-        if options.deterministic and (not source.seekable or (resume and resume.fingerprint)):
-            self._fingerprint = Fingerprint()
-            source.files()  # In the background, so that the first state need not wait.
+        self._tracker = tracker = (
+            resumption.tracker(run.epoch, resume) if options.deterministic else None
+        )
+        self._first_row = tracker.first_row if tracker else 0
         self.dealer = Dealer(
             layout,
             resume.position if resume else None,
@@ -56,9 +55,9 @@ class Epoch:
             history=self._history if options.deterministic else None,
             first_row=self._first_row,
         )
-        parts = 1 if layout.interleave else min(parts, layout.shards)
+        parts = tracker.parts_per_block(layout.shards) if tracker and not layout.interleave else 1
         self._queues = (
-            EqualQueues(options, self.dealer, run.members, source.budget, parts)
+            EqualQueues(options, self.dealer, run.members, data.budget, parts)
             if options.equal
             else SharedQueue(options.nodes)
         )
@@ -69,10 +68,10 @@ class Epoch:
         self._passed = 0  # Rows that the fastest split has read.
         self._error: Exception | None = None
         self._pump: asyncio.Task[None] | None = None
-        self._stream = open_stream(source, run.epoch, source.from_chunk(chunk, block))
+        self._stream = open_stream(data, run.epoch, resumption.dataset(resume))
         self.stats, self.execution = self._stream.stats, self._stream.execution
 
-        needed, total = layout.shards * layout.share(layout.fixed_rows or 0), source.total
+        needed, total = layout.shards * layout.share(layout.fixed_rows or 0), data.total
         if total is not None and total < needed and not layout.pads:
             self._end(too_short(layout, total))
 
@@ -96,7 +95,7 @@ class Epoch:
     async def check_blocks(self, hashes: dict[bytes, int]) -> None:
         """Splits that share a block must have found the same rows in it, or some are repeated."""
         same = [self._hashes.setdefault(block, found) == found for block, found in hashes.items()]
-        if not all(same) and not all(node["Alive"] for node in await in_thread(ray.nodes)):
+        if not all(same) and await in_thread(_ray.lost_nodes):
             raise SplitError(
                 "a block that several splits share was lost and rebuilt with other rows, or in "
                 "another order; equal splits need stages that give the same rows when Ray runs "
@@ -119,16 +118,17 @@ class Epoch:
 
     async def state(self, rows: int) -> State:
         """The state after each shard has consumed `rows` rows of this run."""
-        source, epoch = self._source, self._run.epoch
         if not rows:
-            return self._run.resume or await source.state_before(epoch)
-        position = self._history.position(rows)
-        if self._chunks:
-            return State(epoch, position, seek=await self._chunks.seek_for(position))
-        assert self._fingerprint
-        fingerprint = await self._fingerprint.before(position.frontier)
-        blocks = self._stream.source_blocks() if source.block_dependent_stage else ()
-        return State(epoch, position, fingerprint, source.total, await source.files(), blocks)
+            layout = self.dealer.layout
+            return self._run.resume or await self._resumption.state_before(self.number, layout)
+        assert self._tracker
+        return await self._tracker.state(self._history.position(rows), self._stream.source_blocks())
+
+    def summary(self, split: int, waited_s: float) -> EpochSummary:
+        dealer, total = self.dealer, self._total
+        never_pulled = total - dealer.seen if total is not None and dealer.full else 0
+        dropped = dealer.dropped + never_pulled
+        return EpochSummary(self.number, self.taken[split], dropped, dealer.padded, waited_s)
 
     async def pipeline_has_run(self) -> bool:
         """Wait until the pipeline has no work left. False if there is no point in a next one."""
@@ -152,36 +152,21 @@ class Epoch:
         # The part of the stream that the leader is done with, counting what a resume skips.
         passed = dealer.start.stream_rows + self._passed * dealer.layout.shards
         blocks, last = await self._stream.pull(passed - self._first_row)
-        if self._chunks:
-            blocks = list(filter(self._chunks.add, blocks))
-        blocks = [block for block in blocks if block.rows]
-        for block in blocks:
-            self._pulled += block.rows
-            if self._fingerprint:
-                self._fingerprint.add(block)
-        if dealer.seen < frontier and (frontier <= self._pulled or (last and self._chunks)):
-            await self._check_stream()
+        tracker, saved = self._tracker, self._run.resume
+        blocks = [block for block in blocks if (not tracker or tracker.add(block)) and block.rows]
+        self._pulled += sum(block.rows for block in blocks)
+        if tracker and saved and dealer.seen < frontier:
+            is_reached = frontier <= self._pulled
+            if is_reached or (last and tracker.checks_short_streams):
+                await tracker.check(saved, self._stream.source_blocks())
         return self._queues.add(blocks, last)
-
-    async def _check_stream(self) -> None:
-        saved = self._run.resume
-        assert saved
-        if saved.fingerprint and self._fingerprint:
-            found = await self._fingerprint.before(saved.position.frontier)
-            if found != saved.fingerprint:
-                stage = self._source.block_dependent_stage
-                raise other_rows(saved, found, stage, self._stream.source_blocks())
-        if saved.seek and self._chunks:
-            begun = await self._chunks.begun(saved.seek)
-            if error := other_chunks(saved.seek, begun):
-                raise error
 
     def _find_length(self) -> tuple[int, str]:
         """The rows of the whole stream, and words for how sure that is."""
         if not self.dealer.full:
             return self._pulled, ""
-        if self._source.total is not None:
-            return self._source.total, ""
+        if self._total is not None:
+            return self._total, ""
         estimate = self._stream.estimated_rows() or 0
         return (estimate, "about ") if estimate > self._pulled else (self._pulled, "at least ")
 

@@ -1,17 +1,18 @@
 """Keeps what each split last reported, for `progress()` and for the metrics."""
 
+import asyncio
 import time
-import warnings
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import islice
 
-from ... import _metrics, _ray
-from ..messages import Activity, report_every_s
-from ..progress import SplitProgress
-from .lifecycle import Phase, SplitStatus
+from ... import _ray
+from ..._common import metrics
+from ..messages import REPORT_EVERY_S, Activity, report_every_s
+from ..progress import Progress, SplitProgress
+from .lifecycle import Lifecycle, Phase, SplitStatus
 
 _MOST_FORWARDED = 32  # Splits at a time. Ray's own metrics take a call for each.
 
@@ -24,8 +25,16 @@ class _Latest:
 
 
 class Monitor:
-    def __init__(self, dataset: str, n: int) -> None:
-        self.dataset = dataset
+    """Turns the splits' reports into `Progress` and into metrics.
+
+    `backlog` returns the bytes that are queued for each split.
+    """
+
+    def __init__(
+        self, dataset: str, lifecycle: Lifecycle, backlog: Callable[[], Counter[int]]
+    ) -> None:
+        self.dataset, self._lifecycle, self._backlog = dataset, lifecycle, backlog
+        self._is_exporting, n = False, len(lifecycle.splits)
         self._latest = [_Latest() for _ in range(n)]
         self._rows, self._waited_s = Counter[int](), dict[int, float]()  # Not yet exported.
         self._to_forward: dict[int, None] = {}
@@ -33,6 +42,9 @@ class Monitor:
 
     def begin(self, split: int) -> None:
         self._latest[split] = _Latest()
+        if not self._is_exporting:
+            self._is_exporting = True
+            asyncio.get_running_loop().call_later(REPORT_EVERY_S, self._export_while_open)
 
     def record(self, split: int, activity: Activity, run: str) -> None:
         before = self._latest[split].activity
@@ -43,7 +55,17 @@ class Monitor:
             self._waited_s[split] = self._waited_s.get(split, 0) + waited_s
             self._to_forward[split] = None
 
-    def progress(self, split: int, status: SplitStatus, backlog: int) -> SplitProgress:
+    def progress(self, execution: _ray.Execution | None) -> Progress:
+        """That of all splits, with what the tasks of `execution` have counted."""
+        backlog, statuses = self._backlog(), enumerate(self._lifecycle.splits)
+        totals = defaultdict[str, Counter[str]](Counter)
+        for counter in execution.counters if execution else ():
+            totals[counter.kind].update(counter.totals)
+        splits = [self._progress_of(split, status, backlog[split]) for split, status in statuses]
+        packing, sources = dict(totals["packing"]), dict(totals["sources"])
+        return Progress(self.dataset, splits, packing, sources, len(totals["damaged"]))
+
+    def _progress_of(self, split: int, status: SplitStatus, backlog: int) -> SplitProgress:
         activity, age = self._latest[split].activity, self._age(split)
         state, reading = status.phase.value, status.phase is Phase.READING
         # A split that waits goes on saying so. One that has fallen silent may have died.
@@ -61,20 +83,25 @@ class Monitor:
         return time.monotonic() - self._latest[split].heard_at
 
     def count_remainder(self, dropped: int, padded: int) -> None:
-        _metrics.count("dropped_rows", "Rows that no split got.", dropped, dataset=self.dataset)
-        _metrics.count(
-            "padded_rows", "Repeats that filled up splits.", padded, dataset=self.dataset
-        )
+        metrics.count("dropped_rows", "Rows that no split got.", dropped, dataset=self.dataset)
+        metrics.count("padded_rows", "Repeats that filled up splits.", padded, dataset=self.dataset)
+
+    def _export_while_open(self) -> None:
+        """Export the metrics now, and again every few seconds until all splits have closed."""
+        self.export(self._backlog())
+        if not all(status.end for status in self._lifecycle.splits):
+            # A timer, since a task that is pending when the actor ends would be logged.
+            asyncio.get_running_loop().call_later(2 * REPORT_EVERY_S, self._export_while_open)
 
     def export(self, backlog: Mapping[int, int]) -> None:
         for split, latest in enumerate(self._latest):
             tags = {"dataset": self.dataset, "split": str(split)}
             idle_s = latest.activity.idle_s + self._age(split)
-            _metrics.count("rows", "Rows handed out.", self._rows.pop(split, 0), **tags)
+            metrics.count("rows", "Rows handed out.", self._rows.pop(split, 0), **tags)
             waited_s = self._waited_s.pop(split, 0)
-            _metrics.count("waited_seconds", "Time spent waiting for batches.", waited_s, **tags)
-            _metrics.gauge("idle_seconds", "Time since the last batch.", idle_s, **tags)
-            _metrics.gauge("backlog_bytes", "Dealt, not fetched.", backlog.get(split, 0), **tags)
+            metrics.count("waited_seconds", "Time spent waiting for batches.", waited_s, **tags)
+            metrics.gauge("idle_seconds", "Time since the last batch.", idle_s, **tags)
+            metrics.gauge("backlog_bytes", "Dealt, not fetched.", backlog.get(split, 0), **tags)
         self._forward_to_ray()
 
     def _forward_to_ray(self) -> None:
@@ -91,7 +118,4 @@ def _forward(run: str, split: int, activity: Activity) -> None:
         "total_blocked": activity.waited_s,
         "user": activity.elapsed_s - activity.waited_s,
     }
-    try:
-        _ray.report_iteration(run, split, seconds, activity.rows, activity.batches)
-    except RuntimeError as error:
-        warnings.warn(f"Ray's iteration metrics are not exported: {error}", stacklevel=1)
+    _ray.report_iteration(run, split, seconds, activity.rows, activity.batches)

@@ -5,7 +5,7 @@ import time
 
 from ... import _ray
 from .alerts import Alerts
-from .source import Source
+from .dataset import SplitDataset
 from .threads import in_thread
 
 _LOOK_EVERY_S = 10.0
@@ -14,8 +14,8 @@ _LOOK_EVERY_S = 10.0
 class NodeWatch:
     """Warns once, if a node is lost under a pipeline that runs a function of the user's."""
 
-    def __init__(self, source: Source, alerts: Alerts) -> None:
-        self._stage, self._alerts = _ray.function_stage(source.ds), alerts
+    def __init__(self, data: SplitDataset, alerts: Alerts) -> None:
+        self._stage, self._alerts = _ray.function_stage(data.ds), alerts
         self._lost_before = _ray.lost_nodes() if self._stage else set()
         self._looked_at = time.monotonic()
 

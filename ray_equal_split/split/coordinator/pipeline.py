@@ -11,9 +11,10 @@ from ray.data import Dataset
 
 from ... import _ray
 from ..._ray import Block
+from .dataset import SplitDataset
 from .room import CALL_EVERY_S, LISTEN_EVERY_S, Room
-from .source import Source
 from .threads import in_thread
+from .tracking import Tracker
 
 _PATIENCE_S = 2.0  # A pipeline calls for room after waiting this long for a block.
 _POLL_S = 0.05
@@ -21,19 +22,19 @@ _LEAST_ROOM_BYTES = 2**30
 _MOST_CALLS_UNHEEDED = 30  # By a pipeline whose rows are all out, and whose tasks do not end.
 
 
-def open_stream(source: Source, epoch: int, ds: Dataset | None = None) -> "Stream":
-    """A run of the source, or of `ds` in its place. Some of its blocks may be empty."""
-    if source.stored is not None:
-        return Stream(source)
-    return Pipeline(source, source.ds if ds is None else ds, epoch, source.options.deterministic)
+def open_stream(data: SplitDataset, epoch: int, ds: Dataset | None = None) -> "Stream":
+    """A run of the dataset, or of `ds` in its place. Some of its blocks may be empty."""
+    if data.stored is not None:
+        return Stream(data)
+    return Pipeline(data, data.ds if ds is None else ds, epoch, data.options.deterministic)
 
 
-async def first_blocks(source: Source, epoch: int, rows: int) -> list[Block]:
+async def first_blocks(data: SplitDataset, ds: Dataset, epoch: int, rows: int) -> list[Block]:
     """Blocks that hold the first `rows` rows of an epoch, from a run of their own."""
-    stream = Stream(source)
-    if source.stored is None:
-        limited = await in_thread(source.from_chunk(0).limit, rows)
-        stream = Pipeline(source, limited, epoch, ordered=True)
+    stream = Stream(data)
+    if data.stored is None:
+        limited = await in_thread(ds.limit, rows)
+        stream = Pipeline(data, limited, epoch, ordered=True)
     blocks, last = [], False
     try:
         while rows > 0 and not last:
@@ -47,15 +48,15 @@ async def first_blocks(source: Source, epoch: int, rows: int) -> list[Block]:
     return blocks
 
 
-async def count_rows(source: Source) -> int:
-    """The rows of the first epoch, from a run of its own if the plan does not tell."""
-    if source.total is not None:
-        return source.total
-    stream, rows, last = open_stream(source, 0), 0, False
+async def count_rows(
+    data: SplitDataset, ds: Dataset, epoch: int, tracker: Tracker | None = None
+) -> int:
+    """The rows that a run of `ds` has to deal, from a run of its own."""
+    stream, rows, last = open_stream(data, epoch, ds), 0, False
     try:
         while not last:
             blocks, last = await stream.pull(rows)
-            rows += sum(block.rows for block in blocks)
+            rows += sum(block.rows for block in blocks if not tracker or tracker.add(block))
     finally:
         stream.stop()
     return rows
@@ -66,16 +67,16 @@ class Stream:
 
     execution: _ray.Execution | None = None
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._ready = deque(source.stored or ())
-        self.stats: Callable[[], str] = source.ds.stats
+    def __init__(self, data: SplitDataset) -> None:
+        self._data = data
+        self._ready = deque(data.stored or ())
+        self.stats: Callable[[], str] = data.ds.stats
 
     async def pull(self, passed: int) -> tuple[list[Block], bool]:
         """The next blocks, and whether they are the last. The leader has read `passed` rows."""
         blocks: list[Block] = []
         nbytes = 0
-        while self._ready and not self._source.enough(len(blocks), nbytes):
+        while self._ready and not self._data.enough(len(blocks), nbytes):
             blocks.append(self._ready.popleft())
             nbytes += blocks[-1].nbytes
         return blocks, not self._ready
@@ -101,19 +102,19 @@ class Stream:
 class Pipeline(Stream):
     """One run of the dataset's operators. It starts at once, and runs as far as Ray's budget."""
 
-    def __init__(self, source: Source, ds: Dataset, epoch: int, ordered: bool) -> None:
-        super().__init__(source)
+    def __init__(self, data: SplitDataset, ds: Dataset, epoch: int, ordered: bool) -> None:
+        super().__init__(data)
         execution = _ray.Execution(ds, epoch, ordered)
         self.execution: _ray.Execution = execution
         self.stats = execution.stats
-        self._room = Room(epoch, max(source.store_bytes, _LEAST_ROOM_BYTES))
+        self._room = Room(epoch, max(data.store_bytes, _LEAST_ROOM_BYTES))
         self._ended = asyncio.Event()  # No further block will join `_ready`.
         self._error: Exception | None = None
         self._filling = asyncio.Lock()
         self._filled_at = time.monotonic()
         self._patience_s = _PATIENCE_S
         self._complete = False  # It has ended by itself, and left nothing in flight.
-        source.running.add(execution)
+        data.running.add(execution)
         self._started = in_thread(execution.start)
         self._watch = asyncio.create_task(self._watch_until_done())
 
@@ -149,7 +150,7 @@ class Pipeline(Stream):
         self._stop_execution(force=True)
 
     def _stop_execution(self, force: bool) -> None:
-        self._source.running.discard(self.execution)
+        self._data.running.discard(self.execution)
         stopping = in_thread(self.execution.stop, force)
         if not self._complete:
             # Blocks in flight hang on the executor's reference cycles, which an idle actor never
@@ -178,16 +179,16 @@ class Pipeline(Stream):
         if not self._ended.is_set():
             self._ready += blocks
         if self.execution.schema is not None:
-            self._source.schema = self.execution.schema
+            self._data.schema = self.execution.schema
         if last:
             self._ended.set()
 
     async def _next_blocks(self, passed: float) -> tuple[list[Block], bool]:
         def pull() -> tuple[list[Block], bool]:
-            blocks, last = self.execution.pull(self._source.enough, passed)
+            blocks, last = self.execution.pull(self._data.enough, passed)
             for counter in self.execution.counters if last else ():
                 counter.collect()
-            return self._source.locate(blocks), last
+            return self._data.locate(blocks), last
 
         await self._started
         return await in_thread(pull)

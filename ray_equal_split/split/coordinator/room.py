@@ -11,17 +11,21 @@ import json
 import logging
 import os
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ... import _ray
+
+if TYPE_CHECKING:
+    from ..._ray import Steering
 
 logger = logging.getLogger("ray_equal_split")
 
 CALL_EVERY_S, LISTEN_EVERY_S = 0.5, 1.0  # Calls come faster, so every look sees a new one.
 
 
-def _advisory(method: Callable[["Room", _ray.Steering], bool]) -> Callable[..., bool]:
+def _advisory(method: Callable[["Room", "Steering"], bool]) -> Callable[..., bool]:
     @functools.wraps(method)
-    def guarded(room: "Room", steering: _ray.Steering | None) -> bool:
+    def guarded(room: "Room", steering: "Steering | None") -> bool:
         try:
             return steering is not None and method(room, steering)
         except Exception as error:
@@ -40,7 +44,7 @@ class Room:
         self._said: set[str] = set()
 
     @_advisory
-    def call(self, steering: _ray.Steering) -> bool:
+    def call(self, steering: "Steering") -> bool:
         lacking, nowhere = steering.lacking()
         if nowhere:
             self.say_once("nowhere", f"waits for {_listed(nowhere)}, and no node has that much")
@@ -49,7 +53,7 @@ class Room:
         return bool(lacking)
 
     @_advisory
-    def answer(self, steering: _ray.Steering) -> bool:
+    def answer(self, steering: "Steering") -> bool:
         """Give up what others have called for since the last look, and say if there was any."""
         seen = self._seen
         self._seen = {name: _ray.read_key(f"room/{name}") or b"" for name in steering.held()}

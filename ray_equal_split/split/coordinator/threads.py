@@ -1,9 +1,9 @@
 """Work that must not block the coordinator's event loop."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import ray
 
@@ -19,6 +19,29 @@ _threads = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="ray_equal_sp
 
 def in_thread(function: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
     return asyncio.get_running_loop().run_in_executor(_threads, function, *args)
+
+
+class SharedWork(Generic[T]):
+    """Work that callers with the same key share. A failure is never kept: the next one tries again.
+
+    With `keep`, the latest result also serves those who ask after it is done.
+    """
+
+    def __init__(self, keep: bool) -> None:
+        self._keep = keep
+        self._tasks: list[tuple[object, asyncio.Task[T]]] = []
+
+    async def result(self, key: object, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        task = next((task for known, task in self._tasks if known == key), None)
+        if task is None:
+            task = asyncio.create_task(start())
+            task.add_done_callback(self._forget)
+            self._tasks = [*(each for each in self._tasks if not each[1].done()), (key, task)]
+        return await asyncio.shield(task)
+
+    def _forget(self, task: "asyncio.Task[T]") -> None:
+        if task.cancelled() or task.exception() or not self._keep:
+            self._tasks = [each for each in self._tasks if each[1] is not task]
 
 
 async def on_block(function: Callable[..., T], block: _ray.Block, *args: Any) -> T:

@@ -1,18 +1,24 @@
 """What a deterministic epoch keeps of its blocks, so that a state can name its stream."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ... import _ray
-from ..._seekable import BegunChunk, ChunkSummary, Seekable
+from ..._common.seekable import BegunChunk, ChunkSummary, Seekable
 from ..dealing import Position
-from ..resume import Sampler, Seek, hash_rows
+from ..resume import Files, Sampler, Seek, State, hash_rows, other_chunks, other_rows
+from .dataset import SplitDataset
 from .threads import on_block
+
+# A chunk is dealt in at least this many parts for each shard. All shards then read the same chunk
+# at any step, and a resume has one chunk to make, or two, however many shards there are.
+_PARTS_PER_CHUNK = 4
 
 T = TypeVar("T")
 
@@ -32,7 +38,7 @@ class Fingerprint:
         self._hashes: list[tuple[asyncio.Task[list[str]], int]] = []  # A task, and a place in it.
 
     def add(self, block: _ray.Block) -> None:
-        if rows := self._sampler.add(block.rows):
+        if block.rows and (rows := self._sampler.add(block.rows)):
             earlier = self._hashes[-1][0] if self._hashes else None
             task = _in_background(self._extend(earlier, block, rows))
             self._hashes += ((task, place) for place in range(len(rows)))
@@ -49,10 +55,68 @@ class Fingerprint:
         task, place = self._hashes[count - 1]
         return (await asyncio.shield(task))[place]
 
+    async def check(self, saved: State, stage: str | None, source_blocks: tuple[int, ...]) -> None:
+        """Raise if the state has another fingerprint. `stage` may be what reordered the rows."""
+        found = saved.fingerprint and await self.before(saved.position.frontier)
+        if found != saved.fingerprint:
+            raise other_rows(saved, found, stage, source_blocks)
+
 
 def hash_block(earlier: list[str], block: Any, rows: list[int]) -> list[str]:
     """Go on from the `earlier` hashes with these rows of a block."""
     return hash_rows(earlier[-1], _ray.iter_rows([_ray.pick_rows(block, np.array(rows))]))
+
+
+class Tracker(ABC):
+    """Follows the blocks of one run. It makes the run's states, and checks the one it began at.
+
+    Attributes:
+        first_row: The place in the epoch of the run's first row.
+        checks_short_streams: Whether `check` can say why a stream ended before the saved place.
+    """
+
+    first_row = 0
+    checks_short_streams = False
+
+    def parts_per_block(self, shards: int) -> int:
+        """Into how many parts each block is to be cut before it is dealt."""
+        return 1
+
+    @abstractmethod
+    def add(self, block: _ray.Block) -> bool:
+        """Take note of the run's next block, and say whether its rows are to be dealt."""
+
+    @abstractmethod
+    async def state(self, position: Position, source_blocks: tuple[int, ...]) -> State:
+        """The state at `position`. `source_blocks` is how many blocks each reader was asked for."""
+
+    @abstractmethod
+    async def check(self, saved: State, source_blocks: tuple[int, ...]) -> None:
+        """Raise if the blocks up to the `saved` place are not those that the state was taken on."""
+
+
+class ReplayTracker(Tracker):
+    """Hashes a sample of the rows from the start of the epoch on."""
+
+    def __init__(
+        self, data: SplitDataset, epoch: int, files: Callable[[], Coroutine[Any, Any, Files | None]]
+    ) -> None:
+        self._epoch, self._total, self._files = epoch, data.total, files
+        self._stage = _ray.block_dependent_stage(data.ds)
+        self._fingerprint = Fingerprint()
+        self._looking = _in_background(files())  # So that the first state need not wait for it.
+
+    def add(self, block: _ray.Block) -> bool:
+        self._fingerprint.add(block)
+        return True
+
+    async def state(self, position: Position, source_blocks: tuple[int, ...]) -> State:
+        fingerprint = await self._fingerprint.before(position.frontier)
+        blocks = source_blocks if self._stage else ()
+        return State(self._epoch, position, fingerprint, self._total, await self._files(), blocks)
+
+    async def check(self, saved: State, source_blocks: tuple[int, ...]) -> None:
+        await self._fingerprint.check(saved, self._stage, source_blocks)
 
 
 class _BlockStart(NamedTuple):
@@ -62,18 +126,30 @@ class _BlockStart(NamedTuple):
     summary: "asyncio.Task[ChunkSummary]"  # Of its chunk.
 
 
-class ChunkLog:
-    """Where each block of a seekable stream began, in a run that starts at `seek`."""
+class SeekTracker(Tracker):
+    """Notes where each block of a seekable stream began, in a run that goes on from `state`."""
 
-    def __init__(self, stream: Seekable, epoch: int, seek: Seek | None) -> None:
+    checks_short_streams = True
+
+    def __init__(self, stream: Seekable, epoch: int, state: State | None) -> None:
         self._stream, self._epoch = stream, epoch
-        self._first, self._first_block, self._row = seek[:3] if seek else (0, 0, 0)
+        self._first, self._first_block, self._row = (
+            state.seek[:3] if state and state.seek else (0, 0, 0)
+        )
+        self.first_row = self._row
         self._starts: list[_BlockStart] = []
         self._summaries: dict[int, asyncio.Task[ChunkSummary]] = {}
         self._next: _BlockStart | None = None  # The next block, if its chunk goes on.
+        # A state from Ray's own readers is replayed, and has only that to be checked by.
+        self._fingerprint = Fingerprint() if state and state.fingerprint else None
+
+    def parts_per_block(self, shards: int) -> int:
+        return min(shards, -(-_PARTS_PER_CHUNK * shards // self._stream.blocks_per_chunk))
 
     def add(self, block: _ray.Block) -> bool:
-        """Whether it is part of the run. A block before the seek's only shows its chunk's hash."""
+        """A block before the seek's is there only to show its chunk's hash."""
+        if self._fingerprint:
+            self._fingerprint.add(block)
         assert block.task is not None
         chunk, start = self._first + block.task, self._next
         if start is None or start.chunk != chunk:
@@ -89,7 +165,7 @@ class ChunkLog:
         self._next = start._replace(row=self._row, block=start.block + 1)
         return True
 
-    async def seek_for(self, position: Position) -> Seek:
+    async def state(self, position: Position, source_blocks: tuple[int, ...]) -> State:
         layout = position.layout
         # Padding repeats the stream's last rows, so a resume near the end must make those again.
         repeatable = layout.shards * layout.multiple_of if layout.pads else 1
@@ -98,9 +174,15 @@ class ChunkLog:
         described = self._stream.describe(self._epoch, first.chunk)
         summary = await asyncio.shield(first.summary)
         seek = Seek(first.chunk, first.block, first.row, begun, summary.first_block, described)
-        return seek.with_chunks(await self.begun(seek))
+        return State(self._epoch, position, seek=seek.with_chunks(await self._begun(seek)))
 
-    async def begun(self, seek: Seek) -> list[BegunChunk]:
+    async def check(self, saved: State, source_blocks: tuple[int, ...]) -> None:
+        if self._fingerprint:
+            await self._fingerprint.check(saved, None, source_blocks)
+        if saved.seek and (error := other_chunks(saved.seek, await self._begun(saved.seek))):
+            raise error
+
+    async def _begun(self, seek: Seek) -> list[BegunChunk]:
         """The chunks from that of `seek` on that it counts as begun, as this run has found them."""
         numbers = (number for number in range(seek.chunk, seek.begun) if number in self._summaries)
         return [BegunChunk.of(n, await asyncio.shield(self._summaries[n])) for n in numbers]

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ..._common.runs import whole_steps
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -14,6 +16,7 @@ class Layout:
     interleave: bool = False
     epoch_rows: int | None = None  # Over all shards.
     counted: bool = False  # `epoch_rows` is the first epoch's count. Others may differ a little.
+    remixed: bool = False  # A remix fell into this epoch, so the count holds for it alone.
 
     @property
     def fixed_rows(self) -> int | None:
@@ -33,5 +36,4 @@ class Layout:
 
     def share(self, rows: int) -> int:
         """What each shard gets of so many rows."""
-        rounds, rest = divmod(rows, self.shards * self.multiple_of)
-        return (rounds + (rest > 0 and self.remainder == "pad")) * self.multiple_of
+        return whole_steps(rows, self.shards * self.multiple_of, self.remainder) * self.multiple_of

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
-from ..._seekable import BegunChunk
+from ..._common.seekable import BegunChunk
 from ..dealing import Layout, Position
 from ..errors import StateError
 
@@ -53,12 +53,23 @@ class State:
     blocks: tuple[int, ...] = ()  # Of each reader, where the order of rows depends on that.
     seek: Seek | None = None
 
+    def unchecked(self) -> "State":
+        """A copy without what identifies the stream's content. Its chunks' row counts stay."""
+        seek = self.seek
+        if seek:
+            begun = (chunk._replace(lengths=None, first_block=None) for chunk in seek.begun_chunks)
+            seek = seek.with_chunks(begun)._replace(summary="")
+        return replace(self, fingerprint="", total=None, files=None, seek=seek)
+
     def to_dict(self) -> dict[str, Any]:
         position = self.position
+        layout = asdict(position.layout)
+        if not position.layout.remixed:  # Then every release that reads version 2 can read it.
+            del layout["remixed"]
         body = {
             "version": VERSION,
             "epoch": self.epoch,
-            "layout": asdict(position.layout),
+            "layout": layout,
             "rows": position.rows,
             "earlier": position.earlier,
             "frontier": position.frontier,

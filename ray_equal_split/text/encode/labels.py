@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._arrow import IGNORED
-from ..._runs import offsets_of, ranges
+from ..._common.names import IGNORED
+from ..._common.runs import offsets_of, ranges
 from ..render import Rendered
 from .encoder import Encoded, Encoder
 

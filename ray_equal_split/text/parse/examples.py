@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from ..._arrow import is_list, lengths_of
+from ..._common.arrow import is_list, lengths_of
 from ..errors import BadExample, BlankExample, UnknownKind
 from .fields import Fields
 from .messages import ASSISTANT, Key, Message, MessageParser, Turn, texts_of

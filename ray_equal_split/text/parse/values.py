@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..._arrow import is_list
+from ..._common.arrow import is_list
 from ..errors import BadExample
 
 

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 from transformers.trainer_utils import seed_worker
 
-from ..._scalars import HOST_SCALARS
-from ...packing.arrow.columns import SEQ_LENGTHS
+from ..._common.names import POSITION_IDS, SEQ_LENGTHS
+from ..._common.scalars import HOST_SCALARS
 from ...split import Batching, SplitIterator
 from .._compat import check_hooks
 from ..collator import PackedCollator
@@ -167,7 +167,7 @@ class _RowCollator:
         if tokens is not None and len(tokens) < sum(map(len, table[SEQ_LENGTHS].to_pylist())):
             if self.shares_rows:
                 refuse_packs(PackedCollator())
-            if "position_ids" not in batch:
+            if POSITION_IDS not in batch:
                 warnings.warn(
                     "the data_collator makes no position_ids for packs, so their sequences see "
                     "each other; leave it out, or pass a PackedCollator",

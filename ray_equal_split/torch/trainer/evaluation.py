@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from accelerate.utils import recursively_apply
 from transformers import Trainer
 
-from ..._arrow import IGNORED, LABELS
+from ..._common.names import IGNORED, LABELS
 from ..._ray import slice_rows
 from ...split import SplitIterator
 from .._compat import replaced

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from ray.data import DataContext
 
-from . import _ray
-from ._totals import TaskTotals
+from .. import _ray
+from .totals import TaskTotals
 
 _NAMES_PER_REPORT = 200
 

@@ -6,11 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ._runs import offsets_of
+from .runs import offsets_of
 
-LABELS = "labels"
-PART_LENGTHS = "part_lengths"
-IGNORED = -100  # The label of a token that is not scored.
 JSON = pa.json_()  # The type of values that no other Arrow type fits.
 
 _LISTS = (

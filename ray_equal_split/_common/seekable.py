@@ -45,6 +45,9 @@ class Seekable(Protocol):
     def summarize(self) -> Callable[[Any], ChunkSummary]:
         """A small function of a chunk's first block."""
 
+    def warm_up(self) -> None:
+        """Have workers begin to load what the chunks' tasks will need. It does not wait."""
+
     def file_hashes(self) -> list[bytes]:
         """One for each file that it reads, in order."""
 

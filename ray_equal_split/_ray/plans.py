@@ -8,23 +8,24 @@ import pyarrow as pa
 import ray
 from ray.data import DataContext, Dataset
 from ray.data.block import BlockAccessor
+from ray.data.dataset import MaterializedDataset, Schema
 from ray.data.datasource import FileBasedDatasource
 
+from .._common.seekable import Seekable
 from .blocks import Block, blocks_in
-from .fit import internals, newer_attribute, replace_attribute
-
-with internals():
-    from ray.data._internal.datasource.parquet_datasource import ParquetDatasource
-    from ray.data._internal.execution.interfaces.ref_bundle import BlockEntry, RefBundle
-    from ray.data._internal.execution.interfaces.task_context import TaskContext
-    from ray.data._internal.logical import operators
-    from ray.data._internal.logical.interfaces import LogicalPlan, SourceOperator
-    from ray.data._internal.pandas_block import PandasBlockSchema
-    from ray.data._internal.stats import DatasetStats
-    from ray.data.dataset import MaterializedDataset, Schema
-
+from .fit import advice, internals, newer_attribute, replace_attribute
 
 _FOR_SPLITS = "ray_equal_split.for_splits"
+
+
+class OwnOperator:
+    """Marks our operators in a plan, so that they can be found without importing `operators`."""
+
+
+class StreamOperator(OwnOperator):
+    """Marks the operator that stands for a seekable `stream`."""
+
+    stream: Seekable
 
 
 def check_dataset(ds: object) -> None:
@@ -58,11 +59,39 @@ def is_for_splits(context: DataContext) -> bool:
 @internals()
 def stored_blocks(ds: Dataset) -> list[Block] | None:
     """The blocks of a dataset that needs no executor, such as a materialized one."""
-    source = ds._logical_plan.dag
-    bundles = source.output_data() if isinstance(source, SourceOperator) else None
+    bundles = _bundles_of(ds._logical_plan.dag)
     return (
         None if bundles is None else [b for each in bundles for b in blocks_in(each) if b.rows != 0]
     )
+
+
+@internals()
+def _bundles_of(op: Any) -> Any:
+    from ray.data._internal.logical.interfaces import SourceOperator
+
+    return op.output_data() if isinstance(op, SourceOperator) else None
+
+
+@internals()
+def streams_in(ds: Dataset) -> list[Seekable]:
+    ops = ds._logical_plan.dag.post_order_iter()
+    return [op.stream for op in ops if isinstance(op, StreamOperator)]
+
+
+@internals()
+def seekable_stream(ds: Dataset) -> Seekable | None:
+    """The stream that `ds` is, if no other stage follows it."""
+    inputs = ds._logical_plan.dag.input_dependencies
+    return inputs[0].stream if inputs and isinstance(inputs[0], StreamOperator) else None
+
+
+@advice("the warning about lost nodes")
+def function_stage(ds: Dataset) -> str | None:
+    """The name of a stage that runs a function of the user's."""
+    from ray.data._internal.logical.operators import AbstractUDFMap
+
+    stages = (op for op in ds._logical_plan.dag.post_order_iter() if isinstance(op, AbstractUDFMap))
+    return next((op.name for op in stages if op.fn and not isinstance(op, OwnOperator)), None)
 
 
 @internals()
@@ -73,9 +102,11 @@ def known_rows(ds: Dataset) -> int | None:
     return ds._logical_plan.dag.infer_metadata().num_rows
 
 
-@internals()
+@advice("naming the stage behind a refused resume")
 def block_dependent_stage(ds: Dataset) -> str | None:
     """The name of a stage whose order of rows depends on how its input is cut into blocks."""
+    from ray.data._internal.logical import operators
+
     for op in ds._logical_plan.dag.post_order_iter():
         if isinstance(op, operators.RandomShuffle):
             return "random_shuffle"
@@ -91,6 +122,9 @@ def block_dependent_stage(ds: Dataset) -> str | None:
 @internals()
 def input_files(ds: Dataset) -> list[tuple[Any, str]]:
     """The file system and path of each file that Ray's readers will read, before any shuffle."""
+    from ray.data._internal.datasource.parquet_datasource import ParquetDatasource
+    from ray.data._internal.logical import operators
+
     files: list[tuple[Any, str]] = []
     for op in ds._logical_plan.dag.post_order_iter():
         reader: Any = op.datasource if isinstance(op, operators.Read) else None
@@ -103,7 +137,9 @@ def input_files(ds: Dataset) -> list[tuple[Any, str]]:
     return files
 
 
+@internals()
 def _listed(op: Any) -> Iterable[str]:
+    from ray.data._internal.execution.interfaces.task_context import TaskContext
     from ray.data._internal.planner import plan_list_files_op as listing
 
     # An indexer that splits files would read each footer. Only the names are wanted here.
@@ -123,15 +159,18 @@ def _listed(op: Any) -> Iterable[str]:
 
 def schema_of(base: Any, context: DataContext, flag: str | None) -> Schema:
     """The public form of a block schema, with the boolean column `flag` added."""
-    if flag and isinstance(base, PandasBlockSchema):
-        base = PandasBlockSchema((*base.names, flag), (*base.types, np.dtype(bool)))
-    elif flag:
+    if flag and isinstance(base, pa.Schema):
         base = base.append(pa.field(flag, pa.bool_()))
+    elif flag:  # Ray's own schema, of a pandas block.
+        base = type(base)((*base.names, flag), (*base.types, np.dtype(bool)))
     return Schema(base, data_context=context)
 
 
+@internals()
 def bundle_of(block: Any) -> Any:
     """Put a block into the object store."""
+    from ray.data._internal.execution.interfaces.ref_bundle import BlockEntry, RefBundle
+
     accessor = BlockAccessor.for_block(block)
     ref: Any = ray.put(block)
     entry = BlockEntry(ref, accessor.get_metadata())
@@ -141,7 +180,11 @@ def bundle_of(block: Any) -> Any:
 @internals()
 def materialized(blocks: Iterable[Any], context: DataContext) -> MaterializedDataset:
     """A dataset that this process owns, so that it outlives the coordinator."""
-    source = operators.InputData(input_data=list(map(bundle_of, blocks)))
+    from ray.data._internal.logical.interfaces import LogicalPlan
+    from ray.data._internal.logical.operators import InputData
+    from ray.data._internal.stats import DatasetStats
+
+    source = InputData(input_data=list(map(bundle_of, blocks)))
     stats = DatasetStats(metadata={}, parent=None)
     return MaterializedDataset(LogicalPlan(source, context), context, stats)
 
@@ -149,10 +192,7 @@ def materialized(blocks: Iterable[Any], context: DataContext) -> MaterializedDat
 @internals()
 def take_over_blocks(ds: Dataset, most_bytes: int) -> bool:
     """Copy the blocks that `ds` starts from, to outlive their owner. False if too many."""
-    sources = (
-        op for op in ds._logical_plan.dag.post_order_iter() if isinstance(op, SourceOperator)
-    )
-    inputs: list[Any] = [bundles for op in sources if (bundles := op.output_data())]
+    inputs = list(filter(None, map(_bundles_of, ds._logical_plan.dag.post_order_iter())))
     if sum(bundle.size_bytes() for bundles in inputs for bundle in bundles) > most_bytes:
         return False
     for bundles in inputs:

@@ -18,7 +18,7 @@ from typing import Any
 import ray
 from ray.data import DataContext
 
-from . import _ray
+from .. import _ray
 
 _PREFIX = "counts/"
 _COLLECT_EVERY_S = 0.25
@@ -61,7 +61,7 @@ class TaskTotals(_ray.ExecutionCallback):
         raise NotImplementedError
 
     def before_execution_starts(self, executor: object) -> None:
-        self._execution, self._dataset = uuid.uuid4().hex, _ray.dataset_name_of(executor)
+        self._execution, self._dataset = uuid.uuid4().hex, _ray.dataset_name_of(executor) or ""
         _ray.tag_tasks(executor, self._stage, self._execution)
         for key in _ray.list_keys(_PREFIX):
             if _report_in(key)[0] < time.time() - _ABANDONED_AFTER_S:

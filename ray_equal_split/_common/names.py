@@ -1,0 +1,13 @@
+"""The names of the columns that tokenizing, packing and collating agree on."""
+
+LABELS = "labels"
+ATTENTION_MASK = "attention_mask"
+POSITION_IDS = "position_ids"
+PART_LENGTHS = "part_lengths"  # Of a row that holds a group of sequences.
+
+# What `pack` adds. docs/packing.md has the format.
+SEQ_LENGTHS = "seq_lengths"
+SEQ_ALIGN = "seq_align"
+GROUP_SIZES = "group_sizes"
+
+IGNORED = -100  # The label of a token that is not scored.

@@ -1,0 +1,47 @@
+"""What happens to a split that falls far behind its peers."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+
+from .alerts import Alerts
+from .dataset import SplitDataset
+from .epoch import Epoch
+from .lifecycle import Lifecycle, Run
+
+
+def backlog_of(epochs: Mapping[Run, Epoch]) -> Counter[int]:
+    """The bytes that are queued for each split, over all epochs."""
+    backlog = Counter[int]()
+    for epoch in epochs.values():
+        backlog.update(epoch.backlog)
+    return backlog
+
+
+def limit_lag(
+    data: SplitDataset, lifecycle: Lifecycle, epochs: Mapping[Run, Epoch], alerts: Alerts
+) -> bool:
+    """Warn of each laggard or cut it off, and return whether the lifecycle may have changed.
+
+    Call it when some split has nothing left to read, so that a backlog is a lag behind that one.
+    """
+    limit = data.options.max_lag_bytes or math.inf
+    store = data.store_bytes if data.stored is None else math.inf
+    bound = min(limit, store / 4)
+    if sum(max(epoch.backlog.values(), default=0) for epoch in epochs.values()) <= bound:
+        return False
+    for split, queued in backlog_of(epochs).items():
+        if queued <= bound:
+            continue
+        owed = sum(epochs[run].backlog.get(split, 0) for run in lifecycle.owed(split))
+        if queued - owed > bound:
+            lifecycle.release_unowed(split)
+        if owed > limit:
+            lifecycle.cut_off(
+                split,
+                f"split {split} was cut off: its {owed:,} unread bytes passed "
+                f"max_lag_bytes={limit:,}; read it sooner, or raise the limit",
+            )
+        elif owed > store:
+            alerts.spilling(split, owed, store)
+    return True
