@@ -150,6 +150,9 @@ def resumes(consumers: list[Any], folder: Path) -> Table:
     runs: dict[Any, list[Run]] = {case: [] for case in cases}
     for _ in range(RUNS):
         for (name, n), state in cases.items():
+            # The last run was left early, which has killed its workers. This starts new ones.
+            few = read_corpus(sorted(folder.iterdir())[:4], chunk_bytes=32 << 20)
+            pack(few, MAX_LENGTH).count()
             run = timed(consumers, partial(make, n), PACKS_IN_A_BATCH, state=state, stop=1)
             runs[name, n].append(run)
     table = Table("corpus-resume", ["job", "splits", "first batch", "of a fresh start"], [])

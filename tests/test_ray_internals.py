@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from ray.data import Dataset
 
 from ray_equal_split import _ray, pack, read_corpus, streaming_split
 from ray_equal_split._ray import fit
@@ -47,7 +48,9 @@ def hiding(*hidden):
     def importer(module, globals=None, locals=None, fromlist=(), level=0):
         is_ours = (globals or {}).get("__package__") == "ray_equal_split._ray"
         if is_ours and any((module, name) in hidden for name in fromlist or ()):
-            return SimpleNamespace(__name__="gone")
+            found = usual(module, globals, locals, fromlist, level)
+            kept = {name: getattr(found, name) for name in fromlist if (module, name) not in hidden}
+            return SimpleNamespace(__name__="gone", **kept)
         return usual(module, globals, locals, fromlist, level)
 
     return mock.patch.object(builtins, "__import__", importer)
@@ -71,6 +74,8 @@ def test_importing_the_splitter_and_its_configuration_loads_no_operator_or_steer
 
 @pytest.mark.parametrize(("file", "function", "module", "name"), IMPORTS)
 def test_each_name_that_has_gone_is_an_error_or_one_warning(file, function, module, name):
+    if name == "legacy_compat" and hasattr(Dataset, "_build_bundle_iterator"):
+        pytest.skip("only an older Ray needs it")
     spec = importlib.util.find_spec(f"ray_equal_split._ray.{file}")
     with hiding((module, name)), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -87,6 +92,7 @@ def test_each_name_that_has_gone_is_an_error_or_one_warning(file, function, modu
 
 
 @pytest.mark.own_process
+@pytest.mark.filterwarnings("ignore:epoch . uses")
 def test_a_job_runs_without_any_advice(cluster, tmp_path):
     def take_advice_away():
         from ray_equal_split._ray import fit

@@ -44,6 +44,7 @@ def _steering_for(executor: Any) -> "Steering":
     return Steering(executor)
 
 
+@internals()
 def _bundle_iterator() -> Callable[[Dataset, Any], Any]:
     """Starts an executor and returns before its first bundle, so start-up can be cancelled."""
     if build := newer_attribute(Dataset, "_build_bundle_iterator"):

@@ -14,7 +14,8 @@ OVERLONG = ("error", "drop", "truncate", "truncate_left", "split")
 
 # Released under these names.
 __getattr__ = lazy_names(
-    __name__, {"check_count": "_checks:whole_number", "check_choice": "_checks:one_of"}
+    __name__,
+    {"check_count": "_common.checks:whole_number", "check_choice": "_common.checks:one_of"},
 )
 
 

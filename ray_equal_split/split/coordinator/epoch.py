@@ -95,7 +95,8 @@ class Epoch:
     async def check_blocks(self, hashes: dict[bytes, int]) -> None:
         """Splits that share a block must have found the same rows in it, or some are repeated."""
         same = [self._hashes.setdefault(block, found) == found for block, found in hashes.items()]
-        if not all(same) and await in_thread(_ray.lost_nodes):
+        lost = set() if all(same) else await in_thread(_ray.lost_nodes)
+        if lost:
             raise SplitError(
                 "a block that several splits share was lost and rebuilt with other rows, or in "
                 "another order; equal splits need stages that give the same rows when Ray runs "

@@ -136,14 +136,16 @@ class Seeking(Resumption):
                 raise _needs_corpus("the state does not come from", remix)
             check_before_run(state, self._data.total, None)
             return state, self
+        begun = seek.begun_chunks
+        saved = seek.with_chunks(begun).stream  # An older state has no list of them.
         resume = functools.partial(
-            self._stream.resumed, seek.stream, state.epoch, seek.begun, remix=remix, check=check
+            self._stream.resumed, saved, state.epoch, seek.begun, remix=remix, check=check
         )
         try:
             stream = await in_thread(resume)
         except ValueError as error:
             raise StateError(f"the stream differs from the saved one: {error}") from None
-        seeking, begun = Seeking(self._data, stream), seek.begun_chunks
+        seeking = Seeking(self._data, stream)
         if stream.gave_up:  # The rows so far stay counted, and the next chunk follows them.
             rows, chunk = state.position.stream_rows, seek.begun
             seek = Seek(chunk, 0, rows, chunk, "", stream.describe(state.epoch, chunk))
