@@ -128,6 +128,7 @@ class Link:
                 raise type(error.cause)(*error.cause.args) from None
             raise
         except (RayActorError, OwnerDiedError) as error:
+            self._need_connection()  # `ray.shutdown` ends the coordinator too, and is the cause.
             if isinstance(refs, list) and isinstance(error, RayActorError):
                 raise  # Of blocks, so it is about an actor of the pipeline.
             raise SplitError(
