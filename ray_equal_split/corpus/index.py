@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import time
-import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -119,14 +118,6 @@ class SourceIndex:
         if file in self.first_rows:
             first_row = self.first_rows[file][stretch.piece]
         return Part(self.files[file], unit, count, stretch.piece, first_row, stretch.cut)
-
-
-def build_index(name: str, paths: list[str], options: CorpusOptions) -> SourceIndex:
-    """The index of a source, with a warning for each doubt about its files."""
-    index = index_of(name, paths, options)
-    for text in index.doubts:
-        warnings.warn(text, stacklevel=2)
-    return index
 
 
 def index_of(
