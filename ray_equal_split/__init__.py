@@ -6,7 +6,7 @@ from ._lazy import lazy_names
 from ._moved import keep_old_paths
 
 if TYPE_CHECKING:
-    from .corpus import read_corpus
+    from .corpus import CorpusDescription, Source, SourceDescription, describe_corpus, read_corpus
     from .packing import Estimate, Packer, PackPlan, estimate, pack, plan_packs
     from .replay import source_rows
     from .split import (
@@ -23,16 +23,20 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "CorpusDescription",
     "EpochSummary",
     "EqualSplitConfig",
     "Estimate",
     "PackPlan",
     "Packer",
     "Progress",
+    "Source",
+    "SourceDescription",
     "SplitError",
     "SplitIterator",
     "SplitProgress",
     "StateError",
+    "describe_corpus",
     "estimate",
     "pack",
     "plan_packs",
@@ -43,7 +47,13 @@ __all__ = [
 
 # Each part loads on first use: the splitter never pays for Numba, nor the packer for Ray Train.
 _PARTS = {
-    "corpus": ("read_corpus",),
+    "corpus": (
+        "CorpusDescription",
+        "Source",
+        "SourceDescription",
+        "describe_corpus",
+        "read_corpus",
+    ),
     "packing": ("Estimate", "PackPlan", "Packer", "estimate", "pack", "plan_packs"),
     "replay": ("source_rows",),
     "split": (

@@ -4,6 +4,7 @@ LABELS = "labels"
 ATTENTION_MASK = "attention_mask"
 POSITION_IDS = "position_ids"
 PART_LENGTHS = "part_lengths"  # Of a row that holds a group of sequences.
+LOSS_MASKS = ("assistant_masks", "completion_mask", "loss_mask")  # 0 where a token is not scored.
 
 # What `pack` adds. docs/packing.md has the format.
 SEQ_LENGTHS = "seq_lengths"

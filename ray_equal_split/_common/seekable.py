@@ -60,6 +60,9 @@ class Seekable(Protocol):
         Of that chunk, only its first block and those from number `block` on are given out.
         """
 
+    def check_split(self, method: str, options: dict[str, Any]) -> None:
+        """Raise if this method of Ray's, with these options, would put a row on both its sides."""
+
     def describe(self, epoch: int, first: int) -> dict[str, Any]:
         """As JSON, all that decides the stream from this chunk on."""
 

@@ -42,7 +42,7 @@ class TaskTotals(_ray.ExecutionCallback):
         factory: Any = functools.partial(copy.deepcopy, self)
         context.custom_execution_callback_classes.append(factory)
 
-    def send(self, counts: Mapping[str, int]) -> bool:
+    def send(self, counts: Mapping[str, float]) -> bool:
         """In a task: all that it has counted so far. False if no execution collects it."""
         if execution := _ray.task_tag(self._stage):
             counted = {name: value for name, value in counts.items() if value}
@@ -83,15 +83,19 @@ class TaskTotals(_ray.ExecutionCallback):
             with _collecting:
                 self._collect()
 
+    def merge(self, task: int, counts: Mapping[str, int]) -> Mapping[str, int]:
+        """Take in all that a task has counted so far, and return by how much the totals grew."""
+        known = Counter(self._tasks.get(task))
+        more = Counter(counts) - known
+        self._tasks[task] = dict(known | Counter(counts))
+        self.totals = dict(Counter(self.totals) + more)
+        return more
+
     def _collect(self) -> None:
         more = Counter[str]()
         for key in _ray.list_keys(f"{_PREFIX}{self._execution}/"):
-            _, task, counts = _report_in(key)
-            known = Counter(self._tasks.get(task))
-            more += Counter(counts) - known
-            self._tasks[task] = dict(known | Counter(counts))
+            more.update(self.merge(*_report_in(key)[1:]))
             _ray.delete_key(key)
-        self.totals = dict(Counter(self.totals) + more)
         self.export(more, self._dataset)
         self._collected_at = time.monotonic()
 

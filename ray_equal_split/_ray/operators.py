@@ -9,6 +9,7 @@ Unpickling a Dataset that has one of them imports this module, which tells the p
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -19,7 +20,7 @@ from ray.data.block import BlockMetadata
 
 from .._common.seekable import Seekable
 from .fit import internals, replace_attribute
-from .plans import OwnOperator, StreamOperator, bundle_of
+from .plans import OwnOperator, StreamOperator, bundle_of, streams_in
 
 with internals():
     from ray.data._internal.compute import get_compute
@@ -118,6 +119,25 @@ def _plan_block_map(op: Any, inputs: list[Any], context: DataContext) -> Any:
 with internals():  # The first match wins, so ours go before `MapBatches`.
     _OURS = {BlockMap: _plan_block_map, ChunkSource: _plan_chunk_source}
     replace_attribute(Planner, "_DEFAULT_PLAN_FNS", _OURS | Planner._DEFAULT_PLAN_FNS)
+
+
+def _checking_streams(split: Callable[..., Any]) -> Callable[..., Any]:
+    """One of Ray's train-test splits, which a stream anywhere in the plan may now refuse.
+
+    A subclass would not do, since each further stage returns a plain Dataset.
+    """
+
+    @functools.wraps(split)
+    def checked(ds: Dataset, *args: Any, **options: Any) -> Any:
+        for stream in streams_in(ds):
+            stream.check_split(split.__name__, options)
+        return split(ds, *args, **options)
+
+    return checked
+
+
+for _name in {"train_test_split", "streaming_train_test_split"} & set(dir(Dataset)):
+    setattr(Dataset, _name, _checking_streams(getattr(Dataset, _name)))
 
 
 @internals()

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from . import plan, status
+from . import mixture, plan, status
 
 PROGRESS_EVERY_S = 2.0
 
@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = _show_warning
             args.run(args, PROGRESS_EVERY_S)
     except (TypeError, ValueError) as error:
-        print("ray-equal-split: error:", *str(error).split(), file=sys.stderr)
+        print("ray-equal-split: error:", *mixture.as_flags(str(error)).split(), file=sys.stderr)
         return 1
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

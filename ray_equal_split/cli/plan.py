@@ -20,6 +20,7 @@ from ..packing.options import ALGORITHMS, BIN_PACKING, OVERLONG, PackOptions
 from ..packing.planning import Estimate, Job, Sizes, cut_to_fit, estimate_windows
 from ..text import ExampleTokenizer
 from ..text.tokenizer import unused_warning
+from . import mixture
 from .rows import Rows, as_flags
 from .show import show
 
@@ -29,8 +30,8 @@ _TEXT_OPTIONS = "train_on", "invalid", "rename", "ignore", "split_special_tokens
 def add_parser(commands: Any) -> None:
     about = "Count the packs, padding and steps that a dataset gives. No cluster is started."
     plan = commands.add_parser("plan", help=about, description=about)
-    plan.set_defaults(run=run)
-    plan.add_argument("data", nargs="+", help="files, folders, globs or URLs, as for read_corpus()")
+    plan.set_defaults(run=run, usage_error=plan.error)
+    plan.add_argument("data", nargs="*", help="files, folders, globs or URLs, as for read_corpus()")
     plan.add_argument(
         "--column",
         action="append",
@@ -38,6 +39,8 @@ def add_parser(commands: Any) -> None:
     )
     plan.add_argument("--damaged", choices=("error", "skip"), help="as in read_corpus()")
     plan.add_argument("--json", action="store_true", help="print JSON, for scripts")
+
+    mixture.add_arguments(plan)
 
     add = plan.add_argument_group("text, as in tokenize()").add_argument
     add("--tokenizer", help="a Hugging Face name or folder")
@@ -50,7 +53,7 @@ def add_parser(commands: Any) -> None:
     add("--show", type=int, default=0, metavar="N", help="print N examples, and what is scored")
 
     add = plan.add_argument_group("packing, as in pack()").add_argument
-    add("--max-length", type=int, required=True, metavar="N", help="positions in a pack")
+    add("--max-length", type=int, metavar="N", help="positions in a pack")
     add("--algorithm", choices=ALGORITHMS, default=PackOptions.algorithm, help="default: ffd")
     add("--overlong", choices=OVERLONG, default="truncate", help="default: truncate")
     add("--window", type=int, default=PackOptions.window, metavar="N", help="default: %(default)s")
@@ -83,13 +86,20 @@ def _renaming(text: str) -> tuple[str, str]:
 
 
 def run(args: argparse.Namespace, progress_every_s: float) -> None:
+    if not (args.source or (args.data and args.max_length is not None)):
+        args.usage_error("pass data and --max-length, or a mixture with --source NAME=PATH")
     column, examples = _column_and_tokenizer(args)
     tokens = column if column and not examples else PackOptions.column
+    job = _fill(Job, vars(args))
+    if args.source:
+        return mixture.run(args, tokens, examples, job)
+    mixture.refuse_mixture_flags(args)
     options = _fill(
         PackOptions, vars(args) | {"column": tokens, "budgets": dict(args.budget or ())}
     )
-    job = _fill(Job, vars(args))
-    files, passed_over = list_files(args.data)
+    files, passed_over = list_files(
+        args.data, declared=mixture.source_for(args, args.data).declared
+    )
     if passed_over:
         count, name = len(passed_over), passed_over[0].name
         print(f"passed over {count:,} files of other formats, such as {name}", file=sys.stderr)

@@ -7,18 +7,24 @@ from .chunk import Ending, Step
 from .formats import SUFFIXES, File, RowError, Wanted, read_tables
 from .listing import list_files
 from .parts import PROVENANCE
+from .source import Source
 
 if TYPE_CHECKING:
-    from .stage import extend, is_corpus, read_corpus
+    from .description import CorpusDescription, SourceDescription
+    from .stage import describe_corpus, extend, is_corpus, read_corpus
 
 __all__ = [
     "PROVENANCE",
     "SUFFIXES",
+    "CorpusDescription",
     "Ending",
     "File",
     "RowError",
+    "Source",
+    "SourceDescription",
     "Step",
     "Wanted",
+    "describe_corpus",
     "extend",
     "is_corpus",
     "list_files",
@@ -27,5 +33,7 @@ __all__ = [
 ]
 # The readers work without Ray.
 __getattr__ = lazy_names(
-    __name__, dict.fromkeys(("extend", "is_corpus", "read_corpus"), "corpus.stage")
+    __name__,
+    dict.fromkeys(("describe_corpus", "extend", "is_corpus", "read_corpus"), "corpus.stage")
+    | dict.fromkeys(("CorpusDescription", "SourceDescription"), "corpus.description"),
 )

@@ -1,18 +1,20 @@
-"""Warnings about a corpus that mixes badly, reads too much, or may miss its weights."""
+"""Warnings about a corpus that mixes badly, reads or repeats too much, or misses its weights."""
 
 import numpy as np
 
 from .index import SourceIndex
+from .mixture import Era
 from .options import CorpusOptions
 from .sample import Measured
 
 _LEAST_PIECES_PER_CHUNK = 8
 _MOST_BYTES_READ = 1.5  # For each byte used.
+_MOST_QUIET_PASSES = 4  # In one epoch. Beyond about this many, repeated data stops helping.
 
 
 def layout_warnings(indexes: dict[str, SourceIndex], options: CorpusOptions) -> list[str]:
     total, chunk_bytes = sum(index.nbytes for index in indexes.values()), options.chunk_bytes
-    if total <= chunk_bytes:
+    if total <= chunk_bytes or options.part == "holdout":
         return []
     cuts = bool(options.weights) or len(indexes) > 1
     found, read, largest = [], 0.0, 0.0
@@ -57,6 +59,31 @@ def share_warnings(measured: dict[str, Measured], options: CorpusOptions) -> lis
         f"tokens of source {names[worst]!r} only to within {2 * errors[worst]:.0%}. progress() "
         "shows the real shares; for exact ones, store the tokens"
     ]
+
+
+def repeat_warnings(era: Era, unit: str = "tokens") -> dict[str, str]:
+    """Warnings about sources that repeat often or run out, by topic. Weights count in `unit`."""
+    if not era.weights:
+        return {}
+    # An epoch can differ from the one before it only near the start of a phase.
+    starts = {start // era.epoch_tokens for start in era.phase_starts}
+    epochs = {epoch: era.passes_in(epoch) for epoch in sorted(starts | {n + 1 for n in starts})}
+    found = {}
+    for name in sorted(set(era.sizes) - set(era.max_passes)):
+        many = [epoch for epoch in epochs if round(epochs[epoch][name], 2) > _MOST_QUIET_PASSES]
+        for epoch in many[:1]:
+            passes = epochs[epoch][name]
+            found[f"source {name}"] = (
+                f"source {name!r} is read {passes:,.1f} times in epoch {epoch}, so its rows repeat "
+                "that often. To limit that, or to say that it is meant, pass it as "
+                "Source(paths, max_passes=...)"
+            )
+    if (last := era.ends_after) is not None:
+        found["end"] = (
+            f"the data ends after {last:,} {unit}, in epoch {max(0, last - 1) // era.epoch_tokens}"
+            f" of {era.epoch_tokens:,} each, since every source has then reached its max_passes"
+        )
+    return found
 
 
 def _way_out(unit: float) -> str:

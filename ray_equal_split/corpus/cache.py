@@ -87,6 +87,14 @@ class IndexCache:
 
 def _identity(file: File) -> list[Any] | None:
     """The size, the time of the last change and what else a store tells. None if it tells none."""
+    own = _own_identity(file)
+    if own and file.index:
+        index = _own_identity(file.index)
+        return index and [own[0], max(own[1] or 0, index[1] or 0), own, index]
+    return own
+
+
+def _own_identity(file: File) -> list[Any] | None:
     if file.is_local:  # A program can set a file's `mtime` back, but not its `ctime`.
         with contextlib.suppress(OSError):
             found = os.stat(file.path)

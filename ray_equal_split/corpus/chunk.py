@@ -46,6 +46,7 @@ class Chunk(NamedTuple):
     key: int | None  # Of the rows' order. None keeps each source's.
     first_block: int  # Blocks between the very first and this one are not needed.
     sizing: Wanted  # As for `PartReader`. It also has the version of the order.
+    passes: dict[str, float]  # How far each source has come at the chunk's end.
 
     @property
     def files(self) -> list[KnownFile]:
@@ -70,6 +71,8 @@ class Step:
     as_written: frozenset[str] = frozenset()  # Columns that it turns into text, in lower case.
     by_row: bool = False
     preloads: bool = False  # What `make` returns has a method `preload`, for its slow first work.
+    # Whether it leaves the tokens as they are, in rows that have these columns.
+    keeps_tokens: Callable[[pa.Schema], bool] = lambda schema: False
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -112,6 +115,7 @@ class Recipe:
     steps: tuple[Step, ...] = ()
     ending: Ending | None = None
     report: Callable[[dict[str, int]], Any] | None = None  # Gets more tokens of each source.
+    report_passes: Callable[[dict[str, float]], Any] | None = None
     report_damage: Callable[[list[str]], Any] | None = None  # By default, each is a warning.
     attempt: Callable[[Chunk], Any] = contextlib.nullcontext  # A task makes each chunk within it.
 
@@ -125,6 +129,8 @@ class Recipe:
         ]
         is_local = all(source.is_local for source in chunk.sources)
         tables = side_by_side(PartReader.table, readers, is_local)
+        if self.report_passes:
+            self.report_passes(chunk.passes)
         self._tell([text for reader in readers for text in reader.damage])
         for number, reader in enumerate(readers):
             steps = self.steps[:-1] if late else self.steps

@@ -18,24 +18,27 @@ from .formats import (
     ORDER,
     READERS,
     UNKNOWN,
+    Declared,
     File,
-    ParquetReader,
     Unit,
     Wanted,
     merge_schemas,
     reader_for,
 )
 from .formats.storage import fsspec_behind
+from .holdout import Runs, held_runs
 from .listing import check_distinct, find_files
 from .options import CorpusOptions
 from .order import Line, Stretch
 from .parallel import map_on_cluster
 from .parts import KnownFile, Part, checksum_of, side_by_side
+from .source import Source
 from .urls import location
 
 # Up to this size a source's text files are read whole, which finds every column and any damage.
 _SMALL_SOURCE_BYTES = 64 << 20
 _FEW_FILES = 256  # Their footers are read sooner than a task has started.
+_FEW_BYTES = 1 << 24
 _MOST_STORED_PATHS = _MOST_DOUBTS = 8
 
 UNIT = np.dtype([(name, np.int64) for name in (*Unit._fields, "pieces")])
@@ -47,23 +50,26 @@ class IndexedFile(NamedTuple):
     units: np.ndarray
     first_rows: Sequence[int]  # Of each piece, where provenance needs them.
     doubts: Sequence[str] = ()  # Warnings about it.
+    held: Runs | None = None  # The places whose rows are held out.
 
     def to_json(self) -> list[Any]:
         """All but the file and the schema."""
         known = self.known
         about = known.reader.__name__, known.mark.hex(), known.marked_whole, known.checksum
-        return [*about, self.units.tolist(), self.first_rows, self.doubts]
+        return [*about, self.units.tolist(), self.first_rows, self.doubts, self.held]
 
     @classmethod
     def from_json(cls, file: File, at_ns: int, schema: pa.Schema, saved: Any) -> "IndexedFile":
-        name, mark, marked_whole, checksum, units, first_rows, doubts = saved
+        name, mark, marked_whole, checksum, units, first_rows, doubts, held = saved
         (reader,) = (reader for reader in READERS if reader.__name__ == name)
         known = KnownFile(file, reader, bytes.fromhex(mark), marked_whole, at_ns, checksum)
-        return cls(known, schema, np.array(list(map(tuple, units)), UNIT), first_rows, doubts)
+        return cls(known, schema, np.array(list(map(tuple, units)), UNIT), first_rows, doubts, held)
 
 
 @dataclass(eq=False, repr=False)
 class SourceIndex:
+    """The files of one source, and the units that they consist of."""
+
     name: str
     paths: list[str]  # From which a later job can find the files again.
     schema: pa.Schema
@@ -71,7 +77,12 @@ class SourceIndex:
     units: np.ndarray  # Those of all files.
     file_of: np.ndarray  # For each unit.
     first_rows: dict[int, Sequence[int]]  # By file.
+    held: dict[int, Runs]  # By file.
     doubts: list[str] = field(default_factory=list)  # Warnings about its files.
+
+    @property
+    def declared(self) -> Declared:
+        return self.files[0].file.declared
 
     @functools.cached_property
     def counts_tokens(self) -> bool:
@@ -103,13 +114,16 @@ class SourceIndex:
     def line_digest(self, options: CorpusOptions) -> str:
         """A hash of all but the files that decides which rows lie before a place on its line."""
         how = options.shuffle and [options.seed], options.columns and sorted(options.columns)
+        declared = list(self.declared.to_json().items())
         numbers = np.c_[self.sizes, self.units["pieces"]].astype("<i8").tobytes()
-        return hashlib.sha256(repr(how).encode() + numbers).hexdigest()[:8]
+        return hashlib.sha256(repr((*how, *declared)).encode() + numbers).hexdigest()[:8]
 
-    def line(self, seed: int | None) -> Line:
-        return Line(
-            self.sizes, self.units["pieces"], None if seed is None else f"{seed}/{self.name}"
-        )
+    def line(self, seed: int | None, reshuffles: bool = True) -> Line:
+        key = None if seed is None else f"{seed}/{self.name}"
+        return Line(self.sizes, self.units["pieces"], key, reshuffles)
+
+    def units_of(self, file: int) -> list[Unit]:
+        return [Unit(*unit[:-1]) for unit in self.units[self.file_of == file].tolist()]
 
     def part(self, stretch: Stretch) -> Part:
         *fields, count = self.units[stretch.unit].tolist()
@@ -120,25 +134,24 @@ class SourceIndex:
         return Part(self.files[file], unit, count, stretch.piece, first_row, stretch.cut)
 
 
-def index_of(
-    name: str, paths: list[str], options: CorpusOptions, order: int = ORDER
-) -> SourceIndex:
-    listed_at = time.time_ns()
-    (files, passed_over), doubts = find_files(paths, options.filesystem, order)
+def index_of(name: str, source: Source, options: CorpusOptions, order: int = ORDER) -> SourceIndex:
+    """List and survey all files of a source. With a holdout, it has the rows of both parts."""
+    listed_at, paths = time.time_ns(), source.locations
+    (files, passed_over), doubts = find_files(paths, options.filesystem, source.declared, order)
     check_distinct(files)
     if passed_over:
         doubts.append(
             f"passed over {len(passed_over):,} files of other formats, such as "
-            f"{passed_over[0].name}"
+            f"{passed_over[0].name}; to read those, name them, or their format with Source()"
         )
     files.sort(key=lambda file: file.name)
     files = side_by_side(File.versioned, files, not fsspec_behind(files[0].filesystem))
     is_small = sum(file.size for file in files) <= _SMALL_SOURCE_BYTES
     wanted = options.wanted._replace(order=order, rough=True)
-    settings = wanted, options.chunk_bytes, options.provenance, is_small
+    settings = wanted, options.holdout, options.provenance, is_small
     stored = [location(path, options.filesystem) for path in paths]
 
-    cache = IndexCache([stored, *settings], files)
+    cache = IndexCache([stored, source.declared, *settings], files)
     known = {
         file.name: IndexedFile.from_json(file, listed_at, *found)
         for file in files
@@ -147,8 +160,8 @@ def index_of(
     if new := [file for file in files if file.name not in known]:
         cache.wait_until_changes_show(new)
         survey = functools.partial(_survey_files, *settings, listed_at)
-        only_footers = all(file.name.endswith(".parquet") for file in new)
-        if len(new) <= _FEW_FILES and (only_footers or sum(f.size for f in new) <= 1 << 24):
+        is_little = sum(_bytes_to_survey(file, options) for file in new) <= _FEW_BYTES
+        if (len(new) == 1 and new[0].index) or (len(new) <= _FEW_FILES and is_little):
             found_now = survey(new)
         else:
             progress = ProgressLine(
@@ -170,6 +183,14 @@ def index_of(
     return index
 
 
+def _bytes_to_survey(file: File, options: CorpusOptions) -> int:
+    """About how much of a file the index reads, not counting its header or footer."""
+    if file.index:
+        return file.index.size
+    is_scanned = not file.declared.is_flat or options.provenance or options.holdout
+    return file.size if is_scanned and not file.name.endswith(".parquet") else 0
+
+
 def _names(files: Sequence[File]) -> list[str]:
     return [file.name for file in files]
 
@@ -185,12 +206,14 @@ def assemble(name: str, paths: list[str], entries: Sequence[IndexedFile]) -> Sou
         raise ValueError(f"source {name!r} has no rows in {', '.join(paths)}")
     file_of = np.repeat(np.arange(len(entries), dtype=np.int32), [len(e.units) for e in entries])
     first_rows = {i: entry.first_rows for i, entry in enumerate(entries) if entry.first_rows}
-    return SourceIndex(name, paths, schema, [e.known for e in entries], units, file_of, first_rows)
+    held = {i: entry.held for i, entry in enumerate(entries) if entry.held}
+    files = [entry.known for entry in entries]
+    return SourceIndex(name, paths, schema, files, units, file_of, first_rows, held)
 
 
 def _survey_files(
     wanted: Wanted,
-    chunk_bytes: int,
+    holdout: float | None,
     provenance: bool,
     whole: bool,
     listed_at: int,
@@ -198,20 +221,21 @@ def _survey_files(
 ) -> list[IndexedFile]:
     def survey(file: File) -> IndexedFile:
         reader = reader_for(file, wanted)
-        if is_loaded := whole and not isinstance(reader, ParquetReader):
+        if is_loaded := whole and reader.loads_if_small:
             reader = type(reader)(file.loaded(), wanted)
         schema, units = reader.survey()
-        counts = [reader.count_pieces(unit, chunk_bytes) for unit in units]
+        counts = [reader.count_pieces(unit) for unit in units]
         first_rows = reader.first_rows(sum(counts)) if provenance and units else ()
         table = np.array([(*unit, n) for unit, n in zip(units, counts, strict=True)], UNIT)
-        checksum = checksum_of(file) if whole and file.is_local and not is_loaded else None
+        checksum = checksum_of(file) if whole and file.is_local and reader.has_footer else None
+        held = held_runs(reader, units, holdout) if holdout and units else None
         known = KnownFile(file, type(reader), reader.mark(), is_loaded, listed_at, checksum)
-        return IndexedFile(known, schema, table, first_rows, reader.doubts)
+        return IndexedFile(known, schema, table, first_rows, reader.doubts, held)
 
     with ThreadPoolExecutor(8) as pool:
         entries = list(pool.map(survey, files))
     for i in range(1, len(entries)):  # Equal schemas become one object, to be sent and merged once.
-        if entries[i].schema == entries[i - 1].schema:
+        if entries[i].schema.equals(entries[i - 1].schema, check_metadata=True):
             entries[i] = entries[i]._replace(schema=entries[i - 1].schema)
     return entries
 

@@ -7,13 +7,15 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pyarrow.fs as pafs
 from fsspec.utils import glob_translate
 
 from . import folders
-from .formats import ORDER, File, has_data_suffix
+from .formats import ORDER, UNDECLARED, Declared, File, has_data_suffix
+from .formats.choice import data_among, index_path, text_to_write
 from .formats.storage import retried
 from .urls import Place, resolve
 
@@ -29,25 +31,32 @@ class Listing(NamedTuple):
     passed_over: list[File]  # In a folder, but in no format that can be read.
 
 
-def list_files(paths: Sequence[str], filesystem: Any = None) -> Listing:
+def list_files(
+    paths: Sequence[str], filesystem: Any = None, declared: Declared = UNDECLARED
+) -> Listing:
     """The files of each path in turn. Those of one folder or glob are in sorted order.
 
     It warns of a folder that seems to hold more than its training rows.
     """
-    listing, doubts = find_files(paths, filesystem)
+    listing, doubts = find_files(paths, filesystem, declared)
     for text in doubts:
         warnings.warn(text, stacklevel=2)
     return listing
 
 
 def find_files(
-    paths: Sequence[str], filesystem: Any, order: int = ORDER
+    paths: Sequence[str], filesystem: Any, declared: Declared, order: int = ORDER
 ) -> tuple[Listing, list[str]]:
     """`list_files` with its warnings as a list. Order 1 keeps the files that repeat others."""
-    listers = [_Lister(place, order) for place in resolve(paths, filesystem)]
+    listers = [_Lister(place, declared, order) for place in resolve(paths, filesystem)]
     with ThreadPoolExecutor(16) as pool:
         found = list(pool.map(_Lister.listing, listers))
     files = [file for listing in found for file in listing.files]
+    # A list of names may hold a `.bin` and its `.idx` too, which both stand for the same rows.
+    named = {file.name for file in files}
+    for file in [file for lister in listers for file in lister.named_by_index]:
+        files += [] if file.name in named else [file]
+        named.add(file.name)
     doubts = [text for lister in listers for text in lister.doubts]
     if order > 1 and (twins := _twins(files)):
         files = [file for file in files if file.name not in twins]
@@ -78,18 +87,24 @@ def _twins(files: Sequence[File]) -> dict[str, str]:
 
 
 class _Lister:
-    """Lists one file, folder or glob. Afterwards `doubts` has what to warn of."""
+    """Lists one file, folder or glob.
 
-    def __init__(self, place: Place, order: int) -> None:
+    Attributes:
+        doubts: What to warn of.
+        named_by_index: Megatron's `.bin` files of which only the `.idx` was named.
+    """
+
+    def __init__(self, place: Place, declared: Declared, order: int) -> None:
         self.doubts: list[str] = []
-        self._place, self._order = place, order
+        self.named_by_index: list[File] = []
+        self._place, self._declared, self._order = place, declared, order
         self._seen: list[str] = []  # Every path that it came across, hidden ones too.
 
     def listing(self) -> Listing:
         path, name = self._place.path, self._place.name_of(self._place.path)
         info = self._info(path)
         if info.type == pafs.FileType.File:
-            return Listing([self._file(info)], [])
+            return self._chosen([info], [path])
         if info.type == pafs.FileType.Unknown:
             raise ValueError(f"{name}: a pipe or device cannot be read; save the data to a file")
         if info.type == pafs.FileType.Directory:
@@ -97,17 +112,38 @@ class _Lister:
         elif wildcard := _WILDCARD.search(path):
             root = path[: wildcard.start()].rpartition("/")[0]
             infos = self._matching(root)
+        elif pair := [i for i in self._info([f"{path}.bin", f"{path}.idx"]) if i.is_file]:
+            return self._chosen(pair, [info.path for info in pair])  # Megatron names a prefix.
         else:
             raise NoSuchFile(f"{name}: no such file or folder")
         infos = self._without_bookkeeping(infos)
-        files = [self._file(info) for info in infos if has_data_suffix(info.path)]
-        if not files:
-            raise NoSuchFile(f"{name}: found no Parquet, JSON, CSV or Arrow files")
-        data = [file.path[len(root) + 1 :] for file in files]
-        everything = [path[len(root) + 1 :] for path in self._seen]
-        self.doubts += folders.warnings_for(self._place.name_of(root), data, everything)
-        others = (info for info in infos if not has_data_suffix(info.path))
-        return Listing(files, [self._file(i) for i in others if i.type == pafs.FileType.File])
+        data = data_among([info.path for info in infos], self._declared)
+        if not data:
+            way_out = f". {text_to_write(name)}" if infos else ""
+            raise NoSuchFile(f"{name}: found no Parquet, JSON, CSV, Arrow or token files{way_out}")
+        within = [[path[len(root) + 1 :] for path in paths] for paths in (data, self._seen)]
+        self.doubts += folders.warnings_for(self._place.name_of(root), *within)
+        return self._chosen(infos, data)
+
+    def _chosen(self, infos: list[pafs.FileInfo], data: list[str]) -> Listing:
+        """The files with the paths in `data`, each with its index if it has one, and the others."""
+        known, chosen, files, used = {info.path: info for info in infos}, set(data), [], set(data)
+
+        def with_index(path: str) -> File:
+            file, index = self._file(known.get(path) or self._info(path)), None
+            if wanted := index_path(path, self._declared):
+                info = known.get(wanted) or self._info(wanted)
+                index = self._file(info) if info.is_file else None
+                used.update([path, wanted, f"{path}.metadata", f"{path}.loss"])
+            return replace(file, index=index)
+
+        for path in data:
+            if not (path.endswith(".idx") and index_path(path, self._declared)):
+                files.append(with_index(path))
+            elif (tokens := f"{path.removesuffix('.idx')}.bin") not in chosen:
+                self.named_by_index.append(with_index(tokens))
+        others = (info for info in infos if info.is_file and info.path not in used)
+        return Listing(files, list(map(self._file, others)))
 
     def _info(self, wanted: Any) -> Any:
         name = self._place.name_of(self._place.path)
@@ -117,7 +153,8 @@ class _Lister:
         name = self._place.name_of(info.path)
         if info.type != pafs.FileType.File:
             raise NoSuchFile(f"{name}: no such file, or a broken link")
-        return File(self._place.filesystem, info.path, name, info.size, info.mtime_ns)
+        where = self._place.filesystem, info.path, name
+        return File(*where, info.size, info.mtime_ns, declared=self._declared)
 
     def _below(self, root: str, recursive: bool) -> list[pafs.FileInfo]:
         """What lies in `root`, sorted, without folders if `recursive`, and without hidden names."""

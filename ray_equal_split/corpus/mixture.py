@@ -7,8 +7,8 @@ from that by arithmetic, so any chunk can be found at once. A remix starts a new
 import functools
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from fractions import Fraction
 from itertools import accumulate, pairwise
 from operator import mul
@@ -29,8 +29,21 @@ class PassSize(NamedTuple):
     tokens: int  # After every step of the corpus. Only weights need it.
 
 
+class _Phase(NamedTuple):
+    """A stretch of training in which the sources' shares are constant.
+
+    Shares and drawn tokens are times `2**_SHARE_BITS`, which makes them whole numbers.
+    """
+
+    start: int  # In tokens since the start of training.
+    shares: list[int]
+    drawn: list[int]  # The tokens that the era has drawn from each source before it.
+
+
 @dataclass(frozen=True)
 class Era:
+    """A mixture, from the chunk at which it came into force."""
+
     sizes: dict[str, PassSize]  # Of the sources that it draws on.
     weights: WeightSchedule | None
     tokens: int | None  # In an epoch, if the user has said.
@@ -42,6 +55,7 @@ class Era:
     # What is left of its first epoch: tokens under weights, or else up to these positions.
     left: int
     ends: Positions
+    max_passes: dict[str, float] = field(default_factory=dict)  # Of the sources that have a limit.
 
     @classmethod
     def first(
@@ -50,14 +64,36 @@ class Era:
         weights: WeightSchedule | None,
         tokens: int | None,
         chunk_bytes: int,
+        max_passes: Mapping[str, float] | None = None,
     ) -> "Era":
         ends = {name: size.length for name, size in sizes.items()}
         era = cls(sizes, weights, tokens, chunk_bytes, 0, 0, dict.fromkeys(sizes, 0), 0, 0, ends)
-        return replace(era, left=era.epoch_tokens)
+        return replace(era, left=era.epoch_tokens, max_passes=dict(max_passes or {}))
 
     @property
     def epoch_tokens(self) -> int:
         return self.tokens or sum(size.tokens for size in self.sizes.values())
+
+    @property
+    def last_token(self) -> int | None:
+        """The tokens after which every source is used up, if that ever happens."""
+        return None if not self.weights or any(self._phases[-1].shares) else self._phases[-1].start
+
+    @property
+    def ends_after(self) -> int | None:
+        """`last_token`, without the rounding up that each of its phases has added."""
+        if self.last_token is None:
+            return None
+        moved = zip(self._moved(self.last_token), self.sizes.values(), strict=True)
+        return self.trained + round(
+            sum(Fraction(n * size.tokens, size.length) for n, size in moved)
+        )
+
+    def passes_in(self, epoch: int) -> dict[str, float]:
+        """How many passes an epoch makes over each source."""
+        bounds = self._first_chunk(epoch), self.end(epoch)
+        before, after = (self.positions(epoch, chunk, lambda _, at: at) for chunk in bounds)
+        return {n: (after[n] - before[n]) / size.length for n, size in self.sizes.items()}
 
     def end(self, epoch: int) -> int:
         """The number of the chunk after the epoch's last."""
@@ -81,14 +117,15 @@ class Era:
         epoch: int,
         chunk: int,
         snap: Snap,
-        restarted: Collection[str] = (),
+        restarted: Mapping[str, int] | None = None,
         keeps_counts: bool = True,
     ) -> "Era":
         """The mixture of `new` from this chunk on, with each source going on from where it is.
 
-        The `restarted` sources have other lines in `new`, and so begin a new pass.
+        The `restarted` sources have other lines in `new`, and so begin a new pass. It has the
+        lengths of their old lines, by which their passes so far are counted.
         """
-        sizes = new.sizes
+        sizes, restarted = new.sizes, restarted or {}
         if self.weights and keeps_counts:
             sizes = sizes | {
                 n: s for n, s in self.sizes.items() if n in sizes and n not in restarted
@@ -96,7 +133,7 @@ class Era:
         now = self.positions(epoch, chunk, snap)
         if self.weights:
             trained = self._token(epoch, chunk - self._first_chunk(epoch))
-            share_left = Fraction(self._token_bounds(epoch)[1] - trained, self.epoch_tokens)
+            share_left = Fraction(self._planned_end(epoch) - trained, self.epoch_tokens)
         else:
             known = self.sizes | sizes
             moved = {
@@ -107,8 +144,8 @@ class Era:
             rest = self._bytes_between(now, self._pass_bounds(epoch)[1])
             share_left = rest / sum(size.nbytes for size in self.sizes.values())
         starts = dict.fromkeys(sizes, 0) | self.starts | now
-        for name in restarted:
-            starts[name] = -(-starts[name] // sizes[name].length) * sizes[name].length
+        for name, old_length in restarted.items():
+            starts[name] = -(-starts[name] // old_length) * sizes[name].length
         ends = {
             name: (starts[name] // size.length + 1) * size.length for name, size in sizes.items()
         }
@@ -123,7 +160,10 @@ class Era:
     def to_json(self) -> dict[str, Any]:
         sizes = {name: list(size) for name, size in self.sizes.items()}
         weights = [[start, dict(shares)] for start, shares in self.weights or ()]
-        return asdict(replace(self, weights=None)) | {"sizes": sizes, "weights": weights or None}
+        saved = asdict(replace(self, weights=None)) | {"sizes": sizes, "weights": weights or None}
+        if not self.max_passes:
+            del saved["max_passes"]
+        return saved
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Era":
@@ -149,7 +189,7 @@ class Era:
             nbytes = self._bytes_between(*self._pass_bounds(epoch))
             return [0, 0], [0, math.ceil(nbytes / self.chunk_bytes)]
         begin, end = self._token_bounds(epoch)
-        starts = self._phases[0]
+        starts = self.phase_starts
         edges = [begin, *starts[bisect_right(starts, begin) : bisect_left(starts, end)], end]
         # Whole numbers over one denominator give what fractions would, many times faster.
         common = math.lcm(*(size.length for size in self.sizes.values()))
@@ -177,9 +217,14 @@ class Era:
 
     # Under weights, an epoch is a number of tokens, counted from the start of training.
 
+    def _planned_end(self, epoch: int) -> int:
+        return self.trained + self.left + (epoch - self.epoch) * self.epoch_tokens
+
     def _token_bounds(self, epoch: int) -> tuple[int, int]:
-        end = self.trained + self.left + (epoch - self.epoch) * self.epoch_tokens
-        return self.trained if epoch == self.epoch else end - self.epoch_tokens, end
+        end = self._planned_end(epoch)
+        begin = self.trained if epoch == self.epoch else end - self.epoch_tokens
+        last = end if self.last_token is None else self.last_token
+        return min(begin, last), min(end, last)
 
     def _token(self, epoch: int, chunks: int) -> int:
         tokens, firsts = self._segments(epoch)
@@ -194,32 +239,70 @@ class Era:
 
     def _moved(self, token: int) -> list[int]:
         """How far along its line each source has come in this era, after so many tokens."""
-        starts, shares, drawn = self._phases
-        phase = max(0, bisect_right(starts, token) - 1)
-        more = max(0, token - starts[phase])
-        return [
+        phase = self._phases[max(0, bisect_right(self.phase_starts, token) - 1)]
+        more = max(0, token - phase.start)
+        sources = zip(phase.drawn, phase.shares, self.sizes.values(), strict=True)
+        moved = [
             ((before + share * more) * size.length >> _SHARE_BITS) // max(1, size.tokens)
-            for before, share, size in zip(
-                drawn[phase], shares[phase], self.sizes.values(), strict=True
-            )
+            for before, share, size in sources
         ]
+        for source, room in self._room.items():
+            moved[source] = min(moved[source], room)
+        return moved
 
     @functools.cached_property
-    def _phases(self) -> tuple[list[int], list[list[int]], list[list[int]]]:
-        """Each phase's first token, its shares, and the tokens drawn from each source before it.
+    def _room(self) -> dict[int, int]:
+        """How far each source with `max_passes` may move in this era, by its place in `sizes`."""
+        room = {}
+        for source, (name, size) in enumerate(self.sizes.items()):
+            if name in self.max_passes:
+                limit = math.floor(Fraction(str(self.max_passes[name])) * size.length)
+                room[source] = max(0, limit - self.starts[name])
+        return room
 
-        Shares and drawn tokens are times `2**_SHARE_BITS`, which makes them whole numbers.
+    @functools.cached_property
+    def phase_starts(self) -> list[int]:
+        return [phase.start for phase in self._phases]
+
+    @functools.cached_property
+    def _phases(self) -> list[_Phase]:
+        """The phases of the schedule, each cut again wherever a source is used up.
+
+        If a phase has no source left, the next one begins early. If none has, a phase without
+        shares ends the list.
         """
         assert self.weights
-        starts = [max(start, self.trained) for start, _ in self.weights]
-        scale = 2.0**_SHARE_BITS
-        shares = [[int(given[name] * scale) for name in self.sizes] for _, given in self.weights]
-        drawn = [[0] * len(self.sizes)]
-        for (start, stop), row in zip(pairwise(starts), shares, strict=False):
-            drawn.append(
-                [n + share * (stop - start) for n, share in zip(drawn[-1], row, strict=True)]
-            )
-        return starts, shares, drawn
+        sizes, scale = list(self.sizes.values()), 2.0**_SHARE_BITS
+        most_drawn = {
+            source: -((-room * max(1, sizes[source].tokens) << _SHARE_BITS) // sizes[source].length)
+            for source, room in self._room.items()
+        }
+        stops = [start for start, _ in self.weights[1:]]
+        phases, at, drawn = [], self.trained, [0] * len(sizes)
+        for (_, given), stop in zip(self.weights, [*stops, None], strict=True):
+            shares = [int(given[name] * scale) for name in self.sizes]
+            while stop is None or at < stop:
+                left = {source: most - drawn[source] for source, most in most_drawn.items()}
+                shares = _without(shares, [source for source in left if left[source] <= 0])
+                if not any(shares):
+                    break
+                phases.append(_Phase(at, shares, drawn))
+                ends = [at - -left[source] // shares[source] for source in left if shares[source]]
+                ends += [] if stop is None else [stop]
+                if not ends:
+                    return phases
+                end = min(ends)
+                drawn = [n + share * (end - at) for n, share in zip(drawn, shares, strict=True)]
+                at = end
+        return [*phases, _Phase(at, [0] * len(sizes), drawn)]
+
+
+def _without(shares: list[int], sources: list[int]) -> list[int]:
+    """The shares, with those of some sources given to the others in proportion."""
+    kept = [0 if source in sources else share for source, share in enumerate(shares)]
+    if kept == shares or not (total := sum(kept)):
+        return kept
+    return [(share << _SHARE_BITS) // total for share in kept]
 
 
 def in_force(eras: list[Era], epoch: int, chunk: int) -> list[Era]:

@@ -3,26 +3,27 @@
 import copy
 import math
 import numbers
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from .._common.checks import column_name, column_names, one_of, true_or_false, whole_number
 from .formats import Wanted
-from .formats.storage import without_secrets
 from .mixture import WeightSchedule
+from .source import Source, as_source
 
 UNNAMED = "data"  # The name of a corpus's only source, if it was given none.
-
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 @dataclass(frozen=True)
 class CorpusOptions:
-    """`read_corpus` describes each option. Afterwards `weights` is a schedule, or None."""
+    """`read_corpus` describes each option.
 
-    sources: dict[str, list[str]] = field(repr=False)  # A URL may hold a secret.
+    Afterwards `weights` is a schedule, or None. The holdout has neither that nor `tokens`, since it
+    gives each of its rows once. With `task_options=None`, this process does all the work.
+    """
+
+    sources: dict[str, Source]
     weights: WeightSchedule | None = None
     tokens: int | None = None
     seed: int = 0
@@ -32,8 +33,10 @@ class CorpusOptions:
     chunk_bytes: int = 128 << 20
     provenance: bool = False
     filesystem: Any = None
-    task_options: dict[str, Any] = field(default_factory=dict)
+    task_options: dict[str, Any] | None = field(default_factory=dict)
     damaged: str = "error"
+    holdout: float | None = None
+    part: str = "train"
 
     def __post_init__(self) -> None:
         sources = _sources(self.sources)
@@ -47,7 +50,12 @@ class CorpusOptions:
             "column": column_name("column", self.column),
             "chunk_bytes": whole_number("chunk_bytes", self.chunk_bytes, most=2**62),
             "provenance": true_or_false("provenance", self.provenance),
+            "holdout": None if self.holdout is None else _holdout(self.holdout),
         }
+        if one_of("part", self.part, ("train", "holdout")) == "holdout":
+            if self.holdout is None:
+                raise ValueError('part="holdout" needs the share that training leaves: holdout=')
+            checked |= {"weights": None, "tokens": None}
         one_of("damaged", self.damaged, ("error", "skip"))
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -56,35 +64,52 @@ class CorpusOptions:
                 "tokens= is the length of an epoch under weights=; without weights an epoch has "
                 "every row once"
             )
+        if self.max_passes and not self.weights:
+            raise ValueError(
+                f"max_passes limits the sources {list(self.max_passes)} under weights=; without "
+                "weights an epoch has every row once"
+            )
         if self.columns is not None and len(set(self.columns)) < max(1, len(self.columns)):
             raise ValueError(f"columns must name one or more columns, each once: {self.columns}")
 
-    def with_task_options(self, more: dict[str, Any]) -> "CorpusOptions":
+    def changed(self, **values: Any) -> "CorpusOptions":
         options = copy.copy(self)  # Not `replace`: checking the weights again could round them.
-        object.__setattr__(options, "task_options", self.task_options | more)
+        vars(options).update(values)
         return options
 
     @property
+    def max_passes(self) -> dict[str, float]:
+        """Of the sources that have a limit. It is one on training, and not on the holdout."""
+        sources = self.sources.items() if self.part == "train" else ()
+        return {name: source.max_passes for name, source in sources if source.max_passes}
+
+    @property
     def wanted(self) -> Wanted:
-        return Wanted(self.columns, self.column, skips=self.damaged == "skip")
+        skips = self.damaged == "skip"
+        return Wanted(self.columns, self.column, skips=skips, chunk_bytes=self.chunk_bytes)
 
 
-def _sources(given: Any) -> dict[str, list[str]]:
-    """Each source's paths, by name. The order in which they were given does not matter."""
+def _sources(given: Any) -> dict[str, Source]:
+    """Each source, by name. The order in which they were given does not matter."""
     named = given if isinstance(given, Mapping) else {UNNAMED: given}
     if not named:
         raise ValueError("sources is empty")
     sources = {}
-    for name, paths in named.items():
+    for name, source in named.items():
         column_name("the name of a source", name)
-        paths = list(paths) if isinstance(paths, list | tuple | set) else [paths]
-        if not paths or not all(isinstance(path, str | os.PathLike) and path for path in paths):
-            raise TypeError(
-                f"source {name!r} must be a file, folder, glob or URL, or a list of them, not "
-                f"{without_secrets(repr(named[name])):.80}"
-            )
-        sources[name] = sorted(map(os.fspath, paths))
+        try:
+            sources[name] = as_source(source)
+        except TypeError as error:
+            raise TypeError(str(error).replace("a source", f"source {name!r}", 1)) from None
     return dict(sorted(sources.items()))
+
+
+def _holdout(share: Any) -> float:
+    if isinstance(share, bool) or not isinstance(share, numbers.Real):
+        raise TypeError(f"holdout must be a share of the rows, such as 0.001, not {share!r}")
+    if not 0 < float(share) < 1:
+        raise ValueError(f"holdout must be a share above 0 and below 1, not {share!r}")
+    return float(share)
 
 
 def _schedule(weights: Any, names: list[str]) -> WeightSchedule:

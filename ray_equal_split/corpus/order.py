@@ -59,10 +59,16 @@ class Stretch(NamedTuple):
 
 
 class Line:
-    """Unit `i` is `sizes[i]` long, in `counts[i]` pieces. With no `seed`, no pass is shuffled."""
+    """A source's pieces end to end, pass after pass.
 
-    def __init__(self, sizes: np.ndarray, counts: np.ndarray, seed: str | None) -> None:
-        self.length = int(sizes.sum())
+    Unit `i` is `sizes[i]` long, in `counts[i]` pieces. With no `seed`, no pass is shuffled. Unless
+    it `reshuffles`, every pass has the order of the first.
+    """
+
+    def __init__(
+        self, sizes: np.ndarray, counts: np.ndarray, seed: str | None, reshuffles: bool = True
+    ) -> None:
+        self.length, self._reshuffles = int(sizes.sum()), reshuffles
         self._sizes, self._counts, self._seed = sizes, counts, seed
         self._first_piece = offsets_of(counts)
         self._pass = functools.lru_cache(2)(self._lay_out)
@@ -75,7 +81,7 @@ class Line:
             if end - begin == self.length:  # The order of a whole pass is lost in the chunk's.
                 yield from self._every_piece
             else:
-                yield from self._within(number, begin, end)
+                yield from self._within(number * self._reshuffles, begin, end)
             start += end - begin
 
     def nearest_edge(self, position: int) -> int:
@@ -83,7 +89,7 @@ class Line:
         number, within = divmod(position, self.length)
         if not within:
             return position
-        edges = self._pass(number)[1]
+        edges = self._pass(number * self._reshuffles)[1]
         after = int(edges.searchsorted(within))
         edge = min(map(int, edges[after - 1 : after + 1]), key=lambda edge: abs(edge - within))
         return number * self.length + edge

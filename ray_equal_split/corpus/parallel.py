@@ -13,6 +13,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _MOST_TASKS = 512
+_JOBS_AT_ONCE = 64
 _MOST_NAMES = 64
 _connecting = threading.Lock()
 
@@ -20,14 +21,18 @@ _connecting = threading.Lock()
 def map_on_cluster(
     function: Callable[[Sequence[T]], list[U]],
     jobs: Sequence[T],
-    task_options: dict[str, Any],
+    task_options: dict[str, Any] | None,
     progress: ProgressLine,
     files_of: Callable[[Sequence[T]], Iterable[str]],
 ) -> list[U]:
     """A result for each job. `function` gets them a batch at a time, and a ValueError as it is.
 
-    `files_of` names the files behind some jobs, for an error.
+    `files_of` names the files behind some jobs, for an error. Without `task_options` this process
+    does the work, and no cluster is needed.
     """
+    progress.total = len(jobs)
+    if task_options is None:
+        return _map_here(function, jobs, progress)
     connect()
     tasks = min(_MOST_TASKS, 8 * int(ray.cluster_resources().get("CPU", 1)))
     size = -(-len(jobs) // tasks)
@@ -36,7 +41,6 @@ def map_on_cluster(
     refs = [remote.remote(shared, jobs[i : i + size]) for i in range(0, len(jobs), size)]
     results: dict[Any, list[U]] = {}
     pending, done = refs, list[Any]()
-    progress.total = len(jobs)
     try:
         while pending:
             done, pending = ray.wait(pending, timeout=1)
@@ -54,6 +58,17 @@ def map_on_cluster(
         for ref in pending:
             ray.cancel(ref)
     return [result for ref in refs for result in results[ref]]
+
+
+def _map_here(
+    function: Callable[[Sequence[T]], list[U]], jobs: Sequence[T], progress: ProgressLine
+) -> list[U]:
+    results: list[U] = []
+    for start in range(0, len(jobs), _JOBS_AT_ONCE):
+        results += function(jobs[start : start + _JOBS_AT_ONCE])
+        progress.add(len(results) - start)
+    progress.close()
+    return results
 
 
 def connect() -> None:

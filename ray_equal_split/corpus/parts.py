@@ -22,12 +22,14 @@ from .formats import (
     without_damage,
 )
 from .formats.types import is_plain_value
+from .holdout import Runs, are_held
 from .order import Cut
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 PROVENANCE = ("source", "source_file", "source_row")
+_MOST_SLICES = 20
 
 
 class KnownFile(NamedTuple):
@@ -54,14 +56,18 @@ class KnownFile(NamedTuple):
         then = self.file
         if now.size != then.size:
             return False
-        if (now.mtime_ns, now.version) == (then.mtime_ns, then.version):
+        if now.stamp == then.stamp:
             return True
         if self.checksum is not None:
             return checksum_of(now) == self.checksum
         if self.reader(now.loaded() if self.marked_whole else now, wanted).mark() != self.mark:
             return False
         # An older time alone is no change: each node may have a copy of its own.
-        is_older = (now.mtime_ns or 0) <= self.listed_at_ns and now.version == then.version
+        pairs = [(now, then), *([(now.index, then.index)] if now.index and then.index else [])]
+        is_older = all(
+            (new.mtime_ns or 0) <= self.listed_at_ns and new.version == old.version
+            for new, old in pairs
+        )
         return self.marked_whole or is_older or (now.is_local and self.reader.has_footer)
 
 
@@ -78,6 +84,8 @@ class Part(NamedTuple):
     piece: int
     first_row: int  # Of the piece, in its file.
     cut: Cut | None
+    held: Runs | None = None  # The file's held-out places, if the piece has rows of both parts.
+    is_holdout: bool = False  # Whether those are the rows to keep, or the ones to leave out.
 
 
 class SourceParts(NamedTuple):
@@ -158,9 +166,8 @@ class PartReader:
                 sizes = self._sizes(reader, own[0], piece) if any(p.cut for p in own) else None
                 piece = conform(piece, merge_schemas([self._schema, piece.schema]))
             for part in own:
-                table, rows = piece, np.arange(len(piece))
-                if part.cut and sizes is not None:
-                    table = take_rows(piece, rows := part.cut.rows(sizes))
+                rows = _rows_of(part, reader, len(piece), sizes)
+                table = piece if len(rows) == len(piece) else _taken(piece, rows)
                 if self._provenance:
                     table = with_provenance(table, self.source.name, name, part.first_row + rows)
                 table, damage = without_damage(table)
@@ -172,8 +179,8 @@ class PartReader:
         for part in self.source.parts:
             reader = part.known.reader(part.known.file, self._wanted)
             (piece,) = reader.pieces(part.unit, part.pieces, [part.piece], self.source.schema)
-            rows = np.arange(len(piece))
-            rows = part.cut.rows(self._sizes(reader, part, piece)) if part.cut else rows
+            sizes = self._sizes(reader, part, piece) if part.cut else None
+            rows = _rows_of(part, reader, len(piece), sizes)
             numbered = take_rows(piece.append_column("__row__", [np.arange(len(piece))]), rows)
             sound = without_damage(numbered)[0]["__row__"]
             if row < len(sound):
@@ -194,6 +201,23 @@ class PartReader:
         return row_sizes(piece) if tokens is None else tokens
 
 
+def _rows_of(part: Part, reader: Reader, count: int, sizes: np.ndarray | None) -> np.ndarray:
+    """Which of its piece's `count` rows a part has. A cut needs the `sizes` of those."""
+    rows = np.arange(count)
+    if part.held:
+        places = reader.places(part.unit, part.pieces, part.piece)
+        rows = rows[are_held(part.held, places) == part.is_holdout]
+    return rows[part.cut.rows(sizes[rows])] if part.cut and sizes is not None else rows
+
+
+def _taken(piece: pa.Table, rows: np.ndarray) -> pa.Table:
+    """Some rows of a piece. Where they are nearly all and lie in a few runs, nothing is copied."""
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1)[:_MOST_SLICES] + 1)
+    if len(runs) > _MOST_SLICES or len(rows) < 0.9 * len(piece):
+        return take_rows(piece, rows)
+    return pa.concat_tables(piece.slice(run[0], len(run)) for run in runs)
+
+
 def with_provenance(table: pa.Table, source: str, file: str, rows: np.ndarray) -> pa.Table:
     if taken := [name for name in PROVENANCE if name in table.column_names]:
         raise ValueError(
@@ -201,4 +225,6 @@ def with_provenance(table: pa.Table, source: str, file: str, rows: np.ndarray) -
             "them out with columns="
         )
     values = pa.repeat(source, len(rows)), pa.repeat(file, len(rows)), pa.array(rows, pa.int64())
-    return pa.table([*table.columns, *values], [*table.column_names, *PROVENANCE])
+    for name, column in zip(PROVENANCE, values, strict=True):
+        table = table.append_column(name, column)
+    return table

@@ -11,7 +11,7 @@ import ray
 from .._common.arrow import take_rows
 from .._common.progress import ProgressLine
 from .chunk import Recipe
-from .formats import FileError, Unit, without_damage
+from .formats import FileError, without_damage
 from .index import SourceIndex
 from .options import CorpusOptions
 from .parallel import map_on_cluster
@@ -41,7 +41,7 @@ def _heads(index: SourceIndex, recipe: Recipe) -> Iterator[pa.Table]:
         nbytes = 0
         with contextlib.suppress(FileError):
             reader = known.reader(known.file, recipe.wanted)
-            units = [Unit(*unit[:-1]) for unit in index.units[index.file_of == number].tolist()]
+            units = index.units_of(number)
             for table in (table for unit in units for table in reader.rows(unit, index.schema)):
                 table, _ = without_damage(table)
                 rows = _telling_rows(table, 0 if nbytes else _ROWS // len(files))

@@ -9,9 +9,10 @@ from .._common.progress import ProgressLine
 from .._common.seekable import BegunChunk
 from .chunk import Chunk, Recipe, summarize
 from .formats import ORDER, StorageError
-from .index import index_of
 from .mixture import Era
 from .parallel import map_on_cluster
+from .partition import index_part
+from .source import Source
 from .urls import location
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ def resumed(
     differences = [*options.values(), *files]
     if (differences or (mixture and not remix)) and not (begun or check):
         return new
+    if other_part := options.get("holdout") or options.get("part"):
+        _refuse(f"{other_part}, since another one would mix held-out and trained rows", begun)
     if differences and not remix:
         _refuse(f"{differences[0]}. Or {_REMIX} to go on with the change", begun)
     if mixture and not remix:
@@ -77,7 +80,7 @@ def resumed(
             epoch,
             begun,
             lambda name, at: lines[name].nearest_edge(at) if name in lines else at,
-            restarted,
+            {name: _old_length(name, sources, eras, corpus) for name in restarted},
             keeps_counts,
         )
         finishing = begun and not corpus.gave_up
@@ -88,6 +91,12 @@ def resumed(
     repeating = [*restarted, *(name for name, _ in _twins(corpus, saved))]
     corpus.warning = _warning(cause if under_way else "", under_way, eras[0], repeating)
     return corpus
+
+
+def _old_length(name: str, sources: dict[str, Any], eras: list[Era], corpus: "Corpus") -> int:
+    """The length of a source's line in the saved job. An older state may not say."""
+    sizes = [era.sizes[name] for era in [*eras, corpus.first_era] if name in era.sizes]
+    return sources[name].get("length", sizes[0].length)
 
 
 def _as_saved(new: "Corpus", saved: dict[str, Any]) -> "Corpus":
@@ -102,7 +111,7 @@ def _as_saved(new: "Corpus", saved: dict[str, Any]) -> "Corpus":
     if order != new.sizing.order:
         sources = new.options.sources.items()
         corpus.start_with(
-            {name: index_of(name, paths, new.options, order) for name, paths in sources}
+            {name: index_part(name, source, new.options, order) for name, source in sources}
         )
     return corpus
 
@@ -133,7 +142,13 @@ def _other_options(corpus: "Corpus", saved: dict[str, Any]) -> dict[str, str]:
 
 def _other_files(corpus: "Corpus", saved: dict[str, Any]) -> Iterator[str]:
     for name, index in corpus.indexes.items():
-        if (then := saved["sources"].get(name)) and then["digest"] != index.identity["digest"]:
+        then, declared = saved["sources"].get(name), index.declared.to_json()
+        if then and then.get("read_as", {}) != declared:
+            yield (
+                f"source {name!r} is read with {declared}, and the saved job had "
+                f"{then.get('read_as', {})}; use the saved options"
+            )
+        elif then and then["digest"] != index.identity["digest"]:
             yield (
                 f"source {name!r} has other files: {_files(index.identity)}, and the saved job "
                 f"had {_files(then)}; use those, and add new ones as a source of their own"
@@ -158,6 +173,8 @@ def _other_mixture(new: Era, saved: Era) -> str:
         return f"the sources are {list(new.sizes)}, and the saved ones {list(saved.sizes)}"
     if saved.weights != new.weights:
         return f"the weights are {_weights(new)}, and the saved ones {_weights(saved)}"
+    if saved.max_passes != new.max_passes:
+        return f"max_passes is {new.max_passes}, and the saved job had {saved.max_passes}"
     if saved.tokens != new.tokens:
         return f"tokens is {new.tokens}, and the saved job had {saved.tokens}"
     return ""
@@ -175,8 +192,9 @@ def _bring_back(corpus: "Corpus", names: set[str]) -> None:
     """Index removed sources again, since chunks that were begun finish as they were."""
     for name in sorted(names - set(corpus.indexes)):
         then = corpus.identities[name]
+        source = Source([path or "/" for path in then["paths"]], **then.get("read_as", {}))
         try:
-            index = index_of(name, then["paths"], corpus.options, corpus.sizing.order)
+            index = index_part(name, source, corpus.options, corpus.sizing.order)
             if index.identity["digest"] != then["digest"]:
                 raise ValueError(f"found {_files(index.identity)} in place of {_files(then)}")
             corpus.add_sources({name: index})

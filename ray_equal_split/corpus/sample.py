@@ -35,6 +35,7 @@ class Measured(NamedTuple):
     schema: pa.Schema | None  # After the steps.
     tokens: int | None  # In one pass, if the rows have tokens by then.
     error: float = 0.0  # The standard error of `tokens`, as a share of it.
+    is_exact: bool = False  # Whether `tokens` comes from the files' own records, and no sample.
 
 
 class Sample(NamedTuple):
@@ -54,7 +55,12 @@ def needs_sample(index: SourceIndex, recipe: Recipe, options: CorpusOptions) -> 
 
 def known_without_sample(index: SourceIndex, recipe: Recipe) -> Measured:
     tokens = int(index.sizes.sum()) if index.counts_tokens else None
-    return Measured(recipe.before_steps(index.name, index.schema), tokens)
+    return Measured(recipe.before_steps(index.name, index.schema), tokens, is_exact=True)
+
+
+def keeps_its_tokens(index: SourceIndex, recipe: Recipe) -> bool:
+    """Whether the files' own count of tokens still holds after the steps."""
+    return index.counts_tokens and all(step.keeps_tokens(index.schema) for step in recipe.steps)
 
 
 def draw(index: SourceIndex, recipe: Recipe, options: CorpusOptions) -> Sample:

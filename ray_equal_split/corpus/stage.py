@@ -1,9 +1,7 @@
 """A corpus as a Ray Dataset."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -11,22 +9,22 @@ from ray.data import DataContext, Dataset
 
 from .. import _ray
 from .._common.checks import known_options
-from .advice import layout_warnings, share_warnings
+from .building import index_sources, new_corpus, reading_for, with_step
 from .chunk import Ending, Recipe, Step
+from .description import CorpusDescription, describe
 from .formats import merge_schemas
-from .index import SourceIndex, index_of
-from .options import CorpusOptions, Paths
+from .options import CorpusOptions
 from .parallel import connect
-from .parts import side_by_side
 from .preview import preview
+from .source import Paths, Source
 from .stream import Corpus
-from .totals import Damage, SourceTotals
+from .totals import Damage, Passes, SourceTotals
 
 _BLOCK_BYTES, _MOST_BLOCKS = 16 << 20, 16  # A chunk leaves its task as blocks of about this size.
 
 
 def read_corpus(
-    sources: Paths | Mapping[str, Paths],
+    sources: Paths | Source | Mapping[str, Paths | Source],
     *,
     weights: Mapping[str, float] | Sequence[tuple[int, Mapping[str, float]]] | None = None,
     tokens: int | None = None,
@@ -39,6 +37,8 @@ def read_corpus(
     provenance: bool = False,
     filesystem: Any = None,
     damaged: str = "error",
+    holdout: float | None = None,
+    part: str = "train",
     **task_options: Any,
 ) -> Dataset:
     """Files as a shuffled, mixed Dataset that is the same on any cluster, and resumes at once.
@@ -50,7 +50,8 @@ def read_corpus(
     [0, 1, 2, 3, 4]
 
     Args:
-        sources: A file, folder, glob or URL, a list of them, or `{name: any of those}`.
+        sources: A file, folder, glob or URL, a list of them, a `Source`, or
+            `{name: any of those}`.
         weights: Each source's share of the tokens, or `[(from_token, shares), ...]`. Without
             weights an epoch has every row once.
         tokens: The length of an epoch under `weights`. By default, what the sources hold.
@@ -65,6 +66,9 @@ def read_corpus(
         filesystem: One of Arrow's or fsspec's. By default it follows from each URL.
         damaged: A line or row group that cannot be read is an `"error"`, or `"skip"` leaves it
             out with a warning.
+        holdout: The share of each source's rows that is kept out of training.
+        part: With a `holdout`, which rows to read: `"train"`, or the `"holdout"`. That has each of
+            its rows once, in the same order in every epoch, whatever the weights.
         **task_options: For the reading tasks, such as `num_cpus` or `memory`.
     """
     own = list(inspect.signature(read_corpus).parameters)[:-1]
@@ -85,13 +89,10 @@ def read_corpus(
         filesystem,
         task_options,
         damaged,
+        holdout,
+        part,
     )
-    paths = options.sources
-    found = side_by_side(lambda name: index_of(name, paths[name], options), paths, len(paths) == 1)
-    indexes = {index.name: index for index in found}
-    _check_columns(indexes, options)
-    for text in [*(text for i in found for text in i.doubts), *layout_warnings(indexes, options)]:
-        warnings.warn(text, stacklevel=2)
+    options, indexes = index_sources(options, has_transform=transform is not None)
     steps = []
     if transform is not None:
         steps.append(
@@ -99,16 +100,46 @@ def read_corpus(
         )
     blocks = min(max(1, options.chunk_bytes // _BLOCK_BYTES), _MOST_BLOCKS)
     connect()
-    context, totals, damage = DataContext.get_current().copy(), SourceTotals(), Damage()
-    totals.attach(context)
-    if options.wanted.skips:
-        damage.attach(context)
-    reports: Any = {"report": totals.add, "report_damage": damage.tell, "attempt": totals.attempt}
-    recipe = Recipe(options.wanted, options.provenance, blocks, tuple(steps), **reports)
-    corpus = Corpus(options, indexes, recipe)
-    for text in share_warnings(corpus.measured, options):
-        warnings.warn(text, stacklevel=2)
-    return _dataset(corpus, context)
+    context = DataContext.get_current().copy()
+    totals, passes, damage = SourceTotals(), Passes(), Damage()
+    for counter in (totals, passes, damage) if options.wanted.skips else (totals, passes):
+        counter.attach(context)
+    recipe = Recipe(
+        options.wanted,
+        options.provenance,
+        blocks,
+        tuple(steps),
+        report=totals.add,
+        report_passes=passes.send,
+        report_damage=damage.tell,
+        attempt=totals.attempt,
+    )
+    return _dataset(new_corpus(options, indexes, recipe), context)
+
+
+def describe_corpus(ds: Dataset) -> CorpusDescription:
+    """What the first epoch of a corpus will draw from each source, without running it.
+
+    It uses the index and a sample of the rows alone. The result prints as a table.
+
+    >>> import pathlib, tempfile
+    >>> path = pathlib.Path(tempfile.mkdtemp(), "rows.jsonl")
+    >>> _ = path.write_text('{"input_ids": [1, 2, 3, 4]}\\n' * 25)
+    >>> describe_corpus(read_corpus(path, weights={"data": 1}, tokens=250)).sources["data"].passes
+    2.5
+
+    Args:
+        ds: From `read_corpus`. `tokenize` and `pack` may follow it; what any other stage does to
+            the rows is not known here.
+    """
+    _ray.check_dataset(ds)
+    corpora = [stream for stream in _ray.streams_in(ds) if isinstance(stream, Corpus)]
+    if len(corpora) != 1:
+        raise ValueError(
+            f"describe_corpus takes a Dataset from one call of read_corpus, and this one has "
+            f"{len(corpora)} of them"
+        )
+    return describe(corpora[0])
 
 
 def is_corpus(ds: Dataset) -> bool:
@@ -120,13 +151,11 @@ def is_corpus(ds: Dataset) -> bool:
 def extend(ds: Dataset, work: Step | Ending, task_options: dict[str, Any]) -> Dataset:
     """A corpus whose reading tasks do `work` too."""
     corpus = corpus_in(ds)
-    options = corpus.options.with_task_options(task_options)
+    options = corpus.options.changed(
+        task_options=(corpus.options.task_options or {}) | task_options
+    )
     if isinstance(work, Step):
-        recipe = _reading_for(work, corpus.recipe)
-        recipe = replace(recipe, steps=(*recipe.steps, work))
-        corpus = Corpus(options, corpus.indexes, recipe, corpus.samples)
-        for text in share_warnings(corpus.measured, options):
-            warnings.warn(text, stacklevel=3)
+        corpus = with_step(corpus, work, options)
     else:
         corpus = corpus.ended(work, options)
     extended = _dataset(corpus, ds.context.copy())
@@ -144,13 +173,7 @@ def rows_for(ds: Dataset, step: Step, sources: Iterable[str]) -> list[pa.Table]:
     """A few of the rows that `step` would get of these sources, if it were to extend `ds`."""
     corpus = corpus_in(ds)
     indexes = [corpus.indexes[name] for name in sources]
-    return preview(indexes, _reading_for(step, corpus.recipe), corpus.options)
-
-
-def _reading_for(step: Step, recipe: Recipe) -> Recipe:
-    """Only the first step can say in which form it wants the files' values."""
-    wanted = recipe.wanted._replace(verbatim=step.verbatim, as_written=step.as_written)
-    return recipe if recipe.steps else replace(recipe, wanted=wanted)
+    return preview(indexes, reading_for(step, corpus.recipe), corpus.options)
 
 
 def _dataset(corpus: Corpus, context: DataContext) -> Dataset:
@@ -170,15 +193,5 @@ def _dataset(corpus: Corpus, context: DataContext) -> Dataset:
             rows = None if options.weights or options.wanted.skips else sum(filter(None, counts))
     chunks = _ray.chunk_dataset(corpus, context)
     return _ray.map_blocks(
-        chunks, read_chunks, options.task_options, known_schema=schema, known_rows=rows
+        chunks, read_chunks, options.task_options or {}, known_schema=schema, known_rows=rows
     )
-
-
-def _check_columns(indexes: dict[str, SourceIndex], options: CorpusOptions) -> None:
-    found = {name for index in indexes.values() for name in index.schema.names}
-    if missing := [name for name in options.columns or () if name not in found]:
-        raise ValueError(f"columns names {missing}, which no source has")
-    for name, index in indexes.items():
-        if not index.schema.names:
-            cause = f"none of the columns {options.columns}" if options.columns else "no sound row"
-            raise ValueError(f"source {name!r} has {cause}")

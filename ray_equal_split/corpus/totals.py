@@ -3,6 +3,7 @@
 import contextlib
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import ray
 
@@ -48,6 +49,22 @@ class SourceTotals(TaskTotals):
         super().after_execution_succeeds(executor)
         for key in _ray.list_keys(f"attempts/{self._execution}/") if ray.is_initialized() else ():
             _ray.delete_key(key)
+
+
+class Passes(TaskTotals):
+    """How many passes the furthest chunk has made over each source, since training began."""
+
+    kind = "passes"
+
+    def merge(self, task: int, counts: Mapping[str, Any]) -> Mapping[str, int]:
+        furthest = {name: max(n, self.totals.get(name, 0)) for name, n in counts.items()}
+        self.totals = self.totals | furthest
+        return {}
+
+    def export(self, more: Mapping[str, int], dataset: str) -> None:
+        for source, passes in self.totals.items():
+            about = "Passes over a source since training began."
+            metrics.gauge("source_passes", about, passes, dataset=dataset, source=source)
 
 
 class Damage(Notices):

@@ -39,6 +39,7 @@ class Progress:
             `positions`, `overlong` and `lost_tokens`. The pipeline runs ahead of the splits.
         source_tokens: What `read_corpus` has read of each source in that epoch.
         damaged: How many lines and row groups `damaged="skip"` has left out in that epoch.
+        passes: How many passes `read_corpus` has made over each source since training began.
     """
 
     dataset: str
@@ -46,6 +47,7 @@ class Progress:
     packing: dict[str, int] = field(default_factory=dict)
     source_tokens: dict[str, int] = field(default_factory=dict)
     damaged: int = 0
+    passes: dict[str, float] = field(default_factory=dict)
 
     @property
     def packing_efficiency(self) -> float | None:
@@ -128,6 +130,9 @@ class Progress:
             lines.append(f"packing: {self.packing['packs']:,} packs, {efficiency:.1%} full, {lost}")
         if len(mixture := self.mixture) > 1:
             lines.append("mixture: " + ", ".join(f"{n} {s:.1%}" for n, s in mixture.items()))
+        if self.passes:
+            passes = sorted(self.passes.items())
+            lines.append("passes: " + ", ".join(f"{name} {count:,.2f}" for name, count in passes))
         if self.damaged:
             lines.append(f"damaged: {self.damaged:,} lines or row groups skipped")
         return "\n".join([*lines, self.verdict])

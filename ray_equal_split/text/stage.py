@@ -4,7 +4,7 @@ import datetime
 import functools
 import pickle
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from .._common.notices import Notices
 from ..corpus.formats.text_reader import TextReader
 from ..corpus.stage import corpus_in, rows_for
 from .encode.model import digest
+from .stored import TOKENS, check_tokenizer
 from .tokenizer import ExampleTokenizer, TextOptions, unused_warning
 
 
@@ -39,7 +40,8 @@ def tokenize(
     """A lazy Dataset of `input_ids`, and `labels` that score only what should be learned.
 
     The kind of each example follows from its columns: a document, a conversation, a prompt with its
-    answer, or a preference pair. Behind `read_corpus` the work joins the reading tasks.
+    answer, or a preference pair. A row that has `input_ids` instead is passed on, so one mixture
+    can hold stored tokens and raw text. Behind `read_corpus` the work joins the reading tasks.
 
     Args:
         tokenizer: A Hugging Face name or folder, or a tokenizer.
@@ -85,7 +87,13 @@ def tokenize(
         "split_special_tokens": split_special_tokens or None,
     }
     step = corpus.Step(
-        "tokenize", lambda: None, options, by_row=True, preloads=True, **examples.wanted
+        "tokenize",
+        lambda: None,
+        options,
+        by_row=True,
+        preloads=True,
+        keeps_tokens=keeps_tokens(examples),
+        **examples.wanted,
     )
     if corpus.is_corpus(ds):
         _look_at_corpus(ds, step, examples)
@@ -112,6 +120,12 @@ def _look_at_corpus(ds: Dataset, step: corpus.Step, examples: ExampleTokenizer) 
     """Warn now of what some first rows show, so that nobody learns it from a job's log."""
     read, parser = corpus_in(ds), examples.parser
     indexes = read.indexes.items()
+    for name, index in indexes:
+        if _has_only_tokens(parser.columns, index.schema) and not read.recipe.steps:
+            try:
+                check_tokenizer(index.schema, examples.model)
+            except ValueError as error:
+                raise ValueError(f"source {name!r}: {error}") from None
     others = [name for name, index in indexes if not _holds_documents(index.schema, examples)]
     for table in rows_for(ds, step, others):
         examples.look(table)
@@ -129,9 +143,23 @@ def _look_at_corpus(ds: Dataset, step: corpus.Step, examples: ExampleTokenizer) 
             )
 
 
+def keeps_tokens(examples: ExampleTokenizer) -> Callable[[pa.Schema], bool]:
+    """A test of whether rows with some columns are all passed on. It holds no tokenizer."""
+    return functools.partial(_has_only_tokens, examples.parser.columns)
+
+
+def _has_only_tokens(readable: frozenset[str], schema: pa.Schema) -> bool:
+    return readable.isdisjoint(map(str.lower, schema.names))
+
+
 def _holds_documents(schema: pa.Schema, examples: ExampleTokenizer) -> bool:
     name = examples.parser.document_column(schema.names)
-    return name == "text" and schema.field(name).type in (pa.string(), pa.large_string())
+    has_tokens = TOKENS in schema.names
+    return (
+        name == "text"
+        and not has_tokens
+        and schema.field(name).type in (pa.string(), pa.large_string())
+    )
 
 
 class _Unused(Notices):

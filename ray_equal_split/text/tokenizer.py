@@ -3,7 +3,7 @@
 import functools
 import logging
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -15,14 +15,16 @@ from .._common.arrow import take_rows
 from .._common.checks import known_options
 from .._common.names import LABELS, PART_LENGTHS
 from .._common.runs import offsets_of
+from .._common.tokenizers import with_tokenizer
 from ..corpus import PROVENANCE, RowError
-from ..corpus.formats import row_sizes
+from ..corpus.formats import concat, row_sizes
 from .encode import Disagreement, Encoder, Model, Tokens, documents_to_tokens, to_tokens, why_slow
 from .errors import BadExample, UnknownKind
 from .options import TextOptions
 from .parse import NESTED_COLUMNS, Chat, Parser, Text, parsed
 from .parse.values import python_values
 from .render import Rendered, Renderer, render_text
+from .stored import TOKENS, is_known, passed_on, unread_columns
 
 logger = logging.getLogger("ray_equal_split")
 
@@ -99,27 +101,81 @@ class ExampleTokenizer:
                 f"ExampleTokenizer takes a pyarrow.Table, got {type(table).__name__}; use "
                 'tokenize(), or pass batch_format="pyarrow" to map_batches'
             )
-        if missing := [name for name in self.options.keep if name not in table.column_names]:
+        is_stored = self._are_stored(table)
+        missing = [name for name in self.options.keep if name not in table.column_names]
+        if missing and not (len(table) and is_stored.all()):
             raise ValueError(f"keep names {missing}, but the columns are {table.column_names}")
+        if is_stored.any():
+            made, problems = self._encode_or_pass_on(table, is_stored)
+        else:
+            made, problems = self._encode_examples(table)
+        names = dict.fromkeys([*self.options.keep, *_provenance(table)])
+        kept = table.select([name for name in names if name not in missing])
+        if problems:
+            kept = take_rows(kept, np.delete(np.arange(len(table)), list(problems)))
+        both = pa.table([*made.columns, *kept.columns], made.column_names + kept.column_names)
+        return with_tokenizer(both, TOKENS, self.model.metadata), problems
+
+    def _are_stored(self, table: pa.Table) -> np.ndarray:
+        """For each row, whether it is passed on: it has token ids, and is no example.
+
+        A row that is both is passed on only if its ids are known to be this tokenizer's.
+        """
+        if TOKENS not in table.column_names or TOKENS in self.options.ignore:
+            return np.zeros(len(table), bool)
+        is_stored = table[TOKENS].is_valid().to_numpy().copy()
+        if is_known(table.schema, self.model):
+            return is_stored
+        readable = table.select(list(filter(self.parser.reads, table.column_names)))
+        has_text = sum((column.is_valid().to_numpy() for column in readable.columns), False)
+        both = np.flatnonzero(is_stored & (has_text > 0))
+        for number, row in zip(both, self.parser.rows(take_rows(readable, both)), strict=True):
+            is_stored[number] = not self.parser.is_example(row)
+        if not is_stored[both].all():
+            self._note_unused([TOKENS])
+        return is_stored
+
+    def _encode_or_pass_on(
+        self, table: pa.Table, is_stored: np.ndarray
+    ) -> tuple[pa.Table, dict[int, BadExample]]:
+        stored_rows, other_rows = np.flatnonzero(is_stored), np.flatnonzero(~is_stored)
+        stored = take_rows(table, stored_rows) if len(other_rows) else table
+        self._note_unused(unread_columns(stored))
         try:
-            made, problems = self._encode(table, fast=True)
+            passed = passed_on(stored, self.model)
+        except RowError as error:
+            row = int(stored_rows[error.row])
+            raise RowError(row, error.cause, _describe(table, row)) from None
+        if not len(other_rows):
+            return passed, {}
+        made, problems = self._encode_examples(take_rows(table, other_rows))
+        rows = np.r_[stored_rows, np.delete(other_rows, list(problems))]
+        problems = {int(other_rows[row]): error for row, error in problems.items()}
+        return take_rows(concat([passed, made]), rows.argsort()), problems
+
+    def _encode_examples(self, table: pa.Table) -> tuple[pa.Table, dict[int, BadExample]]:
+        try:
+            return self._encode(table, fast=True)
         except Disagreement as error:
             warnings.warn(
                 f"fastokens and Transformers gave other ids for {error.args[0]!r:.80}, so "
                 f"Transformers has encoded these {len(table):,} rows",
-                stacklevel=2,
+                stacklevel=3,
             )
-            made, problems = self._encode(table, fast=False)
-        kept = table.select(list(dict.fromkeys([*self.options.keep, *_provenance(table)])))
-        if problems:
-            kept = take_rows(kept, np.delete(np.arange(len(table)), list(problems)))
-        return pa.table(
-            [*made.columns, *kept.columns], made.column_names + kept.column_names
-        ), problems
+            return self._encode(table, fast=False)
+
+    def _note_unused(self, columns: Iterable[str]) -> None:
+        left_out = (
+            name for name in columns if name not in (*self.options.keep, *self.options.ignore)
+        )
+        self.unused = list(dict.fromkeys([*self.unused, *(f"column {n!r}" for n in left_out)]))
 
     def look(self, table: pa.Table) -> None:
         """Add to `unused` what encoding this table would, but leave bad examples for later."""
-        self._render(table.drop_columns(list(_provenance(table))))
+        is_stored = self._are_stored(table)
+        self._note_unused(unread_columns(take_rows(table, np.flatnonzero(is_stored))))
+        examples = take_rows(table, np.flatnonzero(~is_stored))
+        self._render(examples.drop_columns(list(_provenance(table))))
 
     def preload(self) -> None:
         """Load the encoder now, and the chat template too if a conversation has been seen."""
@@ -222,12 +278,13 @@ def may_be_dropped(error: BadExample, rows: int, valid: int) -> bool:
     return bool(valid) or (rows < _FEW_ROWS and not isinstance(error, UnknownKind))
 
 
-def unused_warning(names: Iterable[str]) -> str:
+def unused_warning(names: Sequence[str]) -> str:
+    anew = ". Rows with both text and input_ids are tokenized anew, unless you ignore the text"
     return (
         f"tokenize does not use the {', '.join(names)}, so the model will not see what is there. "
         "Read such a name as one of ours with rename=, pass a column on with keep=, or leave it "
         "out on purpose with ignore="
-    )
+    ) + anew * (f"column {TOKENS!r}" in names)
 
 
 def _batches(table: pa.Table) -> Iterator[tuple[int, int]]:
@@ -241,7 +298,7 @@ def _table_of(tokens: Tokens, parts: list[int], has_pairs: bool) -> pa.Table:
     bounds = offsets_of(np.array(parts, np.int64))
     offsets = pa.array(offsets_of(tokens.lengths)[bounds], pa.int32())
     made = {
-        "input_ids": pa.ListArray.from_arrays(offsets, tokens.ids),
+        TOKENS: pa.ListArray.from_arrays(offsets, tokens.ids),
         LABELS: pa.ListArray.from_arrays(offsets, tokens.labels),
     }
     if has_pairs:

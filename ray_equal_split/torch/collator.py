@@ -17,6 +17,7 @@ from .._common.names import (
     GROUP_SIZES,
     IGNORED,
     LABELS,
+    LOSS_MASKS,
     POSITION_IDS,
     SEQ_ALIGN,
     SEQ_LENGTHS,
@@ -27,7 +28,6 @@ from .columns import is_per_token, per_sequence, per_token, repeats
 from .masks import encoder_mask, segment_ids
 from .rope import GRIDS, RopeIndex
 
-_LOSS_MASKS = ("assistant_masks", "completion_mask", "loss_mask")
 # Without one of these a model runs all the same, on other input.
 _MODEL_INPUTS = (
     "pixel_values",
@@ -223,7 +223,7 @@ class PackedCollator(ArrowBatchCollateFn):
     def _check_unused(self, batch: pa.Table, pack_tokens: np.ndarray) -> None:
         """Name the columns that would change what a batch means, and that it leaves out."""
         unused = set(batch.column_names) - {*self.extra_columns, *self.sequence_columns}
-        masks = [name for name in _LOSS_MASKS if name in unused]
+        masks = [name for name in LOSS_MASKS if name in unused]
         if masks and self.mask_column is None and not self._labels_obey(batch, pack_tokens, masks):
             self._warn(
                 f"the packs have the masks {masks}, but tokens that they rule out are scored; "

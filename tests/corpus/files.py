@@ -1,6 +1,5 @@
 """Small corpora on disk, and a way to read them with no cluster."""
 
-import warnings
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -8,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ray_equal_split.corpus.building import index_sources
 from ray_equal_split.corpus.chunk import Recipe, Step
-from ray_equal_split.corpus.index import index_of
 from ray_equal_split.corpus.options import CorpusOptions
 from ray_equal_split.corpus.stream import Corpus
 from ray_equal_split.text import ExampleTokenizer
@@ -34,11 +33,8 @@ def write_source(folder, first, files, rows, group=25, **how):
 
 
 def corpus_of(sources, **options):
-    options = CorpusOptions(sources, **options)
-    indexes = {name: index_of(name, paths, options) for name, paths in options.sources.items()}
-    for index in indexes.values():
-        for text in index.doubts:
-            warnings.warn(text, stacklevel=2)
+    """What `read_corpus` builds, with all work done in this process."""
+    options, indexes = index_sources(CorpusOptions(sources, **{"task_options": None} | options))
     return Corpus(options, indexes, Recipe(options.wanted, options.provenance, 1))
 
 

@@ -54,12 +54,16 @@ def test_skipping_gives_every_other_row_once_under_its_own_number(
     monkeypatch.setattr(json_format, "BATCH_CHARS", 700)
     content, lost, places = DAMAGED[name]
     (tmp_path / name).write_bytes(content)
-    sources = {"a": tmp_path / name, "b": write_source(tmp_path / "b", 1000, 1, 50)}
+    (tmp_path / "z.jsonl").write_text('{"id": 0}')  # A source with no sound row is refused.
+    sources = {
+        "a": [tmp_path / name, tmp_path / "z.jsonl"],
+        "b": write_source(tmp_path / "b", 1000, 1, 50),
+    }
     with pytest.raises(ValueError, match=rf'{name}: .*pass damaged="skip"'):
         rows_of(corpus_of(sources))
     with pytest.warns(UserWarning, match=f"skipped .*{name}") as caught:
         rows = rows_of(corpus_of(sources, damaged="skip", provenance=True, chunk_bytes=4000))
-    found = sorted((row["id"], row["source_row"]) for row in rows if row["source"] == "a")
+    found = sorted((row["id"], row["source_row"]) for row in rows if name in row["source_file"])
     assert found == [(n, n) for n in range(300) if n not in lost]
     said = {str(warning.message) for warning in caught}
     assert len(said) == len(places) and all(place in str(said) for place in places)

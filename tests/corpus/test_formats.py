@@ -14,6 +14,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from ray_equal_split.corpus import Wanted, index, list_files, read_tables
+from ray_equal_split.corpus.formats import base
 from ray_equal_split.corpus.formats import json as json_format
 from tests.corpus.files import corpus_of, rows_of
 
@@ -123,7 +124,7 @@ def test_every_form_gives_the_same_rows(name, write, monkeypatch):
 def test_byte_ranges_hold_every_line_once(seed, write, monkeypatch):
     monkeypatch.setattr(index, "_SMALL_SOURCE_BYTES", 0)
     monkeypatch.setattr(json_format, "_HEAD_BYTES", 100)
-    monkeypatch.setattr(json_format, "_LEAST_PIECE_BYTES", 1 + seed * seed)
+    monkeypatch.setattr(base, "_LEAST_PIECE_BYTES", 1 + seed * seed)
     rng = random.Random(seed)
     rows = [{"id": row, "text": "x" * rng.choice([0, 3, 400])} for row in range(40)]
     ends = ["\n", "\r\n", "\r", "\n\n"]

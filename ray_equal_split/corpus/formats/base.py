@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from ..._common.arrow import empty_table
@@ -20,6 +21,8 @@ from .types import RowError, concat, merge_schemas, normalize
 UNKNOWN = -1
 ORDER = 2  # The version of a corpus's order. docs/resume.md says how the versions differ.
 _END_BYTES = 1 << 14
+_PIECES_PER_CHUNK = 32
+_LEAST_PIECE_BYTES, MOST_PIECE_BYTES = 1 << 10, 1 << 26
 _MOST_GROWTH = 1.5  # A unit that decodes to more than this times its estimate counts as decoded.
 
 
@@ -35,6 +38,13 @@ class Wanted(NamedTuple):
     skips: bool = False  # Whether damage gives placeholders in place of an error.
     order: int = ORDER
     rough: bool = False  # Only types and sizes are wanted. They decide the order, so never change.
+    chunk_bytes: int = 128 << 20
+
+    @property
+    def piece_bytes(self) -> int:
+        """The size of a piece, in a format that can be cut anywhere."""
+        size = self.chunk_bytes // _PIECES_PER_CHUNK
+        return min(max(size, _LEAST_PIECE_BYTES), MOST_PIECE_BYTES)
 
     def among(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if self.columns is None or name in self.columns]
@@ -57,7 +67,10 @@ class Survey(NamedTuple):
 
 
 class Reader(ABC):
+    """Reads one file. A new format implements `survey` and `batches`."""
+
     seeks_within_units = False  # Whether a piece can be read without those before it.
+    loads_if_small = True  # Whether the index reads a small source whole, to find any damage.
     has_footer = False  # Whether its `mark` describes all of a file's content.
 
     def __init__(self, file: File, wanted: Wanted) -> None:
@@ -85,8 +98,12 @@ class Reader(ABC):
         """The `batches` of a unit, with damage raised or replaced by placeholders."""
         return self._sound(self.batches(unit, schema), unit)
 
-    def count_pieces(self, unit: Unit, chunk_bytes: int) -> int:
-        return min(unit.rows, -(-unit.nbytes // max(1, chunk_bytes // 2)))
+    def count_pieces(self, unit: Unit) -> int:
+        return min(unit.rows, -(-unit.nbytes // max(1, self.wanted.chunk_bytes // 2)))
+
+    def places(self, unit: Unit, count: int, piece: int) -> np.ndarray:
+        """Where in the file each row of a piece lies, which is normally its number."""
+        return unit.first_row + np.arange(*(unit.rows * e // count for e in (piece, piece + 1)))
 
     def first_rows(self, count: int) -> Sequence[int]:
         """The row at which each of the file's `count` pieces begins, if no survey can tell."""
@@ -111,13 +128,8 @@ class Reader(ABC):
 
     def mark(self) -> bytes:
         """A hash that tells this file from others: of its ends, or of all if that is in memory."""
-        file = self.file
-        if file.content is not None:
-            return hashlib.sha256(file.content).digest()[:16]
-        with file.reporting(), file.open() as raw:
-            head = raw.read(_END_BYTES)
-            raw.seek(max(len(head), file.size - _END_BYTES))
-            return hashlib.sha256(b"%d/%b%b" % (file.size, head, raw.read())).digest()[:16]
+        content = self.file.content
+        return hash_ends(self.file) if content is None else hashlib.sha256(content).digest()[:16]
 
     def _place(self, unit: Unit) -> str:
         """Names a unit in a message."""
@@ -167,3 +179,11 @@ class Reader(ABC):
             tokens = UNKNOWN
         nbytes = self._decoded(max(rows, nbytes), decoded)
         return Survey(schema, [Unit(0, 0, rows, nbytes, tokens)] if rows else [])
+
+
+def hash_ends(file: File) -> bytes:
+    """A hash of a file's size, and of its first and last bytes."""
+    with file.reporting(), file.open() as raw:
+        head = raw.read(_END_BYTES)
+        raw.seek(max(len(head), file.size - _END_BYTES))
+        return hashlib.sha256(b"%d/%b%b" % (file.size, head, raw.read())).digest()[:16]

@@ -2,24 +2,24 @@
 
 import functools
 import io
-import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from . import limits
-from .base import UNKNOWN, Survey, Unit
+from .base import MOST_PIECE_BYTES, UNKNOWN, Survey, Unit
 from .json_rows import Row, TableMaker, stripped
+from .ranges import RangeReader
 from .storage import FileError
 from .text import BATCH_CHARS, count_lines, has_value_per_line, read_line
 from .text_reader import NO_SCHEMA, TextReader
 
 _HEAD_BYTES = 1 << 16  # Of a large file, the index reads only these, for its columns.
-_PIECES_PER_CHUNK = 32
-_LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 1 << 10, 1 << 26
 _MOST_COUNTED_BYTES = 1 << 30  # Lines are counted only this far into a file, to name one.
 _LINE_END = re.compile(rb"[\r\n]")
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -28,15 +28,13 @@ _SPACE = re.compile(r"[\s\ufeff]*")
 _line_counts: dict[tuple[Any, ...], list[int]] = {}
 
 
-class JsonLinesReader(TextReader):
-    """A piece is a range of bytes, and holds the lines that start in it."""
-
-    seeks_within_units = True
+class JsonLinesReader(RangeReader, TextReader):
+    """A row is a line that is not blank."""
 
     def survey(self) -> Survey:
         size = self.file.size
         if self.file.content is not None or size <= _HEAD_BYTES:
-            schema, units = self._survey_whole(self._parse(*r, NO_SCHEMA) for r in self._ranges())
+            schema, units = self._survey_whole(self._parse(*r, NO_SCHEMA) for r in self._batches())
             return Survey(schema, [u._replace(nbytes=self._decoded(size, u.nbytes)) for u in units])
         head, head_bytes = self._parse(0, _HEAD_BYTES, NO_SCHEMA)
         schema, units = self._survey_whole([(head, head_bytes)])
@@ -46,32 +44,16 @@ class JsonLinesReader(TextReader):
     def tables(self) -> Iterator[pa.Table]:
         return self.batches(None, NO_SCHEMA)
 
-    def batches(self, unit: Unit | None, schema: pa.Schema) -> Iterator[pa.Table]:
-        tables = (self._parse(start, stop, schema)[0] for start, stop in self._ranges())
-        return (table for table in tables if len(table))
+    def rows_in(self, start: int, stop: int, schema: pa.Schema) -> pa.Table:
+        return self._parse(start, stop, schema)[0]
 
-    def _ranges(self) -> list[tuple[int, int]]:
-        return [(start, start + BATCH_CHARS) for start in range(0, self.file.size, BATCH_CHARS)]
+    def row_starts(self, start: int, stop: int) -> np.ndarray:
+        start, text = self.fetch(start, stop)
+        lines = text.splitlines(keepends=True)
+        starts = zip(accumulate(map(len, lines), initial=start), lines, strict=False)
+        return np.array([at for at, line in starts if stripped(line)], np.int64)
 
-    def count_pieces(self, unit: Unit, chunk_bytes: int) -> int:
-        size = min(max(chunk_bytes // _PIECES_PER_CHUNK, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES)
-        return -(-unit.nbytes // size)
-
-    def first_rows(self, count: int) -> Sequence[int]:
-        texts = (self._lines(*self._range(piece, count))[1] for piece in range(count - 1))
-        rows = (sum(1 for line in text.splitlines() if stripped(line)) for text in texts)
-        return list(itertools.accumulate(rows, initial=0))
-
-    def pieces(
-        self, unit: Unit, count: int, wanted: Sequence[int], schema: pa.Schema
-    ) -> Iterator[pa.Table]:
-        return (self._parse(*self._range(piece, count), schema)[0] for piece in wanted)
-
-    def _range(self, piece: int, count: int) -> tuple[int, int]:
-        return self.file.size * piece // count, self.file.size * (piece + 1) // count
-
-    def _lines(self, start: int, stop: int) -> tuple[int, bytes]:
-        """The lines that start in this range of bytes, and where the first one does."""
+    def _fetch(self, start: int, stop: int) -> tuple[int, bytes]:
         with self.file.open() as raw:
             raw.seek(max(0, start - 1))
             text = raw.read(stop - max(0, start - 1))
@@ -83,14 +65,14 @@ class JsonLinesReader(TextReader):
             taken = len(text) - 1 - max(text.rfind(b"\n"), text.rfind(b"\r"))  # Of the last line.
             last = start + len(text) - taken
             while parts[-1] and not parts[-1].endswith((b"\r", b"\n")):
-                more, size = raw.read(size), min(2 * size, _MOST_PIECE_BYTES)
+                more, size = raw.read(size), min(2 * size, MOST_PIECE_BYTES)
                 parts.append(more[: end.end()] if (end := _LINE_END.search(more)) else more)
                 if (taken := taken + len(parts[-1])) > limits.MOST_ROW_BYTES:
                     raise FileError(f"{self._line_at(last, 0)}: {limits.too_long()}")
             return start, b"".join(parts)
 
     def _parse(self, start: int, stop: int, schema: pa.Schema) -> tuple[pa.Table, int]:
-        start, text = self._lines(start, stop)
+        start, text = self.fetch(start, stop)
         place = functools.partial(self._line_at, start)
         with self.file.reporting():
             return self._maker(schema, place).parse_lines(text), len(text)
@@ -100,7 +82,7 @@ class JsonLinesReader(TextReader):
         file = self.file
         if offset > _MOST_COUNTED_BYTES:
             return f"{file.name}: line {1 + later} from byte {offset:,} on"
-        key = file.name, file.size, file.mtime_ns, file.version, BATCH_CHARS
+        key = file.name, file.stamp, BATCH_CHARS
         counts = _line_counts.setdefault(key, [0])
 
         def ends_between(start: int, stop: int) -> int:
@@ -129,15 +111,16 @@ class JsonStreamReader(TextReader):
         return (table for table, _ in self._sized_tables(schema) if len(table))
 
     def _sized_tables(self, schema: pa.Schema) -> Iterator[tuple[pa.Table, int]]:
-        def read(text: io.TextIOBase) -> Iterator[tuple[pa.Table, int]]:
-            head = text.read(4096)
-            by_layout = _by_lines if has_value_per_line(head) else _by_values
-            return by_layout(head, text, self._maker(schema))
+        return self._streamed(lambda text: self._read(text, self._maker(schema)))
 
-        return self._streamed(read)
+    def _read(self, text: io.TextIOBase, maker: TableMaker) -> Iterator[tuple[pa.Table, int]]:
+        head, field = text.read(4096), self.file.declared.field
+        if field is None and has_value_per_line(head):
+            return by_lines(head, text, maker)
+        return _in_batches(_Values(head, text, maker, field), maker)
 
 
-def _by_lines(head: str, text: io.TextIOBase, maker: TableMaker) -> Iterator[tuple[pa.Table, int]]:
+def by_lines(head: str, text: io.TextIOBase, maker: TableMaker) -> Iterator[tuple[pa.Table, int]]:
     done = 0
     while block := head + text.read(BATCH_CHARS):
         if (rest := read_line(text)) is None:
@@ -147,9 +130,9 @@ def _by_lines(head: str, text: io.TextIOBase, maker: TableMaker) -> Iterator[tup
         head, done = "", done + count_lines(block)
 
 
-def _by_values(head: str, text: io.TextIOBase, maker: TableMaker) -> Iterator[tuple[pa.Table, int]]:
+def _in_batches(values: "_Values", maker: TableMaker) -> Iterator[tuple[pa.Table, int]]:
     rows, size = [], 0
-    for row in _Values(head, text, maker):
+    for row in values:
         rows.append(row)
         if (size := size + len(row.text)) >= BATCH_CHARS:
             yield maker.table_of(rows), size
@@ -162,31 +145,66 @@ class _Broken(Exception):
 
 
 class _Values:
-    """The items of arrays, and values outside any, without holding the whole text."""
+    """The items of arrays, and values outside any, without holding the whole text.
 
-    def __init__(self, head: str, text: io.TextIOBase, maker: TableMaker) -> None:
-        self._buffer, self._text, self._maker = head, text, maker
+    With a `field`, they are the items of the array that each object has under that key.
+    """
+
+    def __init__(
+        self, head: str, text: io.TextIOBase, maker: TableMaker, field: str | None
+    ) -> None:
+        self._buffer, self._text, self._maker, self._field = head, text, maker, field
         self._at = self._line = 0
         self._decode = json.JSONDecoder().raw_decode
 
     def __iter__(self) -> Iterator[Row]:
         try:
             while first := self._peek():
-                yield from self._items() if first == "[" else [self._value()]
+                if self._field is not None:
+                    yield from self._items_under(self._field)
+                else:
+                    yield from self._items() if first == "[" else [self._row()]
         except _Broken as error:
             line, cause = error.args
             yield self._maker.damaged(line, f"{cause}, so nothing after it can be read")
 
     def _items(self) -> Iterator[Row]:
+        return (self._row() for _ in self._members("array", "]"))
+
+    def _items_under(self, field: str) -> Iterator[Row]:
+        line, keys = self._line, []
+        if self._peek() != "{":
+            raise self._maker.refused(line, f"it is no JSON object; leave out field={field!r}")
+        for _ in self._members("object", "}"):
+            keys.append(self._value()[0])
+            if self._peek() != ":":
+                raise _Broken(self._line, "not a JSON object (expected ':')")
+            self._advance(self._at + 1)
+            is_list = self._peek() == "["
+            if keys[-1] == field and not is_list:
+                raise self._maker.refused(self._line, f"field={field!r} holds no list of rows")
+            if keys[-1] == field:
+                yield from self._items()
+            else:  # Another split may lie here, so a list is passed over item by item.
+                for _ in self._members("array", "]") if is_list else [None]:
+                    self._value()
+        if field not in keys:
+            raise self._maker.refused(line, f"field={field!r} is none of its keys {keys!r:.200}")
+
+    def _members(self, kind: str, end: str) -> Iterator[None]:
+        """Step through an array or object, and stop before each member for the caller to read."""
         self._advance(self._at + 1)
-        while self._peek() != "]":
-            yield self._value()
+        while self._peek() != end:
+            yield None
             if (after := self._peek()) == ",":
                 self._advance(self._at + 1)
-            elif after != "]":
-                cause = f"expected ',' or ']', not {after!r}" if after else "it is cut short"
-                raise _Broken(self._line, f"not a JSON array ({cause})")
+            elif after != end:
+                cause = f"expected ',' or {end!r}, not {after!r}" if after else "it is cut short"
+                raise _Broken(self._line, f"not a JSON {kind} ({cause})")
         self._advance(self._at + 1)
+
+    def _row(self) -> Row:
+        return self._maker.row(self._line, *self._value())
 
     def _advance(self, to: int) -> None:
         self._line += count_lines(self._buffer[self._at : to])
@@ -207,7 +225,8 @@ class _Values:
             if not self._more():
                 return ""
 
-    def _value(self) -> Row:
+    def _value(self) -> tuple[Any, str]:
+        """The next value, and its text."""
         while True:
             try:
                 value, end = self._decode(self._buffer, self._at)
@@ -221,6 +240,6 @@ class _Values:
                     raise self._maker.refused(self._line, limits.too_long()) from None
                 if not (cut_off and self._more()):
                     raise _Broken(line, f"not JSON ({error.msg})") from None
-        row = self._maker.row(self._line, value, self._buffer[self._at : end])
+        text = self._buffer[self._at : end]
         self._advance(end)
-        return row
+        return value, text

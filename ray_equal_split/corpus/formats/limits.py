@@ -17,7 +17,8 @@ def are_spare(keys: int, most: int, rows: int, values: int) -> bool:
 def too_long() -> str:
     return (
         f"the row takes over {MOST_ROW_BYTES >> 20} MB, which is the limit; split it, or look for "
-        "missing line ends or a stray quote"
+        "missing line ends or a stray quote. If it holds the rows under a key, read it as "
+        'Source(path, field="key")'
     )
 
 
@@ -30,3 +31,7 @@ def too_many_columns(name: str) -> str:
         f"there are over {MOST_SPARE_COLUMNS:,} keys that most rows lack, such as {name!r}, which "
         "is the limit; name the columns to read with columns="
     )
+
+
+def too_long_document(way_out: str) -> str:
+    return f"a document takes over {MOST_ROW_BYTES >> 20} MB, which is the limit; {way_out}"

@@ -19,16 +19,17 @@ _MOST_CACHED_BYTES = 32 << 20
 _SMALL_LEAF_BYTES = 8 << 20
 
 # A process reads the same files for chunk after chunk, and a footer can outweigh a row group.
-_footers: dict[tuple[str, int, int | None, str], bytes] = {}
+_footers: dict[tuple[str, object], bytes] = {}
 
 
 class ParquetReader(Reader):
     has_footer = True
+    loads_if_small = False
 
     @functools.cached_property
     def _footer(self) -> bytes:
         file = self.file
-        if footer := _footers.get(key := (file.name, file.size, file.mtime_ns, file.version)):
+        if footer := _footers.get(key := (file.name, file.stamp)):
             return footer
         with file.reporting(), file.open() as raw:
             end = raw.read_at(8, file.size - 8) if file.size >= 12 else b""

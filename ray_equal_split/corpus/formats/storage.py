@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 import pyarrow.fs as pafs
@@ -75,6 +75,25 @@ def fsspec_behind(filesystem: pafs.FileSystem) -> Any:
     return handler.fs if type(handler) is pafs.FSSpecHandler else None
 
 
+class Declared(NamedTuple):
+    """What the user has said about a source's files. `Source` describes each field."""
+
+    format: str | None = None
+    field: str | None = None
+    dtype: str | None = None
+    end_token: int | None = None
+
+    @property
+    def is_flat(self) -> bool:
+        return not (self.dtype is None and self.end_token is None)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if value is not None}
+
+
+UNDECLARED = Declared()
+
+
 @dataclass(frozen=True)
 class File:
     """A file as a listing found it."""
@@ -86,6 +105,13 @@ class File:
     mtime_ns: int | None
     content: bytes | None = field(default=None, repr=False)  # If it has been read whole.
     version: str = ""  # Such as an ETag, if the store has one and `versioned` has asked for it.
+    declared: Declared = UNDECLARED
+    index: "File | None" = None  # The file beside it that says where its documents lie.
+
+    @property
+    def stamp(self) -> tuple[Any, ...]:
+        """What its store says of it and of its index. While that stays, so does the content."""
+        return self.size, self.mtime_ns, self.version, self.index and self.index.stamp
 
     @property
     def is_local(self) -> bool:
@@ -105,17 +131,23 @@ class File:
             return self
         info = retried(self.name, lambda: store.info(self.path))
         keys = () if info.get("mtime") else _VERSION_KEYS
-        return replace(self, version=next((str(info[key]) for key in keys if info.get(key)), ""))
+        version = next((str(info[key]) for key in keys if info.get(key)), "")
+        return replace(self, version=version, index=self.index and self.index.versioned())
 
     def now(self) -> "File | None":
         """The file as its store describes it at this moment, or None if it has gone."""
         if store := fsspec_behind(self.filesystem):
             store.invalidate_cache(self.path)
         info = retried(self.name, lambda: self.filesystem.get_file_info(self.path))
-        if info.type != pafs.FileType.File:
+        index = self.index and self.index.now()
+        if info.type != pafs.FileType.File or (self.index and not index):
             return None
-        found = replace(self, size=info.size, mtime_ns=info.mtime_ns)
+        found = replace(self, size=info.size, mtime_ns=info.mtime_ns, index=index)
         return found.versioned() if self.version else found
+
+    def beside(self, suffix: str) -> "File | None":
+        """The file whose name is this one's with `suffix` added, if there is one."""
+        return File(self.filesystem, self.path + suffix, self.name + suffix, 0, None).now()
 
     @contextlib.contextmanager
     def reporting(self, place: str = "") -> Iterator[None]:

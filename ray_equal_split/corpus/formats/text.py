@@ -31,7 +31,7 @@ _UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _SPREAD_OUT = re.compile(r"[\s\ufeff]*(\[|\{\s*[\r\n]|\{[^\r\n]*[,:[{][ \t]*[\r\n])")
 
 
-def _compression(file: File) -> str | None:
+def compression_of(file: File) -> str | None:
     return COMPRESSED.get(PurePosixPath(file.name.lower()).suffix)
 
 
@@ -41,8 +41,11 @@ def has_value_per_line(head: str) -> bool:
 
 def is_plain_lines(file: File, head: bytes) -> bool:
     """Whether the file is JSON Lines in which any byte range can be read by itself."""
-    is_raw_utf8 = not (_compression(file) or head.startswith(_UTF16))
-    return is_raw_utf8 and has_value_per_line(head.decode(errors="replace"))
+    return is_raw_utf8(file, head) and has_value_per_line(head.decode(errors="replace"))
+
+
+def is_raw_utf8(file: File, head: bytes) -> bool:
+    return not (compression_of(file) or head.startswith(_UTF16))
 
 
 @contextlib.contextmanager
@@ -50,7 +53,7 @@ def open_text(file: File) -> Iterator[io.TextIOWrapper]:
     """Line ends stay as they are. Bytes that are not UTF-8 become lone surrogates."""
     with file.open() as raw:
         stream: Any = pa.BufferedInputStream(raw, _FETCH_BYTES)
-        if (codec := _compression(file)) == "xz":
+        if (codec := compression_of(file)) == "xz":
             stream = lzma.LZMAFile(stream)  # noqa: SIM115 (it ends with `raw`)
         elif codec:
             stream = pa.CompressedInputStream(stream, codec)

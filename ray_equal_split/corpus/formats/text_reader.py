@@ -17,6 +17,8 @@ NO_SCHEMA = pa.schema([])
 class TextReader(Reader):
     """A reader whose rows are Python values before they are a table."""
 
+    _maker_class = TableMaker
+
     def __init__(self, file: File, wanted: Wanted) -> None:
         super().__init__(file, wanted)
         self._makers: list[TableMaker] = []
@@ -30,7 +32,7 @@ class TextReader(Reader):
         def line_of_file(line: int) -> str:
             return f"{self.file.name}: line {1 + line}"
 
-        self._makers.append(TableMaker(self.wanted, schema, place or line_of_file))
+        self._makers.append(self._maker_class(self.wanted, schema, place or line_of_file))
         return self._makers[-1]
 
     def _streamed(

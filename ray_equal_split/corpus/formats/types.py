@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from ..._common.arrow import JSON, is_list, is_mask, lengths_of, values_of, without_nulls
 from ..._common.names import LABELS
+from ..._common.tokenizers import tokenizer_metadata
 from . import limits
 
 
@@ -55,16 +56,20 @@ def normalize(table: pa.Table, tokens: str) -> pa.Table:
 
 
 def merge_schemas(schemas: Iterable[pa.Schema]) -> pa.Schema:
-    """Every column of `schemas`, each with a type that holds all its values."""
+    """Every column of `schemas`, each with a type that holds all its values, and its tokenizer."""
     kinds: dict[str, pa.DataType] = {}
+    metadata: dict[str, dict[bytes, bytes] | None] = {}
     widest = 0
     for schema in schemas:
-        for name, kind in zip(schema.names, schema.types, strict=True):
+        for field in schema:
+            name, kind = field.name, field.type
             kinds[name] = _merge(name, kinds.get(name, kind), kind)
+            if field.metadata:
+                metadata[name] = tokenizer_metadata(field, metadata.get(name))
         widest = max(widest, len(schema))
         if len(kinds) > widest + limits.MOST_SPARE_COLUMNS:
             raise ValueError(limits.too_many_columns(list(kinds)[-1]))
-    return pa.schema(kinds)
+    return pa.schema(pa.field(n, kind, metadata=metadata.get(n)) for n, kind in kinds.items())
 
 
 def _merge(name: str, first: pa.DataType, second: pa.DataType) -> pa.DataType:

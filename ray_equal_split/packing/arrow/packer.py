@@ -10,6 +10,7 @@ import pyarrow as pa
 from ..._common.arrow import as_lists
 from ..._common.checks import known_options
 from ..._common.names import ATTENTION_MASK
+from ..._common.tokenizers import tokenizer_metadata, with_tokenizer
 from ..counts import Counts
 from ..options import PackOptions
 from ..planning import Sizes
@@ -80,8 +81,11 @@ class Packer:
             for name, column in zip(table.column_names, table.columns, strict=True)
         }
         prepared[self.options.column] = columns.tokens_of(table, self.options.column)
-        table = pa.table(prepared)
-        return unpadded(table, self.options) if self.options.unpad else table
+        made = (
+            unpadded(pa.table(prepared), self.options) if self.options.unpad else pa.table(prepared)
+        )
+        tokens = self.options.column
+        return with_tokenizer(made, tokens, tokenizer_metadata(table.field(tokens)))
 
     def sizes(self, table: pa.Table) -> Sizes:
         """All that planning needs to know of the rows."""

@@ -6,6 +6,7 @@ import pyarrow as pa
 from ..._common.arrow import is_list, is_mask, take, values_of, whole
 from ..._common.names import GROUP_SIZES, IGNORED, LABELS, PART_LENGTHS, SEQ_ALIGN, SEQ_LENGTHS
 from ..._common.runs import offsets_of, ranges
+from ..._common.tokenizers import tokenizer_metadata, with_tokenizer
 from ..counts import Counts
 from ..options import PackOptions
 from ..planning import Sizes, WindowPlan, lay_out
@@ -86,7 +87,8 @@ class Sequences:
         counts = window.counts
         if counts.overlong and options.overlong.startswith("truncate"):
             counts = counts._replace(unlabelled=self._unlabelled(window, sizes, starts))
-        return pa.table(packed), counts
+        tokenizer = tokenizer_metadata(self._table.field(options.column))
+        return with_tokenizer(pa.table(packed), options.column, tokenizer), counts
 
     def _unlabelled(self, window: WindowPlan, sizes: Sizes, starts: np.ndarray) -> int:
         """How many sequences have labels, or set bits in a mask, only in the part cut off."""

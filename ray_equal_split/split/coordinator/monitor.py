@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Any
 
 from ... import _ray
 from ..._common import metrics
@@ -37,6 +38,7 @@ class Monitor:
         self._is_exporting, n = False, len(lifecycle.splits)
         self._latest = [_Latest() for _ in range(n)]
         self._rows, self._waited_s = Counter[int](), dict[int, float]()  # Not yet exported.
+        self._passes: dict[str, Any] = {}
         self._to_forward: dict[int, None] = {}
         self._forwarding = ThreadPoolExecutor(1, "ray_equal_split.metrics")
 
@@ -63,7 +65,10 @@ class Monitor:
             totals[counter.kind].update(counter.totals)
         splits = [self._progress_of(split, status, backlog[split]) for split, status in statuses]
         packing, sources = dict(totals["packing"]), dict(totals["sources"])
-        return Progress(self.dataset, splits, packing, sources, len(totals["damaged"]))
+        # They count from the start of training, so they hold until a new epoch has its own.
+        self._passes = dict(totals["passes"]) or self._passes
+        damaged = len(totals["damaged"])
+        return Progress(self.dataset, splits, packing, sources, damaged, self._passes)
 
     def _progress_of(self, split: int, status: SplitStatus, backlog: int) -> SplitProgress:
         activity, age = self._latest[split].activity, self._age(split)

@@ -8,6 +8,8 @@ import os
 import pickle
 from typing import Any
 
+from ..._common.tokenizers import metadata_for
+
 _ENCODING_METHODS = ("__call__", "_encode_plus", "_batch_encode_plus")
 
 
@@ -22,6 +24,8 @@ class Model:
         is_custom: Whether its class encodes in a way of its own, which `backend` does not describe.
         starts: The ids that it puts before a document.
         ends: The ids that end a document, and `end_text` their spelling.
+        size: One more than its highest id.
+        metadata: What a column of its tokens says of it. Added tokens make no other tokenizer.
     """
 
     def __init__(self, given: Any) -> None:
@@ -39,6 +43,11 @@ class Model:
         self.end_text = "".join(tokenizer.convert_ids_to_tokens(self.ends))
         self.backend: str = tokenizer.backend_tokenizer.to_str()  # The calls switched padding off.
         self.is_custom = _encodes_in_its_own_way(tokenizer)
+        vocabulary = tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False)
+        self.size = 1 + max([*vocabulary.values(), *tokenizer.added_tokens_decoder])
+        pieces = json.dumps(sorted(vocabulary, key=vocabulary.__getitem__))
+        name = str(tokenizer.name_or_path).rstrip("/").rpartition("/")[2]
+        self.metadata = metadata_for(digest(pieces), name or type(tokenizer).__name__)
 
     @functools.cached_property
     def tokenizer(self) -> Any:

@@ -105,6 +105,14 @@ class Parser:
         names = table.column_names
         return (dict(zip(names, values, strict=True)) for values in rows)
 
+    def is_example(self, given: dict[str, Any]) -> bool:
+        """Whether the row's columns fit a kind of example, and hold something."""
+        try:
+            row = Fields(given, self._names)
+            return not all(is_empty(row.peek(name)) for name in self._kind(row))
+        except BadExample:
+            return False
+
     def parse(self, given: dict[str, Any]) -> Example:
         row = Fields(given, self._names)
         kind = self._kind(row)

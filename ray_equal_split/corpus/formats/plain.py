@@ -1,0 +1,75 @@
+"""Plain text, with one document in each line or in each file. Both give the column `text`."""
+
+import codecs
+import io
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from . import limits
+from .base import Survey, Unit
+from .json import JsonLinesReader, JsonStreamReader, by_lines
+from .json_rows import Row, TableMaker, stripped
+from .text import NOT_UTF8
+from .text_reader import NO_SCHEMA, TextReader
+
+_TEXT = "text"
+
+
+class _DocumentMaker(TableMaker):
+    def parse_lines(self, text: bytes, first_line: int = 0) -> pa.Table:
+        lines = enumerate(text.splitlines(), first_line)
+        return self.documents(
+            {n: line.removeprefix(codecs.BOM_UTF8) for n, line in lines if stripped(line)}
+        )
+
+    def documents(self, by_line: dict[int, bytes]) -> pa.Table:
+        try:
+            texts = pa.array(list(by_line.values()), pa.binary()).cast(pa.string())
+        except pa.ArrowInvalid:
+            return self.table_of([self._document(*each) for each in by_line.items()])
+        return pa.table({_TEXT: texts}).select(self._wanted.among([_TEXT]))
+
+    def _document(self, line: int, content: bytes) -> Row:
+        try:
+            return Row(line, {_TEXT: content.decode()})
+        except UnicodeDecodeError as error:
+            return self.damaged(line + content.count(b"\n", 0, error.start), NOT_UTF8)
+
+
+class LinesReader(JsonLinesReader):
+    """Lines of UTF-8, which can be read by byte ranges."""
+
+    _maker_class = _DocumentMaker
+
+
+class LineStreamReader(JsonStreamReader):
+    """Lines that are compressed or in UTF-16, and so are read from the file's start."""
+
+    _maker_class = _DocumentMaker
+
+    def _read(self, text: io.TextIOBase, maker: TableMaker) -> Iterator[tuple[pa.Table, int]]:
+        return by_lines("", text, maker)
+
+
+class DocumentReader(TextReader):
+    """A file that is one document. Its line ends become line feeds, as in Python's `open`."""
+
+    _maker_class = _DocumentMaker
+
+    def survey(self) -> Survey:
+        return self._survey_whole(self._streamed(self._read))
+
+    def batches(self, unit: Unit, schema: pa.Schema) -> Iterator[pa.Table]:
+        return (table for table, _ in self._streamed(self._read))
+
+    def _read(self, stream: io.TextIOBase) -> Iterator[tuple[pa.Table, int]]:
+        maker, text = self._maker(NO_SCHEMA), stream.read(limits.MOST_ROW_BYTES + 1)
+        assert isinstance(maker, _DocumentMaker)
+        if len(text) > limits.MOST_ROW_BYTES:
+            raise maker.refused(0, limits.too_long_document('split it, or pass format="lines"'))
+        if text.strip():
+            content = (
+                text.replace("\r\n", "\n").replace("\r", "\n").encode(errors="surrogateescape")
+            )
+            yield maker.documents({0: content}), len(content)
