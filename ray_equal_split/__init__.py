@@ -7,7 +7,7 @@ from ._moved import keep_old_paths
 
 if TYPE_CHECKING:
     from .corpus import CorpusDescription, Source, SourceDescription, describe_corpus, read_corpus
-    from .packing import Estimate, Packer, PackPlan, estimate, pack, plan_packs
+    from .packing import Estimate, Packer, PackPlan, estimate, pack, plan_packs, plan_step
     from .replay import source_rows
     from .split import (
         EpochSummary,
@@ -40,6 +40,7 @@ __all__ = [
     "estimate",
     "pack",
     "plan_packs",
+    "plan_step",
     "read_corpus",
     "source_rows",
     "streaming_split",
@@ -54,7 +55,7 @@ _PARTS = {
         "describe_corpus",
         "read_corpus",
     ),
-    "packing": ("Estimate", "PackPlan", "Packer", "estimate", "pack", "plan_packs"),
+    "packing": ("Estimate", "PackPlan", "Packer", "estimate", "pack", "plan_packs", "plan_step"),
     "replay": ("source_rows",),
     "split": (
         "EpochSummary",

@@ -6,6 +6,7 @@ from ray.data import DataIterator, Dataset, ExecutionOptions
 from ray.train import DataConfig
 
 from . import _ray
+from ._common.checks import whole_number
 from .split import SplitOptions, start_splits
 
 
@@ -40,6 +41,40 @@ class EqualSplitConfig(DataConfig):
         for chosen in (options, *self._per_dataset.values()):
             SplitOptions.check_without_n(chosen)
         self._check_names(self._split)
+
+    @classmethod
+    def for_training(
+        cls, batch_size: int, grad_accum: int = 1, **options: Any
+    ) -> "EqualSplitConfig":
+        """The options that suit every training stack.
+
+        Each rank gets a whole number of optimizer steps and knows how many. No row is left out, no
+        repeat is scored, and a checkpoint can resume mid-epoch.
+
+        >>> config = EqualSplitConfig.for_training(batch_size=2, grad_accum=4)
+
+        Args:
+            batch_size: The rows in one rank's batch.
+            grad_accum: The batches in an optimizer step.
+            **options: As for `EqualSplitConfig`. They override ours. Pass a number as `epoch_rows`
+                for a corpus that is too large to be counted by a pass of its own.
+        """
+        step = whole_number("batch_size", batch_size) * whole_number("grad_accum", grad_accum)
+
+        def chosen(given: dict[str, Any]) -> dict[str, Any]:
+            return {
+                "epoch_rows": None if given.get("rows_per_split") else "count",
+                "multiple_of": step,
+                "remainder": "pad",
+                "padding_column": None if given.get("remainder") == "drop" else "repeat",
+                "deterministic": True,
+            } | given
+
+        shared = {name: options[name] for name in options.keys() & SplitOptions.__annotations__}
+        per_dataset = {
+            n: chosen(shared | own) for n, own in (options.get("per_dataset") or {}).items()
+        }
+        return cls(**chosen(options | {"per_dataset": per_dataset}))
 
     def _check_names(self, names: list[str] | None) -> None:
         if names is not None and (unknown := sorted(set(self._per_dataset) - set(names))):

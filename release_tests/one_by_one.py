@@ -34,3 +34,14 @@ def differences(model, sequences, collate, max_length, align=1):
 
 def _largest(tensors):
     return torch.stack([tensor.abs().max() for tensor in tensors]).nan_to_num(1e9).max().item()
+
+
+def loss_error(model, collator):
+    """The loss of packs less that of their sequences alone. Some outgrow a test's window."""
+    sequences = [[3 + (n + i * i) % 50 for i in range(n)] for n in (29, 13, 9, 9, 6, 5, 2)]
+    alone = [model(ids, labels=ids).loss for ids in map(torch.tensor, zip(sequences))]
+    targets = torch.tensor([len(ids) - collator.causal for ids in sequences])
+    packs = Packer(36)(pa.table({"input_ids": sequences, "labels": sequences}))
+    return abs(
+        model(**collator(packs)).loss - torch.stack(alone) @ (targets / targets.sum())
+    ).item()

@@ -1,52 +1,51 @@
-"""Runs `check_isolation` on tiny models of many families, and writes the manual's table."""
+"""Holds `for_model` to each family's results without packing, and writes the manual's table.
+
+The models are tiny. Each that can have a sliding window has one that the sequences outgrow.
+"""
 
 from importlib.metadata import version
 from pathlib import Path
 
+import pytest
+
+from ray_equal_split import Packer
 from ray_equal_split.torch import PackedCollator, check_isolation
-from release_tests.one_by_one import differences
+from ray_equal_split.torch.collating import choice
+from release_tests.one_by_one import differences, loss_error
 from release_tests.report import Table, fill
-from tests.torch.models import ENCODERS, VISION, tiny
+from tests.torch.models import WINDOW, tiny
+from tests.torch.sharing import check_like_alone, groups, in_order, table_of
 
 PAGE = Path(__file__).parents[1] / "docs/feeding-a-model.md"
 SEQUENCES = [[3 + (n + i * i) % 50 for i in range(n)] for n in (13, 9, 9, 6, 5, 2)]
-FAMILIES = {
-    "PackedCollator()": "cohere deepseek_v3 gemma gemma2 gemma3_text glm4 gpt2 gpt_neox gpt_oss "
-    "granite llama mistral mixtral olmo2 olmoe phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 "
-    "stablelm starcoder2 falcon gptj opt",
-    "PackedCollator(mrope=model.config)": " ".join(VISION),
-    "PackedCollator(causal=False)": "bert distilbert electra modernbert",
-    "PackedCollator(unpack=True)": "bamba bloom falcon_h1 lfm2 mamba mamba2 mpt qwen3_next roberta",
+CHOICES = {
+    "Packs, also with shared prefixes": choice.DECODERS,
+    "Packs, with `mrope`": choice.VISION,
+    "Packs, with `causal=False` and the model's mask": choice.ENCODERS,
+    "`unpack=True`": choice.UNPACKED,
 }
 
 
-def first_that_isolates(family):
-    model = tiny(family)
-    collators = {"PackedCollator()": PackedCollator()}
-    if family in VISION:
-        collators = {"PackedCollator(mrope=model.config)": PackedCollator(mrope=model.config)}
-    if family in ENCODERS:
-        collators = {"PackedCollator(causal=False)": PackedCollator(causal=False)}
-    check_isolation(model, PackedCollator(unpack=True))
-    for name, collator in collators.items():
-        try:
-            check_isolation(model, collator)
-        except ValueError as error:
-            assert "unpack=True" in str(error)
-        else:
-            if family not in ENCODERS:  # A second opinion: logits, loss and gradients.
-                assert max(differences(model, SEQUENCES, collator, 20)) < 1e-3, family
-            return name
-    return "PackedCollator(unpack=True)"
+@pytest.mark.quick
+@pytest.mark.parametrize("family", [family for group in CHOICES.values() for family in group])
+def test_a_family_has_the_results_of_its_sequences_alone(family):
+    model = tiny(family, WINDOW)
+    collator = PackedCollator.for_model(model)
+    assert collator.unpack == (family in choice.UNPACKED)
+    assert loss_error(model, collator) < 1e-4
+    check_isolation(model, collator)
+    if family in choice.UNPACKED:  # Plain packs would be wrong, and the check says so.
+        with pytest.raises(ValueError, match="unpack=True"):
+            check_isolation(model, PackedCollator(causal=collator.causal))
+    elif family not in choice.ENCODERS:
+        assert max(differences(model, SEQUENCES, collator, 20)) < 1e-3
+    if family in choice.DECODERS:
+        packs = Packer(90, share_prefix=True)(table_of(groups()))
+        check_like_alone(model, collator(packs), in_order(groups(), packs))
 
 
-def test_which_families_are_isolated():
-    expected = {family: name for name, group in FAMILIES.items() for family in group.split()}
-    found = {family: first_that_isolates(family) for family in sorted(expected)}
-    rows = [
-        [f"`{name}`", ", ".join(f"`{family}`" for family in found if found[family] == name)]
-        for name in FAMILIES
-    ]
-    header = ["isolated with", f"`model_type`, in Transformers {version('transformers')}"]
+def test_the_manual_lists_them():
+    rows = [[name, ", ".join(f"`{family}`" for family in group)] for name, group in CHOICES.items()]
+    header = ["`for_model` chooses", f"`model_type`, in Transformers {version('transformers')}"]
     fill(PAGE, "families", Table("families", header, rows).markdown())
-    assert found == expected
+    assert all(f"`{family}`" in PAGE.read_text() for family in choice.DECODERS)

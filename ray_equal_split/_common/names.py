@@ -10,5 +10,9 @@ LOSS_MASKS = ("assistant_masks", "completion_mask", "loss_mask")  # 0 where a to
 SEQ_LENGTHS = "seq_lengths"
 SEQ_ALIGN = "seq_align"
 GROUP_SIZES = "group_sizes"
+SEQ_SHARED = "seq_shared"
+
+SHIFT_LABELS = "shift_labels"  # In a batch: at each position, the label of the next one.
+MARKS_REPEATS = b"ray_equal_split.marks_repeats"  # In the metadata of a split's `padding_column`.
 
 IGNORED = -100  # The label of a token that is not scored.

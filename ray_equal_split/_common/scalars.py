@@ -1,21 +1,37 @@
-"""The entries of a collated batch that a model reads on the host, in every layer.
+"""The entries of a collated batch that Ray's and torch's transfers to a device must not get.
 
-On a GPU each such read would wait for the device, so no transfer of ours moves them.
+A model reads the scalars on the host, in every layer. On a GPU each such read would wait for the
+device, so no transfer of ours moves them. A mask that is no tensor would make Ray move nothing at
+all, so it follows the other entries by itself.
 """
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from .names import ATTENTION_MASK
+
 HOST_SCALARS = ("use_cache", "max_length_q", "max_length_k")
+
+
+def is_packed(batch: Any) -> bool:
+    """Whether it is a batch of `PackedCollator`'s in which a row may hold several sequences."""
+    if not (isinstance(batch, dict) and "use_cache" in batch):
+        return False
+    return "max_length_q" in batch or "seq_starts" in batch
 
 
 def split_off_scalars(batch: Any) -> tuple[Any, Callable[[Any], Any]]:
     """The batch without them, and a function that puts them back. Any other batch is unchanged."""
-    if not (isinstance(batch, dict) and all(name in batch for name in HOST_SCALARS)):
+    if not is_packed(batch):
         return batch, lambda rest: rest
-    names, scalars = list(batch), {name: batch[name] for name in HOST_SCALARS}
+    names, aside = list(batch), {name: batch[name] for name in HOST_SCALARS if name in batch}
+    if ATTENTION_MASK in batch and not hasattr(batch[ATTENTION_MASK], "dtype"):
+        aside[ATTENTION_MASK] = batch[ATTENTION_MASK]
 
     def put_back(rest: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: scalars[name] if name in scalars else rest[name] for name in names}
+        whole = {name: aside[name] if name in aside else rest[name] for name in names}
+        if ATTENTION_MASK in aside:
+            whole[ATTENTION_MASK] = whole[ATTENTION_MASK].to(rest["input_ids"].device)
+        return whole
 
-    return {name: batch[name] for name in names if name not in scalars}, put_back
+    return {name: batch[name] for name in names if name not in aside}, put_back

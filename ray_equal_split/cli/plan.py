@@ -45,7 +45,7 @@ def add_parser(commands: Any) -> None:
     add = plan.add_argument_group("text, as in tokenize()").add_argument
     add("--tokenizer", help="a Hugging Face name or folder")
     add("--chat-template", type=Path, metavar="FILE", help="in place of the tokenizer's own")
-    add("--train-on", choices=("assistant", "last", "all"), help="default: assistant")
+    add("--train-on", choices=("assistant", "last", "each", "all"), help="default: assistant")
     add("--invalid", choices=("error", "drop"), help="default: error")
     add("--rename", type=_renaming, action="append", metavar="THEIRS=OURS", help="a column or key")
     add("--ignore", action="append", metavar="NAME", help="a column or key to leave out")
@@ -62,6 +62,7 @@ def add_parser(commands: Any) -> None:
     add("--balance", type=int, metavar="N", help="packs in a run of like cost")
     add("--budget", type=_budget, action="append", metavar="COLUMN=N", help="the most in a pack")
     add("--unpad", action="store_true", help="remove tokens whose attention_mask is 0")
+    add("--share-prefix", action="store_true", help="store a group's common beginning once")
     add("--seed", type=int, default=0, metavar="N", help="of the order of packs")
 
     add = plan.add_argument_group("training").add_argument
@@ -134,12 +135,13 @@ def run(args: argparse.Namespace, progress_every_s: float) -> None:
         **dataclasses.asdict(chosen),
         "input": {"files": len(files), "sequences": len(table), "tokens": rows.tokens},
         "scored_share": rows.scored / rows.tokens,
+        "shareable_tokens": 0 if sizes.shared is None else int(sizes.shared.sum()),
         "invalid": rows.invalid,
         "histogram": _histogram(sizes.lengths),
         "layouts": _layouts(sizes, estimates, dataclasses.replace(options, overlong=overlong), job),
     }
     if examples and args.show:
-        show(rows.samples, examples.tokenizer, sys.stderr if args.json else sys.stdout)
+        show(rows.samples, examples, sys.stderr if args.json else sys.stdout)
     print(json.dumps(report, indent=2) if args.json else _text(report, chosen, options), flush=True)
 
 
@@ -196,28 +198,32 @@ def _layouts(
     found: Sizes, estimates: dict[str, Estimate], options: PackOptions, job: Job
 ) -> dict[str, dict[str, Any]]:
     """The rows, padding and steps of the same tokens, unpacked and under each algorithm."""
-    kept = cut_to_fit(found, options).lengths
+    items = cut_to_fit(found, options)
+    kept = items.lengths + (0 if items.shared is None else items.shared)
     starts = np.arange(0, len(kept), job.batch_size)
     batched = int(np.maximum.reduceat(kept, starts) @ np.diff(starts, append=len(kept)))
     sizes = {
-        "unpacked": (len(kept), len(kept) * options.max_length),
-        "unpacked_dynamic": (len(kept), batched),
-        **{name: (e.packs, e.packs * options.max_length) for name, e in estimates.items()},
+        "unpacked": (len(kept), len(kept) * options.max_length, int(kept.sum())),
+        "unpacked_dynamic": (len(kept), batched, int(kept.sum())),
+        **{n: (e.packs, e.packs * options.max_length, e.tokens) for n, e in estimates.items()},
     }
     return {
         name: {
             "rows": rows,
-            "padding": 1 - int(kept.sum()) / positions if positions else 0.0,
+            "padding": 1 - tokens / positions if positions else 0.0,
             "steps_per_epoch": job.steps(rows),
         }
-        for name, (rows, positions) in sizes.items()
+        for name, (rows, positions, tokens) in sizes.items()
     }
 
 
 def _text(report: dict[str, Any], chosen: Estimate, options: PackOptions) -> str:
     counts = ", ".join(f"{name}: {count:,}" for name, count in report["input"].items())
-    lines = [counts, f"scored: {report['scored_share']:.1%} of the tokens", ""]
-    lines.append(f"{'length':>19}{'sequences':>14}")
+    lines = [counts, f"scored: {report['scored_share']:.1%} of the tokens"]
+    if report["shareable_tokens"] and not options.share_prefix:
+        saved = report["shareable_tokens"] / report["input"]["tokens"]
+        lines.append(f"--share-prefix would save {saved:.1%} of the tokens")
+    lines += ["", f"{'length':>19}{'sequences':>14}"]
     most = max(row["sequences"] for row in report["histogram"])
     for row in report["histogram"]:
         span, bar = f"{row['from']:,} to {row['to']:,}", "#" * -(-40 * row["sequences"] // most)

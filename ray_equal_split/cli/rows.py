@@ -2,14 +2,22 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from .._common.arrow import is_list, take_rows, values_of
-from .._common.names import ATTENTION_MASK, IGNORED, LABELS, PART_LENGTHS, SEQ_ALIGN, SEQ_LENGTHS
+from .._common.names import (
+    ATTENTION_MASK,
+    IGNORED,
+    LABELS,
+    LOSS_MASKS,
+    PART_LENGTHS,
+    SEQ_ALIGN,
+    SEQ_LENGTHS,
+)
 from ..corpus import File, Wanted, read_tables
 from ..corpus.formats import without_damage
 from ..packing import Packer, PackOptions
@@ -37,7 +45,9 @@ class Rows:
         self.tokens = self.scored = self.invalid = 0
         self.first_invalid, self.damage, self._skips = "", list[str](), skips
         self.samples: list[tuple[str, dict[str, Any]]] = []
-        self._packer, self._examples, self._samples = Packer(**asdict(options)), examples, samples
+        self._examples, self._samples = examples, samples
+        # It always finds what could be shared. The options of the estimate say whether it is.
+        self._packer = Packer(**asdict(replace(options, algorithm="ffd", share_prefix=True)))
 
     def sizes(self, file: File) -> Iterator[pa.Table]:
         try:
@@ -68,6 +78,7 @@ class Rows:
             LABELS,
             PART_LENGTHS,
             ATTENTION_MASK,
+            *LOSS_MASKS,
             SEQ_LENGTHS,
             SEQ_ALIGN,
         )

@@ -11,13 +11,16 @@ from .._common.names import IGNORED, LABELS, PART_LENGTHS
 _COLOUR, _MARKERS = ("\x1b[32m", "\x1b[0m"), ("[[", "]]")
 
 
-def show(samples: Iterable[tuple[str, dict[str, Any]]], tokenizer: Any, out: TextIO) -> None:
+def show(samples: Iterable[tuple[str, dict[str, Any]]], examples: Any, out: TextIO) -> None:
+    tokenizer, by_turn = examples.tokenizer, examples.options.train_on == "each"
     in_colour = out.isatty() and not os.environ.get("NO_COLOR")
     before, after = _COLOUR if in_colour else _MARKERS
     print(f"Scored tokens look {before}like this{after}.\n", file=out)
     for place, row in samples:
         lengths = row.get(PART_LENGTHS) or [len(row["input_ids"])]
-        sides = [", chosen", ", rejected"] if len(lengths) > 1 else [""]
+        sides = [f", part {number}" for number in range(len(lengths))] if len(lengths) > 1 else [""]
+        if len(lengths) == 2 and not by_turn:
+            sides = [", chosen", ", rejected"]
         for side, (start, stop) in zip(
             sides, pairwise(accumulate(lengths, initial=0)), strict=True
         ):

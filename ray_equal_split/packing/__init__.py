@@ -10,7 +10,7 @@ from .._lazy import lazy_names
 from .arrow import Packer
 from .counts import Counts
 from .options import PackOptions
-from .planning import Estimate, PackPlan, plan_packs
+from .planning import Estimate, PackPlan, plan_packs, plan_step
 
 if TYPE_CHECKING:
     from .estimation import estimate
@@ -25,5 +25,6 @@ __all__ = [
     "estimate",
     "pack",
     "plan_packs",
+    "plan_step",
 ]
 __getattr__ = lazy_names(__name__, {"estimate": "packing.estimation", "pack": "packing.stage"})

@@ -31,13 +31,22 @@ class Counts(NamedTuple):
     short_runs: int = 0  # Windows with too few sequences to end on a whole run.
     padded: int = 0  # Sequences that came with padding, which was kept.
     avoidable_packs: int = 0  # That `"tight"` would save, under budgets.
+    shared_tokens: int = 0  # That sequences take from others, and that the packs do not store.
 
     def plus(self, other: "Counts") -> "Counts":
         return Counts(*map(operator.add, self, other))
 
-    def warnings(self, options: PackOptions) -> list[str]:
-        """A sentence for each thing that the user should know."""
+    def warnings(self, options: PackOptions, is_stream: bool = True) -> list[str]:
+        """A sentence for each thing that the user should know.
+
+        The splitter evens out the end of a stream, and nothing does that for a lone table.
+        """
         found = []
+        if options.share_prefix and self.packs and not self.shared_tokens:
+            found.append(
+                "share_prefix=True has shared no token; it needs rows with part_lengths whose "
+                "sequences begin alike, and labels that leave that beginning unscored"
+            )
         if self.empty:
             found.append(f"left out {self.empty:,} of {self.rows:,} sequences as empty")
         if self.overlong:
@@ -78,8 +87,20 @@ class Counts(NamedTuple):
                 f"balance={options.balance}, so later runs straddle steps; make window a multiple "
                 "of balance"
             )
+        if not is_stream and (uneven := self.uneven_ranks(options)):
+            found.append(uneven)
         return found
 
-    def log(self, options: PackOptions) -> None:
-        if found := self.warnings(options):
+    def uneven_ranks(self, options: PackOptions) -> str:
+        """A warning if the packs are no whole number of `balance`'s runs."""
+        if not self.packs % (options.balance or 1):
+            return ""
+        return (
+            f"{self.sequences:,} sequences give {self.packs:,} packs, which do not divide among "
+            f"balance={options.balance} ranks, so some would take fewer steps and hang the job; "
+            "for a step whose samples are fixed, use plan_step"
+        )
+
+    def log(self, options: PackOptions, is_stream: bool = True) -> None:
+        if found := self.warnings(options, is_stream):
             logger.warning("Packing %r: %s.", options.column, "; ".join(found))

@@ -36,6 +36,7 @@ class PackOptions:
     per_sequence: Sequence[str] = ()
     budgets: Mapping[str, int] = field(default_factory=dict)
     unpad: bool = False
+    share_prefix: bool = False
 
     def __post_init__(self) -> None:
         checked = {
@@ -50,6 +51,7 @@ class PackOptions:
             "per_sequence": column_names("per_sequence", self.per_sequence),
             "budgets": _budgets(self.budgets),
             "unpad": true_or_false("unpad", self.unpad),
+            "share_prefix": true_or_false("share_prefix", self.share_prefix),
         }
         for name in ("max_sequences", "balance"):
             if getattr(self, name) is not None:
@@ -67,7 +69,10 @@ class PackOptions:
             raise ValueError(f"the token column {self.column!r} cannot be in per_sequence")
         if self.column in self.budgets:
             raise ValueError(f"the token column {self.column!r} has the budget max_length already")
-        refused = {"concat": ("balance", "max_sequences", "budgets"), "bucket": ("balance",)}
+        refused = {
+            "concat": ("balance", "max_sequences", "budgets", "share_prefix"),
+            "bucket": ("balance", "share_prefix"),
+        }
         for name in refused.get(self.algorithm, ()):
             if getattr(self, name):
                 raise ValueError(

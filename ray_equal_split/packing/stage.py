@@ -32,6 +32,7 @@ def pack(
     per_sequence: Sequence[str] = (),
     budgets: Mapping[str, int] | None = None,
     unpad: bool = False,
+    share_prefix: bool = False,
     **map_batches_options: Any,
 ) -> Dataset:
     """A lazy Dataset with one row per pack of at most `max_length` tokens.
@@ -63,6 +64,8 @@ def pack(
         per_sequence: List columns that describe a whole sequence, and not each of its tokens.
         budgets: For per-sequence columns, such as a count of images: the most in one pack.
         unpad: Remove the tokens whose `attention_mask` is 0.
+        share_prefix: The sequences of a group store their common, unscored beginning once. Such
+            packs need `PackedCollator.for_model`.
         **map_batches_options: For the packing tasks, such as `num_cpus` or `memory`.
     """
     packer = Packer(
@@ -79,6 +82,7 @@ def pack(
         per_sequence=per_sequence,
         budgets=budgets,
         unpad=unpad,
+        share_prefix=share_prefix,
     )
     for name in ("batch_size", "batch_format", "udf_modifying_row_count"):
         if name in map_batches_options:
@@ -95,6 +99,7 @@ def pack(
 
     if corpus.is_corpus(ds):
         options = asdict(packer.options) | {"per_sequence": sorted(packer.options.per_sequence)}
+        options["share_prefix"] = share_prefix or None  # Which is what older states have.
         ending = corpus.Ending("pack", pack_chunk, options, window, _load_kernels)
         return corpus.extend(ds, ending, map_batches_options)
 

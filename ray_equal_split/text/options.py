@@ -26,7 +26,7 @@ class TextOptions:
     def __post_init__(self) -> None:
         if self.column is not None:
             column_name("column", self.column)
-        one_of("train_on", self.train_on, ("assistant", "last", "all"))
+        one_of("train_on", self.train_on, ("assistant", "last", "each", "all"))
         one_of("invalid", self.invalid, ("error", "drop"))
         true_or_false("split_special_tokens", self.split_special_tokens)
         object.__setattr__(self, "keep", column_names("keep", self.keep))

@@ -47,7 +47,8 @@ def tokenize(
         tokenizer: A Hugging Face name or folder, or a tokenizer.
         column: Settles which kind is meant, or names any column of text or of messages.
         chat_template: Jinja text, in place of the tokenizer's own.
-        train_on: Score each `"assistant"` turn, only the `"last"`, or `"all"` tokens.
+        train_on: Score each `"assistant"` turn, only the `"last"`, or `"all"` tokens. `"each"`
+            gives a sequence for each turn, as the model saw the conversation when it wrote that.
         keep: Columns to pass on.
         invalid: A bad example is an `"error"`, or `"drop"` leaves it out and logs that.
         today: The date for a template that writes one. By default, that of each run.

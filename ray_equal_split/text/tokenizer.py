@@ -200,7 +200,7 @@ class ExampleTokenizer:
 
     def _encode(self, table: pa.Table, fast: bool) -> tuple[pa.Table, dict[int, BadExample]]:
         table = table.drop_columns(list(_provenance(table)))
-        has_pairs = self.parser.has_pairs(table.column_names)
+        has_groups = self.parser.has_pairs(table.column_names) or self.options.train_on == "each"
         tables, problems = [], dict[int, BadExample]()
         for start, stop in _batches(table):
             batch = table[start:stop]
@@ -210,7 +210,7 @@ class ExampleTokenizer:
                 sequences, parts, bad = self._render(batch)
                 tokens = to_tokens(sequences, self._encoder, fast)
                 problems |= {start + row: error for row, error in bad.items()}
-            tables.append(_table_of(tokens, parts, has_pairs))
+            tables.append(_table_of(tokens, parts, has_groups))
         return pa.concat_tables(tables), problems
 
     def _documents(self, table: pa.Table) -> list[str] | None:
@@ -226,7 +226,7 @@ class ExampleTokenizer:
 
     def _render(self, table: pa.Table) -> tuple[list[Rendered], list[int], dict[int, BadExample]]:
         """The valid rows' sequences, how many each of them has, and the other rows' faults."""
-        sequences, parts, problems = [], [], {}
+        sequences, parts, problems = list[Rendered](), [], {}
         unused = dict.fromkeys(self.unused)
         for number, row in enumerate(self.parser.rows(table)):
             try:
@@ -234,21 +234,26 @@ class ExampleTokenizer:
                 for name in example.unused:
                     unused[f"column {name!r}"] = None
                 found = [self._render_one(sequence, unused) for sequence in example.sequences]
+                if len(found) > 1 and any(len(side) > 1 for side in found):
+                    raise BadExample(
+                        'under train_on="each" a side of this pair would be several sequences; '
+                        'pass train_on="last" or "assistant"'
+                    )
             except BadExample as error:
                 problems[number] = error.with_traceback(None)
             except RecursionError:
                 problems[number] = BadExample("its values are nested too deeply")
             else:
-                sequences += found
-                parts.append(len(found))
+                sequences += (rendered for side in found for rendered in side)
+                parts.append(sum(map(len, found)))
         self.unused = list(unused)
         return sequences, parts, problems
 
-    def _render_one(self, sequence: Text | Chat, unused: dict[str, None]) -> Rendered:
+    def _render_one(self, sequence: Text | Chat, unused: dict[str, None]) -> list[Rendered]:
         if isinstance(sequence, Text):
             if not (sequence.answer or (sequence.prompt and self.model.ends)):
                 raise BadExample("it has nothing to score")
-            rendered = render_text(sequence, self.options.train_on)
+            rendered = [render_text(sequence, self.options.train_on)]
         elif self._splits:
             raise ValueError(
                 "split_special_tokens is for documents and plain text: in a conversation it would "
@@ -266,7 +271,8 @@ class ExampleTokenizer:
                 if key.lower() not in map(str.lower, self.options.ignore):
                     unused[f"key {key!r}"] = None
         try:
-            rendered.text.isascii() or rendered.text.encode()
+            for text, _, _ in rendered:
+                text.isascii() or text.encode()
         except UnicodeEncodeError as error:
             half = error.object[error.start]
             raise BadExample(f"its text has half of a character, {half!a}; remove it") from None
@@ -294,14 +300,14 @@ def _batches(table: pa.Table) -> Iterator[tuple[int, int]]:
     return pairwise([0, *starts.tolist(), len(table)])
 
 
-def _table_of(tokens: Tokens, parts: list[int], has_pairs: bool) -> pa.Table:
+def _table_of(tokens: Tokens, parts: list[int], has_groups: bool) -> pa.Table:
     bounds = offsets_of(np.array(parts, np.int64))
     offsets = pa.array(offsets_of(tokens.lengths)[bounds], pa.int32())
     made = {
         TOKENS: pa.ListArray.from_arrays(offsets, tokens.ids),
         LABELS: pa.ListArray.from_arrays(offsets, tokens.labels),
     }
-    if has_pairs:
+    if has_groups:
         lengths = tokens.lengths.astype(np.int32)
         made[PART_LENGTHS] = pa.ListArray.from_arrays(bounds.astype(np.int32), lengths)
     return pa.table(made)

@@ -6,6 +6,8 @@ from .isolation import check_isolation
 from .loader import data_loader
 from .masks import flex_block_mask, sdpa_mask, segment_ids
 from .scores import scored_tokens, sequence_logprobs
+from .sharding import shard_batch
+from .steps import optimizer_steps
 
 __all__ = [
     "PackedCollator",
@@ -13,8 +15,10 @@ __all__ = [
     "data_loader",
     "distributed_split",
     "flex_block_mask",
+    "optimizer_steps",
     "scored_tokens",
     "sdpa_mask",
     "segment_ids",
     "sequence_logprobs",
+    "shard_batch",
 ]

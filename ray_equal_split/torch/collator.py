@@ -10,23 +10,16 @@ import pyarrow as pa
 import torch
 from ray.data.collate_fn import ArrowBatchCollateFn
 
-from .._common.arrow import lengths_of, values_of
 from .._common.checks import column_names, true_or_false, whole_number
-from .._common.names import (
-    ATTENTION_MASK,
-    GROUP_SIZES,
-    IGNORED,
-    LABELS,
-    LOSS_MASKS,
-    POSITION_IDS,
-    SEQ_ALIGN,
-    SEQ_LENGTHS,
-)
-from .._common.runs import offsets_of, ranges
+from .._common.names import ATTENTION_MASK, GROUP_SIZES, IGNORED, LABELS, POSITION_IDS
 from .._lazy import lazy_names
-from .columns import is_per_token, per_sequence, per_token, repeats
-from .masks import encoder_mask, segment_ids
-from .rope import GRIDS, RopeIndex
+from .collating.attention import MaskForm, bounds_of, for_shared_prefixes
+from .collating.choice import Choice
+from .collating.columns import is_per_token, per_sequence, per_token
+from .collating.layout import Grid, PackedSequences
+from .collating.rope import GRIDS, RopeIndex
+from .collating.scoring import Scoring
+from .masks import Visibility, segment_ids
 
 # Without one of these a model runs all the same, on other input.
 _MODEL_INPUTS = (
@@ -46,6 +39,8 @@ __getattr__ = lazy_names(__name__, {"scored_tokens": "torch.scores"})  # Release
 class PackedCollator(ArrowBatchCollateFn):
     """A `collate_fn` for packs. `model(**batch)` gives the loss of the sequences run one by one.
 
+    `for_model` chooses the options that a model needs. The defaults suit most causal models.
+
     >>> packs = pa.table({"input_ids": [[5, 6, 7, 8, 9]], "seq_lengths": [[3, 2]]})
     >>> batch = PackedCollator(pad_to=7)(packs)
     >>> batch["position_ids"].tolist(), batch["labels"].tolist()
@@ -58,8 +53,8 @@ class PackedCollator(ArrowBatchCollateFn):
         column: The column of token ids. It becomes `input_ids`.
         mask_column: A per-token column that is 0 or false where a token must not be scored,
             or a list of them. A token whose `attention_mask` is 0 is never scored.
-        padding_column: The splitter's `padding_column`: packs marked in it are not scored. `pack`
-            writes no plain boolean column, so `"auto"` takes the one that is there, if any.
+        padding_column: The splitter's `padding_column`: packs marked in it are not scored. `"auto"`
+            finds it.
         extra_columns: Per-token columns to add to the batch, padded with zeros.
         sequence_columns: Per-sequence columns to add, in the order of the sequences. Entries that
             are arrays, such as a row's `pixel_values`, are concatenated along their first axis.
@@ -71,6 +66,9 @@ class PackedCollator(ArrowBatchCollateFn):
         causal: False for an encoder: add a mask that looks both ways, and keep each sequence's
             first label.
         mrope: The config of a Qwen vision model, which takes positions on three axes.
+        pad_to_multiple_of: Round the width of the rows up to a multiple of this.
+        optional_columns: Inputs of the model that are added to the batch if the packs have them.
+        mask_form: The kind of mask that the model takes, with its windows. `for_model` sets it.
     """
 
     pad_token_id: int = 0
@@ -88,6 +86,9 @@ class PackedCollator(ArrowBatchCollateFn):
     plain_scalars: bool = False
     causal: bool = True
     mrope: Any = None
+    pad_to_multiple_of: int | None = None
+    optional_columns: Sequence[str] = ()
+    mask_form: MaskForm | None = None
 
     # These are no fields.
     _warned = frozenset[str]()
@@ -96,9 +97,10 @@ class PackedCollator(ArrowBatchCollateFn):
 
     def __post_init__(self) -> None:
         whole_number("pad_token_id", self.pad_token_id, least=0)
-        if self.pad_to is not None:
-            whole_number("pad_to", self.pad_to)
-        for name in ("extra_columns", "sequence_columns"):
+        for name in ("pad_to", "pad_to_multiple_of"):
+            if getattr(self, name) is not None:
+                whole_number(name, getattr(self, name))
+        for name in ("extra_columns", "sequence_columns", "optional_columns"):
             column_names(name, getattr(self, name))
         for name in ("seq_idx", "plain_scalars", "causal"):
             true_or_false(name, getattr(self, name))
@@ -108,193 +110,138 @@ class PackedCollator(ArrowBatchCollateFn):
                 "unpack=True gives each sequence a row, and flatten=True all one; pick one"
             )
 
+    @classmethod
+    def for_model(cls, model: Any, **options: Any) -> "PackedCollator":
+        """The collator that gives this model the loss of its sequences run one by one.
+
+        For a family that docs/feeding-a-model.md lists, the options follow from the config. Any
+        other model is run on tiny packs, as by `check_isolation`, and gets the first layout that
+        passes, or else a row for each sequence. The collator keeps no reference to the model.
+
+        Args:
+            model: A torch model, also a wrapped one, or a Transformers config. If it is sharded
+                and of an unknown family, every rank must make this call.
+            **options: Any of the collator's. They override the choice.
+        """
+        from .isolation import passes_check  # Which imports this module.
+
+        chosen = Choice(model).options(lambda found: passes_check(model, cls(**found)))
+        if chosen.get("unpack") and "unpack" not in options:  # No other layout is safe.
+            options["flatten"] = False
+        if options.get("unpack"):
+            chosen["flatten"] = False
+        return cls(**chosen | options)
+
     def __call__(self, batch: pa.Table) -> dict[str, Any]:  # type: ignore[override]
         if not isinstance(batch, pa.Table):
             raise TypeError(f"PackedCollator takes a pyarrow.Table, got {type(batch).__name__}")
-        if SEQ_LENGTHS not in batch.column_names:
-            raise ValueError(
-                f"the batch has no column {SEQ_LENGTHS!r}, only {batch.column_names}; call pack() "
-                "first, and keep the columns that it adds"
-            )
-        lengths = values_of(batch[SEQ_LENGTHS]).to_numpy().astype(np.int64)
-        per_pack = lengths_of(batch[SEQ_LENGTHS])
-        bounds = offsets_of(per_pack)
-        pack_tokens = np.diff(offsets_of(lengths)[bounds])
-        align = batch[SEQ_ALIGN].to_numpy() if SEQ_ALIGN in batch.column_names else 1
-        positions = lengths + -lengths % np.repeat(np.broadcast_to(align, len(batch)), per_pack)
-        lengths, positions, bounds = self._cut_at_restarts(
-            batch, pack_tokens, lengths, positions, bounds
-        )
-        if self.flatten or self.unpack:
-            bounds = bounds[[0, -1]] if self.flatten else np.arange(len(lengths) + 1)
-        shape, starts = self._place(positions, bounds)
-        places = ranges(starts, lengths)
+        sequences = PackedSequences.of(batch)
+        if POSITION_IDS in batch.column_names and POSITION_IDS not in self.extra_columns:
+            sequences = sequences.cut_at_restarts(batch, self._warn)
+        row = "the flattened batch" if self.flatten else "a sequence" if self.unpack else "a pack"
+        grid = Grid.of(sequences, row, self.pad_to, self.pad_to_multiple_of)
 
-        def spread(values: np.ndarray, fill: int) -> torch.Tensor:
-            out = np.full((shape[0] * shape[1], *values.shape[1:]), fill, values.dtype)
-            out[places] = values
-            return torch.from_numpy(out.reshape(*shape, *values.shape[1:]))
-
-        self._check_unused(batch, pack_tokens)
-        tokens = per_token(batch, self.column, pack_tokens).astype(np.int64)
-        own = {name: per_sequence(batch, name) for name in self.sequence_columns}
-        values: dict[str, Any] = {"input_ids": spread(tokens, self.pad_token_id)}
-        if self.unpack:
-            values[ATTENTION_MASK] = spread(np.ones_like(tokens), 0)
-        else:
-            values |= self._isolation(starts, positions, shape)
-        if not self.causal:  # These tokens could look ahead at padding, so it has to be hidden.
-            real = np.ones_like(tokens)
-            if is_per_token(batch, ATTENTION_MASK, pack_tokens):
-                real = (per_token(batch, ATTENTION_MASK, pack_tokens) != 0).astype(np.int64)
-            values[ATTENTION_MASK] = spread(real, 0)
-            if not self.unpack:
-                values[ATTENTION_MASK] = encoder_mask(values[POSITION_IDS], values[ATTENTION_MASK])
+        by_token, by_sequence = self._other_columns(batch, sequences.pack_tokens)
+        tokens = per_token(batch, self.column, sequences.pack_tokens).astype(np.int64)
+        own = {name: per_sequence(batch, name) for name in by_sequence}
+        values: dict[str, Any] = {"input_ids": grid.spread(tokens, self.pad_token_id)}
+        values |= self._attention(batch, grid)
         if self._rope_index:
-            axes = spread(self._rope_index(tokens, lengths, own), 0).permute(2, 0, 1)
+            axes = grid.spread(self._rope_index(tokens, sequences.lengths, own), 0).permute(2, 0, 1)
             # The first of four axes is the one from which the model builds its mask.
             text = [] if self.unpack else [values[POSITION_IDS][None]]
             values[POSITION_IDS] = torch.cat([*text, axes])
-        values[LABELS] = spread(self._labels(batch, pack_tokens, tokens, lengths), IGNORED)
+        values[LABELS] = grid.spread(self._labels(batch, sequences, tokens), IGNORED)
         has_groups = GROUP_SIZES in batch.column_names and not self.unpack
-        if has_groups if self.seq_starts is None else self.seq_starts:
-            values["seq_starts"] = torch.from_numpy(starts)
-        values |= {n: spread(per_token(batch, n, pack_tokens), 0) for n in self.extra_columns}
+        wants_starts = has_groups if self.seq_starts is None else self.seq_starts
+        if wants_starts or sequences.shared is not None:
+            values["seq_starts"] = torch.from_numpy(grid.starts)
+        for name in by_token:
+            values[name] = grid.spread(per_token(batch, name, sequences.pack_tokens), 0)
         return values | own
 
-    def _cut_at_restarts(
-        self,
-        batch: pa.Table,
-        pack_tokens: np.ndarray,
-        lengths: np.ndarray,
-        positions: np.ndarray,
-        bounds: np.ndarray,
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A row whose own `position_ids` go back to 0 holds several sequences."""
-        if POSITION_IDS not in batch.column_names or POSITION_IDS in self.extra_columns:
-            return lengths, positions, bounds
-        offsets = offsets_of(lengths)
-        given = np.zeros(0)
-        if flat := is_per_token(batch, POSITION_IDS, pack_tokens):
-            given = per_token(batch, POSITION_IDS, pack_tokens).astype(np.int64)
-        edges = np.union1d(offsets, np.flatnonzero(given == 0))
-        if not flat or not np.isin(np.flatnonzero(np.diff(given) != 1) + 1, edges).all():
-            self._warn(
-                f"the column {POSITION_IDS!r} does not just count each sequence's tokens, but the "
-                "batch's positions do; drop it, or name it in extra_columns to use it as it is"
-            )
-        first_pieces, pieces = np.searchsorted(edges, offsets), np.diff(edges)
-        filled = pieces.copy()
-        filled[first_pieces[1:] - 1] += positions - lengths
-        return pieces, filled, first_pieces[bounds]
+    def _attention(self, packs: pa.Table, grid: Grid) -> dict[str, Any]:
+        """The entries that keep the sequences apart."""
+        pack_tokens = grid.sequences.pack_tokens
+        if grid.sequences.shared is not None:
+            if self.unpack or self.seq_idx or self.mrope or not (self.causal and self.mask_form):
+                raise ValueError(
+                    "the packs come from share_prefix=True, which this collator cannot honour. "
+                    "That takes PackedCollator.for_model(model), and a causal text model with only "
+                    "eager attention, SDPA or FlexAttention; for any other, pack without it"
+                )
+            mask = for_shared_prefixes(grid, self.mask_form, self.plain_scalars)
+            return {POSITION_IDS: grid.position_ids()} | mask
+
+        values: dict[str, Any] = {}
+        if not self.unpack:
+            values = {POSITION_IDS: grid.position_ids()} | bounds_of(grid, self.plain_scalars)
+            if self.seq_idx:
+                values["seq_idx"] = segment_ids(values[POSITION_IDS]).int()
+            if self.causal:
+                return values
+        is_real = np.ones(pack_tokens.sum(), np.int64)
+        # An encoder's tokens could look ahead at padding within a sequence, so that is hidden too.
+        if not self.causal and is_per_token(packs, ATTENTION_MASK, pack_tokens):
+            is_real = (per_token(packs, ATTENTION_MASK, pack_tokens) != 0).astype(np.int64)
+        real = grid.spread(is_real, 0)
+        if self.unpack:
+            return {ATTENTION_MASK: real}
+        visible = Visibility.within_segments(values[POSITION_IDS], causal=False, real=real)
+        return values | {ATTENTION_MASK: (self.mask_form or MaskForm()).mask(visible)}
 
     def _labels(
-        self, batch: pa.Table, pack_tokens: np.ndarray, tokens: np.ndarray, lengths: np.ndarray
+        self, packs: pa.Table, sequences: PackedSequences, tokens: np.ndarray
     ) -> np.ndarray:
-        has_labels = LABELS in batch.column_names and LABELS not in self.sequence_columns
-        labels = (per_token(batch, LABELS, pack_tokens) if has_labels else tokens).astype(np.int64)
-        if self.causal:
-            labels[offsets_of(lengths)[:-1]] = IGNORED  # Or the sequence before would predict them.
-        elif LABELS not in batch.column_names:
-            self._warn(
-                "the packs have no 'labels', so each token is its own label, which an encoder "
-                "can see; add that column, or mask the batch's input_ids yourself"
-            )
-        repeated = repeats(batch, self.padding_column)
-        labels[np.repeat(repeated, pack_tokens)] = IGNORED
-        given = self.mask_column
-        masks = [given] if isinstance(given, str) else list(given or ())
-        for name in masks + [ATTENTION_MASK] * is_per_token(batch, ATTENTION_MASK, pack_tokens):
-            labels[per_token(batch, name, pack_tokens) == 0] = IGNORED
-
-        if (labels != IGNORED).any() or LABELS in self.sequence_columns:
+        used = frozenset([*self.extra_columns, *self.sequence_columns])
+        has_classes = LABELS in self.sequence_columns
+        scoring = Scoring(
+            self.causal, self.mask_column, self.padding_column, used, has_classes, self._warn
+        )
+        labels, repeats = scoring.labels(packs, sequences, tokens), scoring.repeats(packs)
+        labels[np.repeat(repeats, sequences.pack_tokens)] = IGNORED
+        if (labels != IGNORED).any() or has_classes:
             self._unscored_batches = 0
-        elif not repeated.all():
+        elif not repeats.all():
             self._unscored_batches += 1
         if self._unscored_batches == _MOST_UNSCORED_BATCHES:
             self._warn(
                 f"{_MOST_UNSCORED_BATCHES} batches in a row score no token, so the model learns "
-                f"nothing from them; look at {[LABELS] * has_labels + masks or 'their lengths'}. "
-                "A chat template with no generation tags gives a mask of zeros, and truncation "
-                "can cut off every answer"
+                f"nothing from them; look at {scoring.sources(packs) or 'their lengths'}. A chat "
+                "template with no generation tags gives a mask of zeros, and truncation can cut "
+                "off every answer"
             )
         return labels
 
-    def _check_unused(self, batch: pa.Table, pack_tokens: np.ndarray) -> None:
-        """Name the columns that would change what a batch means, and that it leaves out."""
-        unused = set(batch.column_names) - {*self.extra_columns, *self.sequence_columns}
-        masks = [name for name in LOSS_MASKS if name in unused]
-        if masks and self.mask_column is None and not self._labels_obey(batch, pack_tokens, masks):
-            self._warn(
-                f"the packs have the masks {masks}, but tokens that they rule out are scored; "
-                f"pass mask_column={masks} to apply them, or mask_column=[] if that is intended"
-            )
+    def _other_columns(
+        self, packs: pa.Table, pack_tokens: np.ndarray
+    ) -> tuple[list[str], list[str]]:
+        """The per-token and per-sequence columns to add. It warns of inputs that are left out."""
+        by_token, by_sequence = list(self.extra_columns), list(self.sequence_columns)
+        for name in self.optional_columns:
+            if name in packs.column_names and name not in (*by_token, *by_sequence):
+                (by_token if is_per_token(packs, name, pack_tokens) else by_sequence).append(name)
+        unused = set(packs.column_names) - {*by_token, *by_sequence}
         if inputs := [name for name in _MODEL_INPUTS if name in unused]:
             self._warn(
                 f"the packs have the columns {inputs}, which the model will not get; add them to "
                 "sequence_columns, or drop them"
             )
-        if self.mrope is None and not self.unpack and set(GRIDS) & set(self.sequence_columns):
+        if self.mrope is None and not self.unpack and set(GRIDS) & set(by_sequence):
             self._warn(
                 "a model that takes image grids places its patches on three axes, but the batch's "
                 "positions have one; pass mrope=model.config"
             )
         name = "token_type_ids"
-        has_types = name in unused and is_per_token(batch, name, pack_tokens)
-        if has_types and per_token(batch, name, pack_tokens).any():
+        has_types = name in unused and is_per_token(packs, name, pack_tokens)
+        if has_types and per_token(packs, name, pack_tokens).any():
             self._warn(
                 f"the packs have the column {name!r}, which the model will not get; add it to "
                 "extra_columns, or drop it"
             )
-
-    @staticmethod
-    def _labels_obey(batch: pa.Table, pack_tokens: np.ndarray, masks: list[str]) -> bool:
-        if not all(is_per_token(batch, name, pack_tokens) for name in (LABELS, *masks)):
-            return False
-        scored = per_token(batch, LABELS, pack_tokens) != IGNORED
-        return all(per_token(batch, name, pack_tokens)[scored].all() for name in masks)
+        return by_token, by_sequence
 
     def _warn(self, text: str) -> None:
         if text not in self._warned:
             self._warned |= {text}
             warnings.warn(text, stacklevel=4)
-
-    def _place(
-        self, positions: np.ndarray, bounds: np.ndarray
-    ) -> tuple[tuple[int, int], np.ndarray]:
-        """The batch's shape, and where each sequence starts when its rows are laid end to end."""
-        offsets = offsets_of(positions)
-        needed = int(np.diff(offsets[bounds]).max(initial=0))
-        rows, width = len(bounds) - 1, self.pad_to or needed
-        if needed > width:
-            what = (
-                "the flattened batch" if self.flatten else "a sequence" if self.unpack else "a pack"
-            )
-            raise ValueError(f"{what} takes {needed:,} positions, more than pad_to={width}")
-        shifts = np.arange(rows) * width - offsets[bounds[:-1]]
-        return (rows, width), offsets[:-1] + np.repeat(shifts, np.diff(bounds))
-
-    def _isolation(
-        self, starts: np.ndarray, positions: np.ndarray, shape: tuple[int, int]
-    ) -> dict[str, Any]:
-        """What keeps the sequences apart."""
-        # A segment is a sequence with its filler, or all the padding of a row.
-        edges = np.unique(np.r_[starts, starts + positions, np.arange(shape[0] + 1) * shape[1]])
-        segments = np.diff(edges)
-        cumulative = torch.from_numpy(edges.astype(np.int32))
-        position_ids = torch.from_numpy(ranges(0 * segments, segments).reshape(shape))
-        longest = int(segments.max(initial=0))
-        scalar: Any = (lambda value: value) if self.plain_scalars else torch.tensor
-        values = {
-            POSITION_IDS: position_ids,
-            # Transformers finds the sequences in `position_ids` only while it keeps no cache,
-            "use_cache": scalar(False),
-            # and under FlashAttention only in a single row, unless it is given their bounds.
-            "cu_seq_lens_q": cumulative,
-            "cu_seq_lens_k": cumulative,
-            "max_length_q": scalar(longest),
-            "max_length_k": scalar(longest),
-        }
-        if self.seq_idx:
-            values["seq_idx"] = segment_ids(position_ids).int()
-        return values

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,16 +10,21 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from .._common.names import LABELS, SEQ_LENGTHS
+from .._common.names import ATTENTION_MASK, IGNORED, LABELS, SEQ_LENGTHS, SEQ_SHARED
 from .._common.scalars import HOST_SCALARS
+from .collating.choice import reaches_of, unwrapped
 from .collator import PackedCollator
+
+logger = logging.getLogger("ray_equal_split")
 
 _OTHER, _PROBE = 7, 5  # The tokens of the sequence that changes, and of the one that is watched.
 # Shares of the output's size. Rounding gives far less.
 _MOVED = 1e-4
 _MOVED_AMONG_EXPERTS = 0.05  # In low precision, where their batch sizes pick the kernels.
 _UNLIKE_ALONE = 0.1
+_MOST_TOKENS = 8192  # Of a window that a mask is checked against.
 
+DATA_PARALLEL = "nn.DataParallel cuts every tensor of a batch in pieces, also the bounds of packs"
 _ALWAYS_WORKS = "PackedCollator(unpack=True), which works with any model"
 
 
@@ -32,6 +38,7 @@ def check_isolation(
     """Raise a `ValueError` unless `model` treats each sequence of a pack as if it were alone.
 
     It runs the model on two tiny packs, changes one sequence, and looks at the output of another.
+    If the collator makes a mask, it also runs a sequence that is longer than the model's window.
     The model and the random state stay as they were. A sharded model needs the call on every rank.
 
     >>> class Cumulative(torch.nn.Embedding):
@@ -47,13 +54,16 @@ def check_isolation(
             each position.
         collator: The one that training uses. By default, `PackedCollator()`.
     """
-    inner, collate = _unwrapped(model), _for_bare_packs(collator or PackedCollator())
+    inner, collate = unwrapped(model), _for_bare_packs(collator or PackedCollator())
     first, second, probe = _sequences(inner)
+    name = type(inner).__name__
+    sample = collate(_packs([probe]))
+    if isinstance(model, torch.nn.DataParallel) and "cu_seq_lens_q" in sample:
+        raise NotIsolated(f"{DATA_PARALLEL}. Use DistributedDataParallel, or {_ALWAYS_WORKS}")
 
     def run(other: list[int]) -> torch.Tensor:
         """The probe's output in each of two packs, since one row alone is a special case."""
-        packs = {"input_ids": [other + probe] * 2, SEQ_LENGTHS: [[_OTHER, _PROBE]] * 2}
-        batch = collate(pa.table(packs | {LABELS: packs["input_ids"]}))
+        batch = collate(pa.concat_tables([_packs([other, probe])] * 2))
         found = batch["input_ids"].unfold(1, _PROBE, 1) == torch.tensor(probe)
         rows, starts = found.all(-1).nonzero().unbind(1)
         output = _output(model, inner, batch)
@@ -61,8 +71,8 @@ def check_isolation(
             return output[rows[:, None], starts[:, None] + torch.arange(_PROBE)]
         if starts.any():
             raise NotIsolated(
-                f"{type(inner).__name__} gives one output for a row, so the sequences of a pack "
-                f"would share it. Use {_ALWAYS_WORKS}"
+                f"{name} gives one output for a row, so the sequences of a pack would share it. "
+                f"Use {_ALWAYS_WORKS}"
             )
         return output[rows]
 
@@ -72,36 +82,90 @@ def check_isolation(
         except NotIsolated:
             raise
         except ValueError as error:  # Transformers refuses packs for some layers that lack kernels.
-            name = type(inner).__name__
             raise NotIsolated(f"{name} refuses packs ({error}). Use {_ALWAYS_WORKS}") from error
         tolerance = max(_tolerance(model), 4 * _change(before, again))
         if not (moved := _change(before, after)) <= tolerance:
             raise NotIsolated(
-                f"{type(inner).__name__} lets one sequence of a pack see another: a change to the "
-                f"first moved the second's output by {moved:.2%}. {_way_out(inner, collate)}"
+                f"{name} lets one sequence of a pack see another: a change to the first moved the "
+                f"second's output by {moved:.2%}. {_way_out(inner, collate)}"
             )
-        if hasattr(inner, "config") and hasattr(inner, "main_input_name"):  # From Transformers.
-            alone = _output(model, inner, {"input_ids": torch.tensor([probe])})
-            if not (moved := _change(alone.expand_as(before), before)) <= _UNLIKE_ALONE:
-                raise NotIsolated(
-                    f"{type(inner).__name__} gives a sequence another output in a pack than alone, "
-                    f"by {moved:.0%}: it may count positions in its own way. Use {_ALWAYS_WORKS}"
-                )
+        if not (hasattr(inner, "config") and hasattr(inner, "main_input_name")):
+            return  # It is not from Transformers, so it may not run on tokens alone.
+        alone = _output(model, inner, {"input_ids": torch.tensor([probe])})
+        if not (moved := _change(alone.expand_as(before), before)) <= _UNLIKE_ALONE:
+            raise NotIsolated(
+                f"{name} gives a sequence another output in a pack than alone, by {moved:.0%}: it "
+                f"may count positions in its own way. Use {_ALWAYS_WORKS}"
+            )
+        mask = sample.get(ATTENTION_MASK)
+        if mask is not None and not (torch.is_tensor(mask) and mask.dim() == 2):
+            _check_mask(model, inner, collate, first + probe, shares=False)
 
 
-def _unwrapped(model: Any) -> Any:
-    """The model inside DDP, FSDP, DeepSpeed, `torch.compile` and PEFT."""
-    for name in ("module", "_orig_mod"):
-        if isinstance(inner := dict(model.named_children()).get(name), torch.nn.Module):
-            return _unwrapped(inner)
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+def check_sharing(model: torch.nn.Module, collator: PackedCollator) -> None:
+    """Raise unless a sequence that shares a prefix gets the output that it has alone."""
+    inner = unwrapped(model)
+    first, _, probe = _sequences(inner)
+    with _left_as_it_was(model):
+        _check_mask(model, inner, _for_bare_packs(collator), first + probe, shares=True)
+
+
+def passes_check(model: torch.nn.Module, collator: PackedCollator) -> bool:
+    """Whether all that the collator can make is right for the model. Any error counts as no."""
+    try:
+        check_isolation(model, collator)
+        if collator.causal and collator.mask_form:
+            check_sharing(model, collator)
+    except Exception as error:
+        logger.debug("%r does not suit the model: %s", collator, error)
+        return False
+    return True
+
+
+def _check_mask(model: Any, inner: Any, collate: Any, ids: list[int], shares: bool) -> None:
+    """A mask replaces the model's own, so it is tried on a sequence that outgrows any window."""
+    config = inner.config.get_text_config()
+    windows = [*reaches_of(config, causal=False).values(), getattr(config, "window_size", None)]
+    window = max((size for size in windows if isinstance(size, int)), default=0)
+    most = getattr(config, "max_position_embeddings", None) or _MOST_TOKENS
+    if window >= most:
+        window = 0
+    if window > _MOST_TOKENS:
+        raise NotIsolated(
+            f"{type(inner).__name__} has a window of {window:,} tokens, too long to check the "
+            f"collator's mask against. Use {_ALWAYS_WORKS}"
+        )
+    length = min(max(min(3 * window, window + 1024), 3 * _PROBE), most - _PROBE)
+    draws = torch.randint(len(ids), (length,), generator=torch.Generator().manual_seed(0))
+    tokens = [ids[draw] for draw in draws.tolist()]
+    if shares:  # The second sequence takes all but its end from the first.
+        packs = _packs([tokens[:-_PROBE] + ids[:_PROBE], tokens[-_PROBE:]])
+        packs = packs.set_column(1, LABELS, [[[IGNORED] * (length + _PROBE)]])
+        packs = packs.append_column(SEQ_SHARED, [[[0, length - _PROBE]]])
+    else:
+        packs = _packs([ids[:_PROBE], tokens])
+    alone = _output(model, inner, {"input_ids": torch.tensor([tokens])}, last=_PROBE)
+    packed = _output(model, inner, collate(packs), last=_PROBE)
+    is_exact = all(p.dtype == torch.float32 and p.is_cpu for p in model.parameters())
+    if not (moved := _change(alone, packed)) <= (_MOVED if is_exact else _MOVED_AMONG_EXPERTS):
+        raise NotIsolated(
+            f"{type(inner).__name__} gives a sequence of {length:,} tokens another output in a "
+            f"pack than alone, by {moved:.2%}: the collator's mask may have replaced its sliding "
+            f"window. Use PackedCollator.for_model(model), or {_ALWAYS_WORKS}"
+        )
+
+
+def _packs(sequences: list[list[int]]) -> pa.Table:
+    """One pack of these sequences."""
+    tokens = [[token for sequence in sequences for token in sequence]]
+    return pa.table({"input_ids": tokens, LABELS: tokens, SEQ_LENGTHS: [list(map(len, sequences))]})
 
 
 def _for_bare_packs(collator: Any) -> Any:
     """The same layout, for packs that have only tokens and labels."""
     if isinstance(collator, PackedCollator):
         collator = copy.copy(collator)
-        collator.column, collator.pad_to = "input_ids", None
+        collator.column, collator.pad_to, collator.pad_to_multiple_of = "input_ids", None, None
         collator.mask_column = collator.padding_column = None
         collator.extra_columns = collator.sequence_columns = ()
     return collator
@@ -120,17 +184,22 @@ def _sequences(model: Any) -> tuple[list[int], list[int], list[int]]:
     return rest[-_OTHER:], rest[-_OTHER - 1 : -1], probe[:_PROBE]
 
 
-def _output(model: torch.nn.Module, inner: Any, batch: Mapping[str, Any]) -> torch.Tensor:
+def _output(
+    model: torch.nn.Module, inner: Any, batch: Mapping[str, Any], last: int = 0
+) -> torch.Tensor:
+    """The model's logits or hidden states. With `last`, only so many at the end of each row."""
     parameters = inspect.signature(inner.forward).parameters
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     device = next(model.parameters(), torch.zeros(0)).device
     inputs = {
-        name: value.to(device) if torch.is_tensor(value) and name not in HOST_SCALARS else value
+        name: value.to(device) if hasattr(value, "to") and name not in HOST_SCALARS else value
         for name, value in batch.items()
         if (name in parameters or takes_all) and name != LABELS
     }
     if LABELS in parameters and parameters[LABELS].default is inspect.Parameter.empty:
         inputs[LABELS] = batch[LABELS].to(device)
+    if last and "logits_to_keep" in parameters:
+        inputs["logits_to_keep"] = last
     output = model(**inputs)
     if isinstance(output, Mapping):
         output = [output["logits"]] if "logits" in output else list(output.values())
@@ -138,7 +207,8 @@ def _output(model: torch.nn.Module, inner: Any, batch: Mapping[str, Any]) -> tor
         output = output.logits
     for value in output if isinstance(output, list | tuple) else [output]:
         if torch.is_tensor(value) and value.dim() > 1:
-            return (value.full_tensor() if hasattr(value, "full_tensor") else value).float().cpu()
+            whole = value.full_tensor() if hasattr(value, "full_tensor") else value
+            return whole[:, -last:].float().cpu()
     raise TypeError(f"{type(inner).__name__} returns no logits or hidden states to compare")
 
 

@@ -6,16 +6,20 @@ from collections.abc import Mapping
 import torch
 from torch.nn.functional import cross_entropy, pad
 
-from .._common.names import IGNORED, LABELS, POSITION_IDS
+from .._common.names import IGNORED, LABELS, POSITION_IDS, SHIFT_LABELS
 
 
-def scored_tokens(batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
+def scored_tokens(batch: Mapping[str, torch.Tensor], per_sequence: bool = False) -> torch.Tensor:
     """How many tokens the loss of a collated batch is over.
 
     >>> scored_tokens({"labels": torch.tensor([[-100, 6, 7, -100, 9]])})
     tensor(3)
+
+    Args:
+        per_sequence: Give one count for each entry of `sequence_logprobs`. It is 0 for a repeat.
     """
-    return (batch[LABELS] != IGNORED).sum()
+    is_scored = batch[LABELS] != IGNORED
+    return _by_sequence(is_scored.long(), batch) if per_sequence else is_scored.sum()
 
 
 def sequence_logprobs(logits: torch.Tensor, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
@@ -46,25 +50,32 @@ def sequence_logprobs(logits: torch.Tensor, batch: Mapping[str, torch.Tensor]) -
             for row, wanted in zip(logits, labels, strict=True)
         ]
     )
-    positions = batch.get(POSITION_IDS)
+    return _by_sequence(-pad(losses, (1, 0)), batch)
+
+
+def _by_sequence(values: torch.Tensor, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """Each sequence's sum of `values`, which have the batch's shape and are 0 where not scored."""
+    if SHIFT_LABELS in batch:
+        raise ValueError("a batch from shard_batch holds only parts of its sequences")
+    device, positions = values.device, batch.get(POSITION_IDS)
     if positions is not None and positions.dim() == 3:  # From `mrope`: packs have a fourth axis.
         positions = positions[0] if len(positions) == 4 else None
     if positions is None:  # One sequence a row.
-        return -losses.sum(-1)
-    is_first = positions.to(logits.device).flatten() == 0
+        return values.sum(-1)
+    is_first = positions.to(device).flatten() == 0
+    if "seq_starts" in batch:  # One that shares a prefix does not start at position 0.
+        is_first[batch["seq_starts"].to(device)] = True
     segments = is_first.cumsum(0) - 1
-    sums = losses.new_zeros(int(is_first.sum())).index_add(
-        0, segments, -pad(losses, (1, 0)).flatten()
-    )
+    sums = values.new_zeros(int(is_first.sum())).index_add(0, segments, values.flatten())
     if "seq_starts" in batch:
-        return sums[segments[batch["seq_starts"].to(logits.device)]]
-    real = sums[~_is_padding(batch["input_ids"].to(logits.device), labels, segments)]
+        return sums[segments[batch["seq_starts"].to(device)]]
+    real = sums[~_is_padding(batch["input_ids"].to(device), batch[LABELS].to(device), segments)]
     if len(real) < len(sums):
         warnings.warn(
             "the batch does not say where its padding begins, so an unscored run of one token at "
             "a row's end is taken for it. A real sequence like that, such as one of a single "
             "token, gets no entry; pass PackedCollator(seq_starts=True)",
-            stacklevel=2,
+            stacklevel=3,
         )
     return real
 

@@ -39,15 +39,33 @@ VISION = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
 IMAGE = 60
 
 
-def tiny(family, **options):
+WINDOW = 6
+
+
+def tiny(family, window=None, **options):
+    """With a `window`, a family that can have a sliding window has one of so many tokens."""
     torch.manual_seed(0)
     if family in VISION:
         auto, config = transformers.AutoModelForImageTextToText, _with_vision(family)
     else:
         auto = transformers.AutoModelForCausalLM
         auto = transformers.AutoModelForMaskedLM if family in ENCODERS else auto
-        config = AutoConfig.for_model(family, **SIZES | OWN.get(family, {}))
+        config = AutoConfig.for_model(
+            family, **SIZES | OWN.get(family, {}) | _sliding(family, window)
+        )
     return auto.from_config(config, **options).eval()
+
+
+def _sliding(family, window):
+    usual = AutoConfig.for_model(family)
+    if not (window and hasattr(usual, "sliding_window")):
+        return {}
+    options = {"local_attention" if family == "modernbert" else "sliding_window": window}
+    if hasattr(usual, "use_sliding_window"):
+        options["use_sliding_window"] = True
+    if getattr(usual, "layer_types", None) and "layer_types" not in OWN.get(family, {}):
+        options["layer_types"] = ["full_attention", "sliding_attention"]
+    return options
 
 
 def _with_vision(family):

@@ -198,3 +198,26 @@ def test_padded_splits_score_each_token_once(cluster):
 def test_the_collator_does_not_import_numba():
     script = "import sys, ray_equal_split.torch; print('numba' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
+
+
+def test_a_boolean_column_of_the_users_own_is_not_taken_for_padding(cluster):
+    with pytest.warns(match="boolean column 'is_good', .* every pack is scored"):
+        assert collate(with_columns(is_good=[True, True])) == collate()
+    ds = ray.data.from_arrow(with_columns(is_good=[True, True]))
+    (split,) = streaming_split(ds, 1, multiple_of=3, remainder="pad", padding_column="extra")
+    (batch,) = split.iter_torch_batches(batch_size=3, collate_fn=PackedCollator())
+    assert (batch["labels"] != -100).any(1).tolist() == [True, True, False]
+
+
+def test_the_width_is_rounded_up_to_a_multiple():
+    usual = PackedCollator()(PACKS)
+    for options in ({}, {"flatten": True}, {"unpack": True}):
+        batch = PackedCollator(pad_to_multiple_of=64, **options)(PACKS)
+        assert batch["input_ids"].shape[1] == 64
+        assert (batch["labels"] != -100).sum() == (usual["labels"] != -100).sum()
+
+
+def test_a_per_sequence_column_in_extra_columns_is_told_where_it_belongs():
+    packs = PACKS.append_column("reward", PACKS["seq_lengths"])
+    with pytest.raises(ValueError, match="name it in sequence_columns"):
+        PackedCollator(extra_columns=["reward"])(packs)

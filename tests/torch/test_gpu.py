@@ -10,8 +10,16 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from ray_equal_split import Packer, streaming_split
-from ray_equal_split.torch import PackedCollator, check_isolation, data_loader, flex_block_mask
+from ray_equal_split.torch import (
+    PackedCollator,
+    check_isolation,
+    data_loader,
+    flex_block_mask,
+    optimizer_steps,
+    shard_batch,
+)
 from tests.torch.models import tiny
+from tests.torch.sharing import check_like_alone, groups, in_order, table_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
@@ -22,8 +30,7 @@ SCALARS = {"use_cache", "max_length_q", "max_length_k"}
 
 
 def collated(**options):
-    batch = PackedCollator(plain_scalars=True, **options)(PACKS)
-    return {name: value if name in SCALARS else value.to(DEVICE) for name, value in batch.items()}
+    return moved(PackedCollator(plain_scalars=True, **options)(PACKS))
 
 
 @pytest.mark.parametrize("plain", [False, True])
@@ -74,3 +81,58 @@ def test_a_kernel_attends_within_each_sequence(kernel):
     parts = qkv.split(bounds.diff().tolist(), dim=3)
     expected = torch.cat([sdpa(*part, is_causal=True) for part in parts], dim=2)
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-2)
+
+
+def moved(batch):
+    return {name: value if name in SCALARS else value.to(DEVICE) for name, value in batch.items()}
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("attention", ["eager", "sdpa", "flex_attention"])
+def test_shared_prefixes_have_the_results_of_their_parts_alone(family, attention):
+    given = groups(longest=200)
+    packs = Packer(800, share_prefix=True)(table_of(given))
+    model = tiny(family, 100, attn_implementation=attention).to(DEVICE)
+    batch, reference = moved(PackedCollator.for_model(model)(packs)), tiny(family, 100).to(DEVICE)
+    check_like_alone(model, batch, in_order(given, packs), reference, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", ["llama", "olmo", "modernbert", "bamba"])
+def test_the_choice_for_a_model_passes_the_check(family, dtype):
+    model = tiny(family, 16).to(DEVICE, dtype)
+    check_isolation(model, PackedCollator.for_model(model))
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "zigzag"])
+def test_a_batch_is_sharded_where_it_lies(layout):
+    batch = PackedCollator(plain_scalars=True)(
+        Packer(200, align=8)(pa.table({"input_ids": SEQUENCES}))
+    )
+    torch.testing.assert_close(
+        shard_batch(moved(batch), 1, 4, layout), moved(shard_batch(batch, 1, 4, layout))
+    )
+
+
+def test_a_step_under_fsdp_has_the_gradient_of_the_mean():
+    from torch.distributed.fsdp import fully_shard
+
+    model, reference = tiny("llama").to(DEVICE), tiny("llama").to(DEVICE)
+    reference(**collated()).loss.backward()
+    torch.distributed.init_process_group(
+        "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        for part in (*model.model.layers, model):
+            fully_shard(part)
+        check_isolation(model, collator := PackedCollator.for_model(model))
+        assert not collator.unpack
+        (step,) = optimizer_steps([moved(collator(packs)) for packs in (PACKS[:1], PACKS[1:])], 2)
+        for batch in step:
+            model(**batch).loss.backward()
+        found = [parameter.grad.full_tensor() for parameter in model.parameters()]
+    finally:
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close(
+        found, [p.grad for p in reference.parameters()], rtol=1e-3, atol=1e-4
+    )

@@ -6,12 +6,13 @@ import pyarrow as pa
 import pytest
 import ray
 import torch
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from ray_equal_split import StateError, pack, streaming_split
 from ray_equal_split.torch import PackedCollator, data_loader
 from ray_equal_split.torch.huggingface import SplitTrainer
-from tests.torch.models import tiny
+from tests.torch.models import WINDOW, tiny
+from tests.torch.sharing import groups, table_of
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -173,8 +174,9 @@ def test_a_leak_gets_a_warning_that_can_be_switched_off(tmp_path):
         SplitTrainer(tiny("bloom"), args, collator, packs()[0], **options).train()
 
     with pytest.warns(UserWarning, match="BloomForCausalLM lets .*unpack=True"):
-        train_bloom()
-    train_bloom(check_isolation=False)
+        train_bloom(PackedCollator())
+    train_bloom(PackedCollator(), check_isolation=False)
+    train_bloom()
     train_bloom(PackedCollator(unpack=True))
 
 
@@ -226,3 +228,67 @@ def test_a_training_after_a_resumed_one_starts_at_the_first_row(tmp_path):
     trainer.train(str(tmp_path / "checkpoint-1"))
     trainer.train()
     assert [row for batch in trainer.model.batches for row in batch] == [*range(4, 8), *range(8)]
+
+
+@pytest.mark.parametrize("event", ["on_step_begin", "on_pre_optimizer_step", "on_step_end"])
+@pytest.mark.parametrize("step", [2, 4])  # The second is the first of an epoch.
+def test_a_checkpoint_within_a_step_skips_no_row(tmp_path, event, step):
+    def interrupt(self, args, state, control, **_):
+        if state.global_step == step:
+            trainer._save_checkpoint(trainer.model, None)  # As `enable_jit_checkpoint` does.
+
+    args = arguments(tmp_path, save_strategy="no")
+    callback = type("Interrupt", (TrainerCallback,), {event: interrupt})
+    split = only_split(deterministic=True)
+    trainer = SplitTrainer(Recorder(), args, train_dataset=split, callbacks=[callback])
+    trainer.train()
+    resumed = train(only_split(deterministic=True), tmp_path / "b", tmp_path / f"checkpoint-{step}")
+    assert resumed.batches == trainer.model.batches[{2: 4, 4: 7}[step] :]
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "olmo"])
+def test_packs_with_shared_prefixes_need_no_collator(tmp_path, family):
+    model, parts = tiny(family, WINDOW), [part for group in groups() for part in group]
+    alone = (
+        model(torch.tensor([ids]), labels=torch.tensor([labels]), num_items_in_batch=1)
+        for ids, labels in parts
+    )
+    expected = sum(each.loss.item() for each in alone) / sum(
+        n != -100 for _, labels in parts for n in labels
+    )
+    ds = pack(ray.data.from_arrow(table_of(groups())), 90, share_prefix=True)
+    (split,) = streaming_split(ds, 1)
+    args = arguments(
+        tmp_path, max_steps=1, per_device_train_batch_size=8, gradient_accumulation_steps=1
+    )
+    trainer = SplitTrainer(model, args, train_dataset=split)
+    assert trainer.evaluate(split)["eval_loss"] == pytest.approx(expected, abs=1e-4)
+    assert trainer.train().training_loss == pytest.approx(expected, abs=1e-4)
+    with pytest.raises(ValueError, match="which the data_collator cannot honour"):
+        SplitTrainer(model, args, lambda rows: rows).evaluate(split)
+
+
+def test_data_parallel_is_given_no_bounds(tmp_path):
+    table = pa.Table.from_pylist(packs()[0].peek(2))
+    trainer = SplitTrainer(tiny("llama"), arguments(tmp_path))
+    trainer.args._n_gpu = 2
+    assert set(trainer._table_collator()(table)) == {"input_ids", "attention_mask", "labels"}
+    batch = PackedCollator()(table)
+    assert set(trainer._prepare_inputs(batch)) == {
+        "input_ids",
+        "position_ids",
+        "labels",
+        "use_cache",
+    }
+    trainer.model.config._attn_implementation = "flash_attention_2"
+    with pytest.raises(ValueError, match=r"nn.DataParallel cuts every tensor"):
+        trainer._prepare_inputs(batch)
+
+
+@pytest.mark.parametrize("collator", [None, PackedCollator()])
+def test_ulysses_is_refused_by_name(tmp_path, monkeypatch, collator):
+    trainer = SplitTrainer(tiny("llama"), arguments(tmp_path), collator)
+    config = SimpleNamespace(sp_enabled=True, sp_backend="deepspeed", cp_size=1, cp_enabled=False)
+    monkeypatch.setattr(type(trainer.accelerator), "parallelism_config", config)
+    with pytest.raises(ValueError, match="DeepSpeed's Ulysses"):
+        trainer._table_collator()(pa.Table.from_pylist(packs()[0].peek()))

@@ -33,3 +33,9 @@ def test_masked_attention_equals_that_of_each_sequence_alone(attend, causal):
     for row, start, stop in SPANS:
         alone = sdpa(*qkv[:, row, :, start:stop], is_causal=causal)
         torch.testing.assert_close(together[row, :, start:stop], alone)
+
+
+def test_a_block_mask_needs_no_memory_for_each_pair_of_tokens():
+    position_ids = torch.arange(2**18)[None] % 1024  # Its pairs would take 69 GB.
+    mask = flex_block_mask(position_ids)
+    assert (mask.kv_num_blocks == 1).all() and mask.full_kv_num_blocks.sum() == 28 * 2**8

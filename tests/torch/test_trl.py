@@ -61,3 +61,8 @@ def test_lora_resumes_mid_epoch(tmp_path):
 def test_options_that_would_do_nothing_are_refused(tmp_path, option):
     with pytest.raises(ValueError, match=f"{option} is not applied to splits"):
         trainer_of(tmp_path, **{option: True})
+
+
+def test_the_width_follows_pad_to_multiple_of(tmp_path):
+    batch = next(iter(trainer_of(tmp_path, pad_to_multiple_of=16).get_train_dataloader()))
+    assert batch["input_ids"].shape == (1, 16)

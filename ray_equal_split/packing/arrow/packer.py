@@ -1,5 +1,6 @@
 """Packs an Arrow table."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
@@ -36,7 +37,9 @@ class Packer:
     def __call__(self, table: pa.Table) -> pa.Table:
         """The packs. What was left out or cut is logged as one warning."""
         packs, counts = self.pack(table)
-        counts.log(self.options)
+        counts.log(self.options, is_stream=False)
+        if uneven := counts.uneven_ranks(self.options):  # A log is too easy to miss for this.
+            warnings.warn(uneven, stacklevel=2)
         return packs
 
     def pack(self, table: pa.Table) -> tuple[pa.Table, Counts]:

@@ -4,7 +4,15 @@ import numpy as np
 import pyarrow as pa
 
 from ..._common.arrow import is_list, is_mask, take, values_of, whole
-from ..._common.names import GROUP_SIZES, IGNORED, LABELS, PART_LENGTHS, SEQ_ALIGN, SEQ_LENGTHS
+from ..._common.names import (
+    GROUP_SIZES,
+    IGNORED,
+    LABELS,
+    PART_LENGTHS,
+    SEQ_ALIGN,
+    SEQ_LENGTHS,
+    SEQ_SHARED,
+)
 from ..._common.runs import offsets_of, ranges
 from ..._common.tokenizers import tokenizer_metadata, with_tokenizer
 from ..counts import Counts
@@ -29,6 +37,8 @@ class Sequences:
             if GROUP_SIZES in table.column_names:
                 raise ValueError(f"packs of groups get a column {GROUP_SIZES!r}; rename your own")
             table = table.drop_columns(PART_LENGTHS)
+        if options.share_prefix and SEQ_SHARED in table.column_names:
+            raise ValueError(f"share_prefix=True adds a column {SEQ_SHARED!r}; rename your own")
         self._table = table
         self._per_token = {n for n in table.column_names if is_per_token(n, table[n], options)}
         self._values: dict[str, pa.ChunkedArray] = {}
@@ -81,6 +91,8 @@ class Sequences:
         packed[SEQ_LENGTHS] = _lists(bounds, pa.array(seq_lengths.astype(np.int32)))
         if groups is not None:
             packed[GROUP_SIZES] = _lists(item_bounds, pa.array(groups[items].astype(np.int32)))
+        if options.share_prefix:
+            packed[SEQ_SHARED] = _lists(bounds, pa.array(window.shared[order].astype(np.int32)))
         if options.align > 1:
             packed[SEQ_ALIGN] = np.full(window.plan.num_packs, options.align, np.int32)
 
@@ -94,6 +106,7 @@ class Sequences:
         """How many sequences have labels, or set bits in a mask, only in the part cut off."""
         kept = sizes.take(window.rows)
         before = kept.lengths if kept.parts is None else kept.parts
+        starts, lengths = starts - window.shared, window.lengths + window.shared
         from_left, found = self._options.overlong == "truncate_left", set()
         for name in sorted(self._per_token):
             values, masks = self._values[name], is_mask(name)
@@ -103,13 +116,13 @@ class Sequences:
                     'one side; drop the column, or pass overlong="drop"'
                 )
             says_what_is_scored = masks or (name == LABELS and not is_list(values.type))
-            for i in np.flatnonzero(window.lengths < before) if says_what_is_scored else ():
-                skip = (before[i] - window.lengths[i]) * from_left
+            for i in np.flatnonzero(lengths < before) if says_what_is_scored else ():
+                skip = (before[i] - lengths[i]) * from_left
                 scored = values.slice(starts[i] - skip, before[i]).to_numpy() != (
                     0 if masks else IGNORED
                 )
                 # Nothing predicts a first token, so its label does not count.
-                if scored[1:].any() and not scored[skip + 1 : skip + window.lengths[i]].any():
+                if scored[1:].any() and not scored[skip + 1 : skip + lengths[i]].any():
                     found.add(i)
         return len(found)
 

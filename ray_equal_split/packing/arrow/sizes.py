@@ -10,6 +10,7 @@ from ..._common.runs import offsets_of
 from ..options import PackOptions
 from ..planning import Sizes
 from .columns import check_per_token
+from .sharing import shared_tokens
 
 
 def has_groups(table: pa.Table, options: PackOptions) -> bool:
@@ -29,7 +30,10 @@ def sizes_of(table: pa.Table, options: PackOptions) -> Sizes:
     )
     kept = None if options.unpad else _attended(table, options)
     padded = None if kept is None else np.diff(offsets_of(kept)[offsets_of(lengths)]) < lengths
-    return Sizes(lengths, budgets, counts, parts, padded)
+    shared = None
+    if options.share_prefix and counts is not None and parts is not None:
+        shared = shared_tokens(table, options, counts, parts)
+    return Sizes(lengths, budgets, counts, parts, padded, shared)
 
 
 def unpadded(table: pa.Table, options: PackOptions) -> pa.Table:
@@ -111,16 +115,25 @@ def _groups(column: pa.ChunkedArray, lengths: np.ndarray) -> tuple[np.ndarray, n
 
 def sizes_table(sizes: Sizes) -> pa.Table:
     """The sizes in a form that Ray can send and cut into windows."""
-    parts = pa.nulls(len(sizes.lengths), pa.large_list(pa.int64()))
-    if sizes.group_sizes is not None:
-        parts = pa.LargeListArray.from_arrays(offsets_of(sizes.group_sizes), sizes.parts)
-    padded = np.zeros(len(parts), bool) if sizes.padded is None else sizes.padded
+
+    def by_group(values: np.ndarray | None) -> pa.Array:
+        if sizes.group_sizes is None or values is None:
+            return pa.nulls(len(sizes.lengths), pa.large_list(pa.int64()))
+        return pa.LargeListArray.from_arrays(offsets_of(sizes.group_sizes), values)
+
+    padded = np.zeros(len(sizes.lengths), bool) if sizes.padded is None else sizes.padded
+    groups = {"parts": by_group(sizes.parts), "shared": by_group(sizes.shared)}
     budgets = {f"budget {name}": uses for name, uses in sizes.budgets.items()}
-    return pa.table({"length": sizes.lengths, "parts": parts, "padded": padded, **budgets})
+    return pa.table({"length": sizes.lengths, **groups, "padded": padded, **budgets})
 
 
 def sizes_from(table: pa.Table) -> Sizes:
     lengths, given = table["length"].to_numpy(), table["parts"]
     counts, parts = (None, None) if given.null_count == len(given) else _groups(given, lengths)
-    budgets = {n.removeprefix("budget "): table[n].to_numpy() for n in table.column_names[3:]}
-    return Sizes(lengths, budgets, counts, parts, table["padded"].to_numpy())
+    shared = None
+    if counts is not None and table["shared"].null_count < len(table):
+        shared = np.zeros(counts.sum(), np.int64)
+        has_it = np.repeat(table["shared"].is_valid().to_numpy(), counts)
+        shared[has_it] = values_of(table["shared"]).to_numpy()
+    budgets = {n.removeprefix("budget "): table[n].to_numpy() for n in table.column_names[4:]}
+    return Sizes(lengths, budgets, counts, parts, table["padded"].to_numpy(), shared)

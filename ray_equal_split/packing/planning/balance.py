@@ -13,9 +13,12 @@ from .plan import PackPlan
 BREAK_EVEN = 49_152
 
 
-def cost(lengths: np.ndarray) -> np.ndarray:
-    """`len + len² / BREAK_EVEN`, scaled to integers so that every machine sorts it alike."""
-    return lengths * (lengths + BREAK_EVEN)
+def cost(lengths: np.ndarray, shared: np.ndarray | int = 0) -> np.ndarray:
+    """`len + len² / BREAK_EVEN`, scaled to integers so that every machine sorts it alike.
+
+    A sequence also attends to the `shared` tokens before its own, whose other work is done once.
+    """
+    return lengths * (lengths + 2 * shared + BREAK_EVEN)
 
 
 def idle_share(costs: np.ndarray, world_size: int, packs_per_step: int = 1) -> float:

@@ -1,5 +1,6 @@
 """Turns a window's rows into items that each fit a pack."""
 
+import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,15 +20,17 @@ class Sizes:
     group_sizes: np.ndarray | None = None  # If rows hold several sequences: how many,
     parts: np.ndarray | None = None  # and their lengths, for all rows end to end.
     padded: np.ndarray | None = None  # Whether each row came with padding.
+    shared: np.ndarray | None = None  # For each of `parts`, what it can take from the one before.
 
     def take(self, rows: np.ndarray) -> "Sizes":
-        group_sizes = parts = None
+        group_sizes = parts = shared = None
         if self.group_sizes is not None and self.parts is not None:
             group_sizes = self.group_sizes[rows]
-            parts = self.parts[ranges(offsets_of(self.group_sizes)[rows], group_sizes)]
+            own = ranges(offsets_of(self.group_sizes)[rows], group_sizes)
+            parts, shared = self.parts[own], None if self.shared is None else self.shared[own]
         budgets = {name: uses[rows] for name, uses in self.budgets.items()}
         padded = None if self.padded is None else self.padded[rows]
-        return Sizes(self.lengths[rows], budgets, group_sizes, parts, padded)
+        return Sizes(self.lengths[rows], budgets, group_sizes, parts, padded, shared)
 
 
 class Items(NamedTuple):
@@ -38,6 +41,7 @@ class Items(NamedTuple):
     skips: np.ndarray
     lengths: np.ndarray
     overlong: int  # Rows that did not fit as they were.
+    shared: np.ndarray | None = None
 
     def per_item(self, operation: np.ufunc, values: np.ndarray) -> np.ndarray:
         """Reduce a value for each sequence to one for each item."""
@@ -112,7 +116,10 @@ def _overlong(positions: np.ndarray, sizes: Sizes, options: PackOptions) -> np.n
 def _cut_groups(sizes: Sizes, options: PackOptions) -> Items:
     counts, parts, capacity = sizes.group_sizes, sizes.parts, options.capacity
     assert counts is not None and parts is not None
-    bounds, own = offsets_of(counts), aligned(parts, options)
+    shared = np.zeros_like(parts)
+    if options.share_prefix and sizes.shared is not None:
+        shared += sizes.shared
+    bounds, own = offsets_of(counts), aligned(parts - shared, options)
     positions = np.diff(offsets_of(own)[bounds])
     if options.algorithm == "bucket" and len(parts):  # There each part is as wide as the longest.
         positions[counts > 0] = (
@@ -137,11 +144,31 @@ def _cut_groups(sizes: Sizes, options: PackOptions) -> Items:
                 f"a group of {positions[row]:,} tokens exceeds max_length={options.max_length}, "
                 'and overlong="split" would separate it; pass overlong="truncate" or "drop"'
             )
-        lengths[group] = np.minimum(parts[group], _fair_limit(own[group], options))
+        lengths[group], shared[group] = _truncated(parts[group], shared[group], options)
         skips[group] += (parts[group] - lengths[group]) * (options.overlong == "truncate_left")
     kept = (sizes.lengths > 0) & ~(over & (options.overlong == "drop"))
     rows, inside = np.flatnonzero(kept), np.repeat(kept, counts)
-    return Items(rows, counts[rows], skips[inside], lengths[inside], int(over.sum()))
+    skips, lengths = (skips + shared)[inside], (lengths - shared)[inside]
+    return Items(rows, counts[rows], skips, lengths, int(over.sum()), shared[inside])
+
+
+def _truncated(
+    parts: np.ndarray, shared: np.ndarray, options: PackOptions
+) -> tuple[np.ndarray, np.ndarray]:
+    """The lengths of an overlong group's sequences once it fits, and what each then shares."""
+
+    def excess(limit: int) -> int:
+        stored = np.maximum(1, np.minimum(parts, limit) - shared)
+        return int(aligned(stored, options).sum()) - options.capacity
+
+    if shared.any() and options.overlong == "truncate":
+        limit = bisect.bisect_right(range(1, int(parts.max()) + 1), 0, key=excess)
+        lengths = np.minimum(parts, limit)
+        return lengths, np.minimum(shared, lengths - 1)
+    # From the left, sequences go on beginning alike only if they all lose the same tokens.
+    if shared.any() and (cut := excess(int(parts.max()))) < shared[1:].min():
+        return parts - cut, np.maximum(0, shared - cut)
+    return np.minimum(parts, _fair_limit(aligned(parts, options), options)), 0 * shared
 
 
 def _fair_limit(positions: np.ndarray, options: PackOptions) -> int:

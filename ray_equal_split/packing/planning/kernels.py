@@ -219,6 +219,28 @@ def copy_runs(
         _memcpy(out.ctypes.data + targets[i], source.ctypes.data + starts[i], sizes[i])
 
 
+@kernel
+def count_leading(values: np.ndarray, value: Any, starts: np.ndarray, counts: np.ndarray) -> None:
+    """Lower each of `counts` to the number of values from its start on that equal `value`."""
+    for i in range(len(counts)):
+        run, same = values[starts[i] : starts[i] + counts[i]], 0
+        while same < len(run) and run[np.uint64(same)] == value:
+            same += 1
+        counts[i] = same
+
+
+@kernel
+def count_equal(values: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> None:
+    """Lower each of `counts` to the number of values that its run and the one before begin with."""
+    for i in range(1, len(counts)):
+        run, before = values[starts[i] : starts[i] + counts[i]], values[starts[i - 1] :]
+        differs = False  # Mostly they agree, and a loop with no exit is vectorized.
+        for place in range(len(run)):
+            differs |= run[place] != before[place]
+        if differs:
+            counts[i] = (run != before[: len(run)]).argmax()
+
+
 @intrinsic
 def _trailing_zeros(typing_context: Any, word: Any) -> tuple[Any, Any]:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:

@@ -63,7 +63,7 @@ def plan_packs(
     """
     one_of("algorithm", algorithm, BIN_PACKING)
     options = PackOptions(max_length, algorithm=algorithm, max_sequences=max_sequences)
-    lengths = _as_array("lengths", lengths)
+    lengths = as_array("lengths", lengths)
     named = budgets.items() if isinstance(budgets, Mapping) else enumerate(budgets or ())
     limits = [_checked_budget(f"budgets[{name!r}]", pair, len(lengths)) for name, pair in named]
     plan = _plan_tokens(lengths, options)
@@ -79,7 +79,7 @@ def plan_packs(
 def _checked_budget(name: str, pair: Any, count: int) -> tuple[np.ndarray, int]:
     if not (isinstance(pair, tuple | list) and len(pair) == 2 and np.ndim(pair[0]) == 1):
         raise TypeError(f"{name} must be (what each sequence uses, the most in a pack)")
-    uses, most = _as_array(name, pair[0]), whole_number(name, pair[1], most=2**40)
+    uses, most = as_array(name, pair[0]), whole_number(name, pair[1], most=2**40)
     if len(uses) != count:
         raise ValueError(f"{name} has {len(uses):,} entries for {count:,} lengths")
     if count and not 0 <= uses[index := uses.view(np.uint64).argmax()] <= most:
@@ -109,7 +109,7 @@ def _plan_tokens(lengths: np.ndarray, options: PackOptions) -> PackPlan:
     return plan
 
 
-def _as_array(name: str, lengths: ArrayLike) -> np.ndarray:
+def as_array(name: str, lengths: ArrayLike) -> np.ndarray:
     array = np.asarray(lengths)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise TypeError(

@@ -51,6 +51,7 @@ class Estimate:
     idle_share_unbalanced: float  # The same without `balance`.
     idle_share_balanced: float  # The same with the `balance` given, or else `balance=world_size`.
     warnings: list[str] = field(default_factory=list)
+    shared_tokens: int = 0  # That `share_prefix` saves. `tokens` counts a shared token once.
 
     def __str__(self) -> str:
         rows = {
@@ -59,6 +60,9 @@ class Estimate:
             "packs": f"{self.packs:,} ({self.efficiency:.2%} full)",
             "steps per epoch": f"{self.steps_per_epoch:,} ({self.rows_per_split:,} packs a rank)",
         }
+        if self.shared_tokens:
+            saved = self.shared_tokens / (self.tokens + self.shared_tokens)
+            rows["shared prefixes"] = f"save {self.shared_tokens:,} tokens ({saved:.1%})"
         if self.idle_share_unbalanced:
             rows["idle share"] = (
                 f"{self.idle_share_unbalanced:.1%} without balance, "
@@ -101,4 +105,5 @@ def estimate_windows(
         idle_share_unbalanced=idle[-1 if options.balance else 0],
         idle_share_balanced=idle[0 if options.balance else -1],
         warnings=counts.warnings(options),
+        shared_tokens=counts.shared_tokens,
     )

@@ -19,7 +19,8 @@ from .plan import PackPlan, plan_packs
 class WindowPlan:
     """Item `i` comes from input row `rows[i]`. It is one sequence, or `group_sizes[i]` of them.
 
-    Sequence `j` is `lengths[j]` tokens of its row, after the row's first `skips[j]`.
+    Sequence `j` is `lengths[j]` tokens of its row, after the row's first `skips[j]`. It begins
+    with `shared[j]` more, which it takes from the sequence before it.
     """
 
     rows: np.ndarray
@@ -30,13 +31,16 @@ class WindowPlan:
     costs: np.ndarray  # Of each item's attention.
     plan: PackPlan  # Of the items. Its packs are in the order in which they leave.
     counts: Counts
+    shared: np.ndarray
 
 
 def lay_out(row_lengths: np.ndarray | Sizes, options: PackOptions) -> WindowPlan:
     sizes = row_lengths if isinstance(row_lengths, Sizes) else Sizes(row_lengths)
     items = (end_to_end if options.algorithm == "concat" else cut_to_fit)(sizes, options)
     own = aligned(items.lengths, options)
-    positions, costs = items.per_item(np.add, own), items.per_item(np.add, balance.cost(own))
+    shared = np.zeros_like(own) if items.shared is None else items.shared
+    positions = items.per_item(np.add, own)
+    costs = items.per_item(np.add, balance.cost(own, shared))
     limits = [(sizes.budgets[name][items.rows], most) for name, most in options.budgets.items()]
     max_sequences = options.max_sequences
     if max_sequences and (items.group_sizes is not None or options.algorithm == "bucket"):
@@ -67,15 +71,16 @@ def lay_out(row_lengths: np.ndarray | Sizes, options: PackOptions) -> WindowPlan
         packs=plan.num_packs,
         empty=len(sizes.lengths) - int(np.count_nonzero(sizes.lengths)),
         overlong=items.overlong,
-        lost_tokens=int(sizes.lengths.sum()) - tokens,
+        lost_tokens=int(sizes.lengths.sum()) - tokens - int(shared.sum()),
         slack=slack,
         extra_packs=plan.num_packs - needed,
         short_runs=int(plan.num_packs % run > 0),
         padded=0 if sizes.padded is None else int(sizes.padded.sum()),
         avoidable_packs=avoidable,
+        shared_tokens=int(shared.sum()),
     )
     fields = items.rows, items.group_sizes, items.skips, items.lengths
-    return WindowPlan(*fields, positions, costs, plan, counts)
+    return WindowPlan(*fields, positions, costs, plan, counts, shared)
 
 
 def cut(lengths: np.ndarray, options: PackOptions) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

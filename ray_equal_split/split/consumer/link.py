@@ -8,10 +8,12 @@ from multiprocessing.context import get_spawning_popen
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
+import pyarrow as pa
 import ray
 from ray.data.block import BlockAccessor
 from ray.exceptions import GetTimeoutError, OwnerDiedError, RayActorError, RayTaskError
 
+from ..._common.names import MARKS_REPEATS
 from ..._ray import connection, is_driver, order_hash, pick_rows, slice_rows
 from ..coordinator import Coordinator
 from ..errors import SplitError
@@ -112,7 +114,10 @@ class Link:
             accessor: Any = BlockAccessor.for_block(block)
             if name in accessor.column_names():
                 raise SplitError(f"padding_column={name!r} is already a column; pick another name")
-            block = accessor.fill_column(name, span.padding)
+            if not isinstance(block, pa.Table):
+                return accessor.fill_column(name, span.padding)
+            field = pa.field(name, pa.bool_(), metadata={MARKS_REPEATS: b""})
+            block = block.append_column(field, pa.repeat(span.padding, len(block)))
         return block
 
     def _get(self, refs: Any, timeout_s: float | None = None) -> Any:

@@ -34,8 +34,8 @@ class Renderer:
         self._finder = functools.lru_cache(256)(self._make_finder)
         self._is_read: dict[tuple[TurnFinder, Key], bool] = {}
 
-    def render(self, chat: Chat) -> tuple[Rendered, list[str]]:
-        """The conversation as text, and the keys in it that the template has not read."""
+    def render(self, chat: Chat) -> tuple[list[Rendered], list[str]]:
+        """The conversation as one text or several, and its keys that the template has not read."""
         if not chat.messages:
             raise BadExample("the conversation is empty")
         source, train_on = self._source(bool(chat.tools)), self._options.train_on
@@ -50,14 +50,13 @@ class Renderer:
             )
             unread += (name for name in chat.options if name not in source)
         if train_on == "all":
-            return Rendered(layout.text, None, False), unread
-        scored = [layout.turns[number] for number in chat.scored]
-        if chat.begun.strip():
-            scored[0] = _after(chat.begun, layout.text, *scored[0])
+            return [Rendered(layout.text, None, False)], unread
+        scored = [_turn(chat, layout, number) for number in chat.scored]
         scored = scored[-1:] if train_on == "last" else scored
         if not any(start < stop for start, stop in scored):
             raise BadExample('it has no assistant turn to score; add one, or pass train_on="all"')
-        return Rendered(layout.text, scored, False), unread
+        whole = Rendered(layout.text, scored, False)
+        return _by_turn(finder, chat, whole) if train_on == "each" else [whole], unread
 
     def _reads(self, finder: TurnFinder, chat: Chat, key: Key, layout: ChatText) -> bool:
         """Whether another value under `key` would change the text. The first case settles it."""
@@ -121,6 +120,25 @@ class _Jinja:
                 f"the chat template refuses it ({type(error).__name__}: {error}); change the "
                 "conversation, or pass another chat_template="
             ) from None
+
+
+def _turn(chat: Chat, layout: ChatText, number: int) -> TextRange:
+    """What is scored of the message with this number."""
+    is_begun = chat.begun.strip() and number == chat.scored[0]
+    return (
+        _after(chat.begun, layout.text, *layout.turns[number]) if is_begun else layout.turns[number]
+    )
+
+
+def _by_turn(finder: TurnFinder, chat: Chat, whole: Rendered) -> list[Rendered]:
+    """A sequence that ends with each scored turn, unless the `whole` shows each turn just so."""
+    parts, is_rewritten = [], False
+    for number, in_whole in zip(chat.scored, whole.scored or (), strict=True):
+        layout = finder.lay_out(chat.messages[: number + 1], chat.tools)
+        start, stop = _turn(chat, layout, number)
+        is_rewritten |= (start, stop) != in_whole or not whole.text.startswith(layout.text[:stop])
+        parts.append(Rendered(layout.text, [(start, stop)], False))
+    return parts if is_rewritten else [whole]
 
 
 def _after(begun: str, text: str, start: int, stop: int) -> TextRange:

@@ -1,9 +1,10 @@
 """Gives a `Trainer` loaders over splits, and checks the model before its first step."""
 
+import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import pyarrow as pa
@@ -13,12 +14,13 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 from transformers.trainer_utils import seed_worker
 
-from ..._common.names import POSITION_IDS, SEQ_LENGTHS
-from ..._common.scalars import HOST_SCALARS
+from ..._common.names import POSITION_IDS, SEQ_LENGTHS, SEQ_SHARED
+from ..._common.scalars import HOST_SCALARS, is_packed, split_off_scalars
 from ...split import Batching, SplitIterator
 from .._compat import check_hooks
+from ..collating.choice import Choice, unwrapped
 from ..collator import PackedCollator
-from ..isolation import NotIsolated, check_isolation
+from ..isolation import DATA_PARALLEL, NotIsolated, check_isolation
 from ..loader import ResumableSplitLoader, SplitLoader, SplitRows, refuse_packs
 from .evaluation import EvaluationLoader, SplitEvaluation
 from .resume import SplitResume
@@ -30,7 +32,13 @@ _HOOKS = (
     "_inner_training_loop",
     "_prepare_inputs",
     "_save_rng_state",
+    "get_batch_samples",
     "set_initial_training_values",
+)
+_NO_ULYSSES = (
+    "DeepSpeed's Ulysses sequence parallelism cannot take packs from the Trainer: its loader cuts "
+    "every tensor as rows x width, and it drops the mask that keeps sequences apart. Train on rows "
+    "that are not packed, or use shard_batch in a loop of your own"
 )
 
 
@@ -40,7 +48,7 @@ class SplitTraining(SplitEvaluation, SplitResume):
     def _take_splits(self, train_dataset: Any, own_collator: bool, check: bool) -> None:
         """The base class would ask a split for its length, which a checkpoint may yet give."""
         check_hooks(Trainer, *_HOOKS)
-        self._check_pending = check
+        self._check_pending = self._may_run_model = check
         self._stock_collator = None if own_collator else self.data_collator
         if isinstance(train_dataset, SplitIterator):
             self.train_dataset = SplitRows(train_dataset)
@@ -92,7 +100,6 @@ class SplitTraining(SplitEvaluation, SplitResume):
                 f"{self.args.world_size} process(es), so it would not train one model on all "
                 "rows; on CPUs, pass TrainingArguments(use_cpu=True)"
             )
-        # DeepSpeed's sequence parallelism is not among these: it shares out each rank's batch.
         tensor, context, replicas = self.get_tp_size(), self.get_cp_size(), split.options.replicas
         sizes = f"the Trainer has tensor parallel size {tensor} and context parallel size {context}"
         advice = f"split with replicas={tensor * context}"
@@ -110,25 +117,54 @@ class SplitTraining(SplitEvaluation, SplitResume):
 
     def _table_collator(self) -> Callable[[pa.Table], Any]:
         collator, shares_rows = self.data_collator, self.get_cp_size() > 1
+        parallel = getattr(self.accelerator, "parallelism_config", None)
+        has_ulysses = bool(parallel and parallel.sp_enabled and parallel.sp_backend == "deepspeed")
+        if isinstance(collator, PackedCollator) and has_ulysses:
+            raise ValueError(_NO_ULYSSES)
         if isinstance(collator, ArrowBatchCollateFn):
             if shares_rows:
                 refuse_packs(collator)
             return collator
-        packed = None
-        if collator is self._stock_collator:
-            packed = PackedCollator(unpack=shares_rows, plain_scalars=True)
-        return _RowCollator(collator, packed, shares_rows)
+        packed = self._own_collator if collator is self._stock_collator else None
+        return _RowCollator(collator, packed, shares_rows, has_ulysses)
+
+    @cached_property
+    def _own_collator(self) -> PackedCollator:
+        """The collator for packs, if the user has passed none."""
+        model: Any = self.model
+        multiple = getattr(self.args, "pad_to_multiple_of", None)  # TRL has this option.
+        options: dict[str, Any] = {"pad_to_multiple_of": None if multiple == "auto" else multiple}
+        if self.get_cp_size() > 1 or self.args.n_gpu > 1:
+            options["unpack"] = True
+        takes_tokens = "input_ids" in inspect.signature(unwrapped(model).forward).parameters
+        if Choice(model).is_known or (self._may_run_model and takes_tokens):
+            return PackedCollator.for_model(model, **options)
+        return PackedCollator(plain_scalars=True, **options)
 
     # Steps
 
     def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(inputs, dict) and "cu_seq_lens_q" in inputs:
-            if self._check_pending:
-                self._check_pending = False
-                self._check_isolation()
-            scalars = (name for name in HOST_SCALARS if torch.is_tensor(inputs.get(name)))
-            inputs = inputs | {name: inputs[name].item() for name in scalars}
-        return super()._prepare_inputs(inputs)
+        if not is_packed(inputs):
+            return super()._prepare_inputs(inputs)
+        if self._check_pending:
+            self._check_pending = False
+            self._check_isolation()
+        scalars = (name for name in HOST_SCALARS if torch.is_tensor(inputs.get(name)))
+        inputs = inputs | {name: inputs[name].item() for name in scalars}
+        if self.args.n_gpu > 1:
+            inputs = self._for_data_parallel(inputs)
+        rest, put_back = split_off_scalars(inputs)
+        return put_back(super()._prepare_inputs(rest))
+
+    def _for_data_parallel(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """The batch without its bounds, which eager attention and SDPA do not need."""
+        attention = getattr(getattr(self.model, "config", None), "_attn_implementation", None)
+        if attention not in ("eager", "sdpa"):
+            raise ValueError(
+                f"{DATA_PARALLEL}, which this model may need; start one process for each GPU, or "
+                "use PackedCollator(unpack=True)"
+            )
+        return {n: v for n, v in inputs.items() if not n.startswith(("cu_seq_lens", "max_length_"))}
 
     def _check_isolation(self) -> None:
         is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
@@ -156,12 +192,20 @@ class _RowCollator:
     collator: Callable[[list[dict[str, Any]]], Any]
     packed: PackedCollator | None
     shares_rows: bool
+    has_ulysses: bool
 
     def __call__(self, table: pa.Table) -> Any:
         if SEQ_LENGTHS not in table.column_names:
             return self.collator(table.to_pylist())
+        if self.has_ulysses:
+            raise ValueError(_NO_ULYSSES)
         if self.packed:
             return self.packed(table)
+        if SEQ_SHARED in table.column_names:
+            raise ValueError(
+                "the packs come from share_prefix=True, which the data_collator cannot honour; "
+                "leave it out, or pass PackedCollator.for_model(model)"
+            )
         batch = self.collator(table.to_pylist())
         tokens = batch.get("input_ids") if hasattr(batch, "get") else None
         if tokens is not None and len(tokens) < sum(map(len, table[SEQ_LENGTHS].to_pylist())):

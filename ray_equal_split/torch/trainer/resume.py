@@ -23,6 +23,17 @@ class SplitResume(Trainer):
     _checkpoint: str | None = None
     _saved_epoch: int | None = None
     _fresh_state: dict[str, Any] | None = None  # The split's, before a checkpoint's was loaded.
+    _before_step: tuple[int, dict[str, Any]] | None = None  # A step, and the state it began at.
+
+    def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
+        """A checkpoint may come after a step has fetched its rows, and before it has trained."""
+        loader, step = self._split_loader, self.state.global_step
+        if not (isinstance(loader, ResumableSplitLoader) and self.args.should_save):
+            return super().get_batch_samples(*arguments, **options)
+        state = loader.state_dict()
+        batches, count = super().get_batch_samples(*arguments, **options)
+        self._before_step = (step, state) if batches else None
+        return batches, count
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> DataLoader[Any]:
         if self._split_loader is None:
@@ -32,13 +43,16 @@ class SplitResume(Trainer):
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
         if isinstance(self._split_loader, ResumableSplitLoader) and self.args.should_save:
+            step, state = self._before_step or (None, None)
+            is_untrained = step == self.state.global_step
             saved = {
                 "global_batch_size": self.get_total_train_batch_size(self.args),
-                "split": self._split_loader.state_dict(),
+                "split": state if is_untrained else self._split_loader.state_dict(),
             }
             Path(output_dir, STATE_FILE).write_text(json.dumps(saved))
 
     def _inner_training_loop(self, batch_size: int | None = None, *others: Any, **how: Any) -> Any:
+        self._before_step = None
         self._checkpoint = how.get("resume_from_checkpoint")
         older: dict[str, Any] = {}  # Before the hook was added, the Trainer called this function.
         if isinstance(self.train_dataset, SplitRows) and not hasattr(

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from .._common.arrow import is_list, lengths_of, values_of
-from .._common.names import GROUP_SIZES, LABELS, SEQ_LENGTHS
-from ..packing.arrow import columns
+from ..._common.arrow import is_list, lengths_of, values_of
+from ..._common.names import GROUP_SIZES, LABELS, SEQ_LENGTHS
+from ...packing.arrow import columns
 
 
 def is_per_token(batch: pa.Table, name: str, pack_tokens: np.ndarray) -> bool:
@@ -19,17 +19,10 @@ def is_per_token(batch: pa.Table, name: str, pack_tokens: np.ndarray) -> bool:
     return not is_list(values_of(column).type) and bool((lengths_of(column) == pack_tokens).all())
 
 
-def repeats(batch: pa.Table, padding_column: str | None) -> np.ndarray:
-    """For each pack, whether it is there only to fill up the split."""
-    names = [] if padding_column is None else [padding_column]
-    if padding_column == "auto":
-        names = [field.name for field in batch.schema if pa.types.is_boolean(field.type)]
-    if len(names) > 1:
-        raise ValueError(f"any of {names} could mark padding; pass padding_column= or None")
-    if not names:
-        return np.zeros(len(batch), bool)
-    columns.check_present(batch.column_names, names[0])
-    return batch[names[0]].to_numpy().astype(bool)
+def is_per_sequence(batch: pa.Table, name: str) -> bool:
+    """Whether the column has one entry for each row that was packed."""
+    entries = lengths_of(batch[GROUP_SIZES if GROUP_SIZES in batch.column_names else SEQ_LENGTHS])
+    return is_list(batch[name].type) and bool((lengths_of(batch[name]) == entries).all())
 
 
 def per_token(batch: pa.Table, name: str, pack_tokens: np.ndarray) -> np.ndarray:
@@ -38,7 +31,11 @@ def per_token(batch: pa.Table, name: str, pack_tokens: np.ndarray) -> np.ndarray
     column = batch[name]
     columns.check_all_rows_scored(name, column)
     if not is_list(column.type) or (lengths_of(column) != pack_tokens).any():
-        raise ValueError(f"column {name!r} does not have a value for each token in {SEQ_LENGTHS!r}")
+        way_out = "; it has one for each sequence, so name it in sequence_columns"
+        raise ValueError(
+            f"column {name!r} does not have a value for each token in {SEQ_LENGTHS!r}"
+            + way_out * is_per_sequence(batch, name)
+        )
     values = values_of(column)
     columns.check_no_null(values, name)
     if name == LABELS:
@@ -50,8 +47,7 @@ def per_token(batch: pa.Table, name: str, pack_tokens: np.ndarray) -> np.ndarray
 def per_sequence(batch: pa.Table, name: str) -> torch.Tensor | list[Any]:
     """The column's entries for all packs, end to end. Those that are no numbers stay a list."""
     columns.check_present(batch.column_names, name)
-    entries = lengths_of(batch[GROUP_SIZES if GROUP_SIZES in batch.column_names else SEQ_LENGTHS])
-    if not is_list(batch[name].type) or (lengths_of(batch[name]) != entries).any():
+    if not is_per_sequence(batch, name):
         raise ValueError(
             f"column {name!r} does not have an entry for each sequence; if it is a list, name it "
             "in pack's per_sequence, and if it is per token, in extra_columns"
