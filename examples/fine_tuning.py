@@ -4,7 +4,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
 from pathlib import Path
 from typing import Any
 
@@ -32,14 +32,17 @@ def tiny_llama() -> LlamaConfig:
 
 
 def sequences_in(packs: pa.Table) -> Iterator[dict[str, torch.Tensor]]:
-    """Each sequence as a batch of its own."""
-    for pack in packs.select(["input_ids", "labels", "seq_lengths"]).to_pylist():
-        for start, stop in pairwise(accumulate(pack["seq_lengths"], initial=0)):
-            yield {name: torch.tensor([pack[name][start:stop]]) for name in ("input_ids", "labels")}
+    """Each sequence as a batch of its own, with the prefix that it shares. Repeats are left out."""
+    for pack in (pack for pack in packs.to_pylist() if not pack.get("repeat")):
+        edges, ids = pairwise(accumulate(pack["seq_lengths"], initial=0)), []
+        for (start, stop), shared in zip(edges, pack.get("seq_shared", repeat(0)), strict=False):
+            ids = ids[:shared] + pack["input_ids"][start:stop]
+            labels = [-100] * shared + pack["labels"][start:stop]
+            yield {"input_ids": torch.tensor([ids]), "labels": torch.tensor([labels])}
 
 
 def train(module: torch.nn.Module, packed: Loss, one_by_one: Loss) -> list[list[float]]:
-    """One epoch on each worker. Returns each step's loss, packed and with its examples alone."""
+    """One epoch on each worker. Returns each step's summed loss and count, packed and alone."""
     model, losses = ray.train.torch.prepare_model(module, move_to_device=False), []
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     split = ray.train.get_dataset_shard("train")
@@ -51,21 +54,25 @@ def train(module: torch.nn.Module, packed: Loss, one_by_one: Loss) -> list[list[
         (loss * dist.get_world_size() / totals[1]).backward()  # DDP divides by the world size.
         optimizer.step()
         optimizer.zero_grad()
-        losses.append((totals[::2] / totals[1::2]).tolist())
+        losses.append(totals.tolist())
     return losses
 
 
-def run(loop: Callable[[], Any], packs_from: Callable[[Path], Any], sample: list[Any]) -> None:
-    """Train on the packs of a JSON file that holds the `sample` rows."""
+def run(
+    loop: Callable[[], Any], packs_from: Callable[[Path], Any], sample: list[Any], **options: Any
+) -> None:
+    """Train on the packs of a JSON file that holds the `sample` rows, split with `options`."""
     args = cluster_arguments()
     with (
         tempfile.TemporaryDirectory(dir=args.storage) as folder,
         local_ray(args.address, log_to_driver=False),
     ):
         (data := Path(folder, "data.json")).write_text(json.dumps(sample))
-        config = EqualSplitConfig(multiple_of=BATCH_SIZE)
+        config = EqualSplitConfig(multiple_of=BATCH_SIZE, **options)
         datasets = {"train": packs_from(data)}
-        losses = fit(loop, 2, storage=folder, gpus=False, datasets=datasets, dataset_config=config)
+        totals = fit(loop, 2, storage=folder, gpus=False, datasets=datasets, dataset_config=config)
+    losses = [(packed / count, alone / alone_count) for packed, count, alone, alone_count in totals]
+    print(f"the losses are means over {sum(step[1] for step in totals):.0f} items")
     for step, (packed, alone) in enumerate(losses):
         print(f"step {step}: loss {packed:.5f}, and one by one {alone:.5f}")
     if max(abs(packed - alone) for packed, alone in losses) > 1e-3:

@@ -1,4 +1,4 @@
-"""Direct preference optimization on packed pairs. Both sides of a pair stay in one pack."""
+"""Direct preference optimization on packed pairs. The two sides of a pair share their prompt."""
 
 import copy
 from functools import partial
@@ -11,7 +11,7 @@ from transformers import LlamaForCausalLM
 
 from ray_equal_split import pack, read_corpus
 from ray_equal_split.text import tokenize
-from ray_equal_split.torch import PackedCollator, sequence_logprobs
+from ray_equal_split.torch import PackedCollator, scored_tokens, sequence_logprobs
 
 BETA = 0.1
 PAIRS = [
@@ -20,24 +20,25 @@ PAIRS = [
         "chosen": str(n * n),
         "rejected": "No idea" + "!" * (n % 9),
     }
-    for n in range(72)
+    for n in range(71)
 ]
 
 
 def packs_from(path):
-    return pack(tokenize(read_corpus(path), byte_tokenizer()), 320)
+    return pack(tokenize(read_corpus(path), byte_tokenizer()), 200, share_prefix=True)
 
 
-def dpo_loss(ratios):
+def dpo_loss(ratios, is_real):
     """`ratios` are each sequence's log-probability less the reference's: chosen, rejected, ..."""
     chosen, rejected = ratios.view(-1, 2).unbind(1)
-    return -logsigmoid(BETA * (chosen - rejected)).sum(), len(chosen)
+    return -(logsigmoid(BETA * (chosen - rejected)) * is_real).sum(), is_real.sum()
 
 
 def packed(reference, model, packs):
-    batch = PackedCollator(plain_scalars=True)(packs)
+    batch = PackedCollator.for_model(reference)(packs)
     own, theirs = (sequence_logprobs(m(**batch).logits, batch) for m in (model, reference))
-    return dpo_loss(own - theirs)
+    # A pack that only fills up the last step scores nothing, and its pairs must not count.
+    return dpo_loss(own - theirs, scored_tokens(batch, per_sequence=True).view(-1, 2).any(1))
 
 
 def one_by_one(reference, model, packs):
@@ -45,7 +46,7 @@ def one_by_one(reference, model, packs):
         return -model(**sequence, num_items_in_batch=1).loss
 
     ratios = [logprob(model, s) - logprob(reference, s) for s in sequences_in(packs)]
-    return dpo_loss(torch.stack(ratios))
+    return dpo_loss(torch.tensor(ratios), torch.ones(len(ratios) // 2))
 
 
 def loop():
@@ -56,4 +57,4 @@ def loop():
 
 
 if __name__ == "__main__":
-    run(loop, packs_from, PAIRS)
+    run(loop, packs_from, PAIRS, remainder="pad", padding_column="repeat")

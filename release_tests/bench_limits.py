@@ -1,6 +1,7 @@
 """What grows in a coordinator over a long stream, over many epochs, and with many splits."""
 
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,21 @@ def long_stream(blocks: int = 100_000) -> Table:
     return table
 
 
+def many_blocks(blocks: int = 1_000_000) -> Table:
+    def single_rows(_: Any) -> Iterator[pa.Table]:
+        return (pa.table({"id": [row]}) for row in range(1000))
+
+    table = Table("limits-million", ["blocks read", *USAGE], [])
+    tasks = ray.data.range(blocks // 1000, override_num_blocks=blocks // 1000)
+    ds = _ray.map_blocks(tasks, single_rows, {"concurrency": 2})
+    (split,) = streaming_split(ds, 1, deterministic=True)
+    began = time.perf_counter()
+    for read, _ in enumerate(split.iter_batches(batch_size=1000, batch_format="pyarrow"), 1):
+        if 1000 * read in (blocks // 100, blocks // 10, blocks // 2, blocks):
+            table.rows.append([f"{1000 * read:,}", *usage(split, began)])
+    return table
+
+
 def short_epochs(epochs: int = 3000) -> Table:
     table = Table("limits-epochs", ["dataset", "epochs read", *USAGE], [])
     rows = ray.data.range(64, override_num_blocks=2)
@@ -78,7 +94,7 @@ def interleaved() -> Table:
 
 def run(lengths: Path | None = None) -> list[Table]:
     with local_ray(log_to_driver=False):
-        return [long_stream(), short_epochs(), interleaved()]
+        return [long_stream(), many_blocks(), short_epochs(), interleaved()]
 
 
 if __name__ == "__main__":

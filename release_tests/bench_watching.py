@@ -22,7 +22,7 @@ CASES = {
 def switch(actor: Any, on: bool) -> None:
     """In a consumer or in the coordinator."""
     from ray_equal_split.split.consumer.heartbeat import Heartbeat
-    from ray_equal_split.split.consumer.reading import Reading
+    from ray_equal_split.split.consumer.reading import LoopReader
     from ray_equal_split.split.coordinator.monitor import Monitor
 
     def nothing(*_: Any) -> None:
@@ -35,7 +35,7 @@ def switch(actor: Any, on: bool) -> None:
         (Heartbeat, "add"): nothing,
         (Monitor, "record"): nothing,
         (Monitor, "export"): nothing,
-        (Reading, "timed"): untimed,
+        (LoopReader, "timed"): untimed,
     }
     real = vars(actor).setdefault("real", {key: getattr(*key) for key in off})
     for (owner, name), function in (real if on else off).items():

@@ -20,6 +20,7 @@ import ray_equal_split
 from ray_equal_split import pack, streaming_split
 from ray_equal_split.cli import main
 from release_tests.headlines import headlines
+from tests.corpus.token_files import documents, write_flat, write_megatron
 from tests.manual import MODEL, PAGES, ROOT, SCRIPTS, blocks, commands
 
 ROWS = pa.table({"input_ids": [[row % 250] * (2 + row % 30) for row in range(200)]})
@@ -39,6 +40,8 @@ def model(tmp_path, monkeypatch):
     for name in ("web", "code", "data"):
         (tmp_path / name).mkdir()
         pq.write_table(ROWS, tmp_path / name / "0.parquet")
+    write_megatron(tmp_path / "web_text_document", documents(200))
+    write_flat(tmp_path / "train.bin", documents(200))
     return str(tmp_path / "model")
 
 
@@ -77,11 +80,16 @@ def test_scripts_run(cluster, model, page, tmp_path, monkeypatch):
     done = subprocess.run([sys.executable, "job.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     if "pretraining" in page.name:
-        first, second = map(float, re.findall(r"mixture: counting ([\d.]+)%", done.stdout))
-        assert first == pytest.approx(20, abs=1) and second > 35
+        assert "it came from row 40 of forum.txt" in done.stdout
+        spike, end = (int(re.search(rf"{w} step (\d+)", done.stdout)[1]) for w in ("at", "to"))
+        assert 40 < spike < end and "with 1 pass over the forum" in done.stdout
+        losses = re.findall(r"held-out loss of \w+: ([\d.]+)", done.stdout)
+        assert len(losses) == 3 and max(map(float, losses)) < 3
     elif "fine-tuning" in page.name:
         before, after = re.search(r"([\d.]+) before, ([\d.]+) after", done.stdout).groups()
         assert float(after) < float(before)
+    else:
+        assert re.search(r"loss \d+\.\d+", done.stdout + done.stderr)
 
 
 @each([page for page in PAGES if commands(page, "ray-equal-split")])

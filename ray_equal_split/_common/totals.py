@@ -1,8 +1,8 @@
 """Adds up what the tasks of a stage count, in the process that runs the pipeline.
 
 A task leaves its counts so far in the name of a key in Ray's key-value store, so no actor has to
-start or be kept alive. The executor removes the keys as they come, and keeps one entry for each
-task, so a task that runs twice counts once.
+start or be kept alive. The executor removes the keys as they come, and remembers each task's
+counts, so a task that runs twice counts once.
 """
 
 import copy
@@ -22,6 +22,7 @@ from .. import _ray
 
 _PREFIX = "counts/"
 _COLLECT_EVERY_S = 0.25
+_MOST_TASKS = 10_000  # Whose own counts are kept. An earlier one is taken to have ended.
 _ABANDONED_AFTER_S = 3600  # Its execution has ended or died, so any other may remove the key.
 _collecting = threading.RLock()
 
@@ -35,7 +36,8 @@ class TaskTotals(_ray.ExecutionCallback):
         self.totals: dict[str, int] = {}  # It is replaced whole, so any thread may read it.
         self._stage = self._execution = uuid.uuid4().hex
         self._dataset = ""
-        self._tasks: dict[int, dict[str, int]] = {}
+        self._tasks: dict[int, dict[str, int]] = {}  # The one that reported longest ago is first.
+        self._settled = bytearray()  # A bit for each task that has left `_tasks`.
         self._collected_at = 0.0
 
     def attach(self, context: DataContext) -> None:
@@ -85,10 +87,18 @@ class TaskTotals(_ray.ExecutionCallback):
 
     def merge(self, task: int, counts: Mapping[str, int]) -> Mapping[str, int]:
         """Take in all that a task has counted so far, and return by how much the totals grew."""
-        known = Counter(self._tasks.get(task))
+        byte, bit = divmod(task, 8)
+        if byte < len(self._settled) and self._settled[byte] >> bit & 1:
+            return {}  # Ray has run it again, long after it was counted.
+        known = Counter(self._tasks.pop(task, None))
         more = Counter(counts) - known
         self._tasks[task] = dict(known | Counter(counts))
         self.totals = dict(Counter(self.totals) + more)
+        if len(self._tasks) > _MOST_TASKS:
+            del self._tasks[oldest := next(iter(self._tasks))]
+            byte, bit = divmod(oldest, 8)
+            self._settled += bytes(max(0, byte + 1 - len(self._settled)))
+            self._settled[byte] |= 1 << bit
         return more
 
     def _collect(self) -> None:

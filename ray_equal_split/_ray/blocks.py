@@ -105,7 +105,11 @@ def rebatch(blocks: Iterable[Any], size: int) -> Iterator[Any]:
 
 @internals()
 def unwrap_finalized(finalized: Any) -> Any:
-    """The batch in a `_finalize_fn` result. Newer Rays add a hook for the caller's thread."""
+    """The batch that Ray's `_finalize_fn` has returned.
+
+    Newer versions wrap it together with a function, which must run in the thread that uses the
+    batch.
+    """
     from ray.data._internal.block_batching import interfaces
 
     wrapper = newer_attribute(interfaces, "FinalizedData")

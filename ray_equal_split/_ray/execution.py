@@ -16,6 +16,8 @@ from .plans import copy_for_epoch, mark_for_splits
 if TYPE_CHECKING:
     from .steering import Steering
 
+_KEPT_STATS = 5000
+
 
 @internals()
 def check_fit() -> None:
@@ -31,7 +33,7 @@ def on_this_node() -> dict[str, Any]:
 
 @advice("silencing Ray's warning about blocking calls")
 def allow_blocking_calls() -> None:
-    """Ray warns of any `ray.get` in an async actor. Executors make theirs off the event loop."""
+    """Silence Ray's warning about `ray.get` in an async actor. Ours all run in other threads."""
     from ray._private import worker
 
     replace_attribute(worker, "blocking_get_inside_async_warned", True)
@@ -46,7 +48,10 @@ def _steering_for(executor: Any) -> "Steering":
 
 @internals()
 def _bundle_iterator() -> Callable[[Dataset, Any], Any]:
-    """Starts an executor and returns before its first bundle, so start-up can be cancelled."""
+    """Ray's function that starts an executor.
+
+    It returns before the first block is made, so that a start-up can be cancelled.
+    """
     if build := newer_attribute(Dataset, "_build_bundle_iterator"):
         return build
     from ray.data._internal.execution import legacy_compat as old  # type: ignore[attr-defined]
@@ -112,7 +117,7 @@ class Execution:
         # Ray starts an actor again to rebuild its blocks, from arguments that the executor holds.
         self._kept: Any = None
         self._final_stats: Any = None
-        self._stopped = self._pulling = False
+        self._stopped = self._pulling = self._is_trimmed = False
         self._lock = threading.Lock()
 
     @internals()
@@ -160,6 +165,7 @@ class Execution:
         self._check_not_stopped()
         held, output = self._held, executor._output_node[1]
         held.forget_before(passed)
+        self._is_trimmed |= bool(_trim_stats(executor))
         executor.set_external_consumer_bytes(before := held.total)
         blocks: list[Block] = []
         self._pulling = True
@@ -215,7 +221,10 @@ class Execution:
     def stats(self) -> str:
         executor = self._executor
         stats = executor.get_stats() if executor else self._final_stats
-        return stats.to_summary().to_string() if stats else ""
+        note = (
+            f"The counts of blocks and rows cover only each stage's last {_KEPT_STATS:,} blocks.\n"
+        )
+        return note * self._is_trimmed + stats.to_summary().to_string() if stats else ""
 
     @internals()
     def stop(self, force: bool = True) -> None:
@@ -231,9 +240,24 @@ class Execution:
                 self._kept = None
 
 
+@advice("a bound on the statistics of a long run")
+def _trim_stats(executor: Any) -> bool:
+    """Ray keeps about 2 KB for each block of each stage. Returns whether any were dropped."""
+    from ray.data._internal.execution.operators.map_operator import MapOperator
+
+    kept = [op._output_blocks_stats for op in executor._topology if isinstance(op, MapOperator)]
+    long = [stats for stats in kept if len(stats) > _KEPT_STATS]
+    for stats in long:
+        del stats[:-_KEPT_STATS]
+    return bool(long)
+
+
 @advice("killing the tasks of a stopped pipeline")
 def _kill_when_forced(op: Any) -> None:
-    """Ray 2.56 only interrupts a task that it is told to kill, and a task can miss an interrupt."""
+    """Make a forced stop kill the operator's tasks.
+
+    Ray 2.56 only interrupts them, and a task can miss an interrupt.
+    """
 
     def cancel(force: bool) -> None:
         for task in op.get_active_tasks() if force else ():

@@ -66,7 +66,10 @@ def _worker() -> Any:
 
 
 def connection() -> object:
-    """Another object after each `ray.init`. It turns None before `ray.shutdown` frees anything."""
+    """An object that stands for this process's connection to Ray.
+
+    Each `ray.init` gives another one, and `ray.shutdown` turns it to None before it frees anything.
+    """
     return _worker().node
 
 

@@ -43,6 +43,8 @@ _QUEUED_CHUNKS = 64  # Waiting for a task. A scheduling step starts at most this
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class BlockMap(MapBatches, OwnOperator):
+    """A stage that maps blocks to blocks. It may know its output's schema and row count."""
+
     rows_per_task: int | None = None
     known_schema: pa.Schema | None = None
     known_rows: int | None = None
@@ -56,6 +58,8 @@ class BlockMap(MapBatches, OwnOperator):
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class ChunkSource(LogicalOperator, SourceOperator, StreamOperator):
+    """The chunks of a seekable stream as a Dataset's source, from a block of chunk `first` on."""
+
     stream: Seekable = dataclasses.field(kw_only=True)
     first: int = 0
     block: int = 0
@@ -69,6 +73,8 @@ class ChunkSource(LogicalOperator, SourceOperator, StreamOperator):
 
 
 class _ChunkFeed(InputDataBuffer):
+    """Runs a `ChunkSource`. It plans a chunk only when the next stage is nearly ready for it."""
+
     def __init__(self, context: DataContext, chunks: Iterator[Any], count: int) -> None:
         super().__init__(context, input_data=[])
         self._chunks, self._count, self._fed = chunks, count, 0

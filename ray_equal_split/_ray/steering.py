@@ -26,7 +26,10 @@ Resources = dict[str, float]
 
 
 class Steering:
-    """Any thread may call it. The executor's own thread does the work, between two steps."""
+    """Pauses or winds down one executor, so that it frees its CPUs and GPUs.
+
+    Any thread may call it. The executor's own thread does the work, between two of its steps.
+    """
 
     @internals()
     def __init__(self, executor: Any) -> None:

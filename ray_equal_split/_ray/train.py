@@ -33,7 +33,7 @@ def _manager() -> Any:
 
 @advice("the check of per_dataset's names")
 def trainer_datasets() -> list[str] | None:
-    """All of the trainer's dataset names. Its manager calls `configure` with one at a time."""
+    """The names of all the trainer's datasets. Ray Train configures them one at a time."""
     return list(manager._datasets) if (manager := _manager()) else None
 
 

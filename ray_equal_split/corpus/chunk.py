@@ -41,6 +41,8 @@ NumberedBlock = tuple[int, Callable[[], pa.Table]]  # It is copied out only if i
 
 
 class Chunk(NamedTuple):
+    """All that a task needs to make one chunk: the parts to read, and how to order their rows."""
+
     sources: list[SourceParts]
     schemas: list[pa.Schema]  # Of all sources after the steps, also those with no part here.
     key: int | None  # Of the rows' order. None keeps each source's.

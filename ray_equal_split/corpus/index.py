@@ -45,6 +45,8 @@ UNIT = np.dtype([(name, np.int64) for name in (*Unit._fields, "pieces")])
 
 
 class IndexedFile(NamedTuple):
+    """What the index has found in one file. The cache keeps this."""
+
     known: KnownFile
     schema: pa.Schema
     units: np.ndarray

@@ -23,10 +23,14 @@ _WILDCARD = re.compile(r"[*?[]")
 
 
 class NoSuchFile(FileNotFoundError, ValueError):
+    """A path names nothing that can be read."""
+
     pass
 
 
 class Listing(NamedTuple):
+    """The files that some paths name."""
+
     files: list[File]
     passed_over: list[File]  # In a folder, but in no format that can be read.
 

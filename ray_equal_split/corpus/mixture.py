@@ -22,7 +22,7 @@ _SHARE_BITS = 96  # A share has 12 decimals, so as a float it has no bit below t
 
 
 class PassSize(NamedTuple):
-    """One pass over a source."""
+    """The size of one pass over a source, in three measures."""
 
     length: int  # On its line.
     nbytes: int

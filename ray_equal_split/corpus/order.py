@@ -53,6 +53,8 @@ class Cut(NamedTuple):
 
 
 class Stretch(NamedTuple):
+    """A piece, or a part of one, as it lies on a line."""
+
     unit: int
     piece: int  # Within the unit.
     cut: Cut | None  # None is the whole piece.

@@ -89,6 +89,8 @@ class Part(NamedTuple):
 
 
 class SourceParts(NamedTuple):
+    """The parts that one chunk takes from one source."""
+
     name: str
     schema: pa.Schema  # Of its files.
     counts_tokens: bool
@@ -100,7 +102,7 @@ class SourceParts(NamedTuple):
 
 
 def side_by_side(function: Callable[[T], U], jobs: Iterable[T], is_local: bool) -> list[U]:
-    """Threads hide a server's latency. For local files they would only add to the memory."""
+    """Map `function` over the jobs: in threads, which hide a server's latency, unless local."""
     with ThreadPoolExecutor(16) as pool:
         return list((map if is_local else pool.map)(function, jobs))
 

@@ -32,6 +32,8 @@ _CLASSES = 40  # Class `n` has the rows of 2**n bytes up to twice that.
 
 
 class Measured(NamedTuple):
+    """A source's columns and its number of tokens, after the corpus's steps."""
+
     schema: pa.Schema | None  # After the steps.
     tokens: int | None  # In one pass, if the rows have tokens by then.
     error: float = 0.0  # The standard error of `tokens`, as a share of it.

@@ -18,6 +18,8 @@ _SERVER = re.compile(r"(?:[^/@:]*:(?!\d+/)[^@]*@)?[^/]*")  # A key may hold a sl
 
 
 class Place(NamedTuple):
+    """A path, and the file system in which it lies."""
+
     filesystem: pafs.FileSystem
     path: str
     scheme: str  # With its "://", if paths in this file system lack it.

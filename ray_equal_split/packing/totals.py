@@ -20,6 +20,8 @@ _EXPORTED = {
 
 
 class Totals(TaskTotals):
+    """Adds up the `Counts` of a run's packing tasks."""
+
     kind = "packing"
 
     def __init__(self, options: PackOptions) -> None:
@@ -38,9 +40,10 @@ class Totals(TaskTotals):
         is_collected = True
         for packs, counts in windows:
             unsent, seen = unsent.plus(counts), seen + 1
-            # Early too, since the task may be cancelled.
-            if is_collected and seen >= 8 * (seen - unsent.windows) and (is_collected := send()):
-                unsent = Counts()
+            # The task may be cancelled, so it also sends after 1, 8, 64 windows and so on.
+            if is_collected and seen >= 8 * (seen - unsent.windows):
+                is_collected = send()
+                unsent = Counts() if is_collected else unsent
             yield packs
         if unsent.windows and not (is_collected and send()):
             unsent.log(self.options)

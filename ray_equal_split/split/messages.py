@@ -1,5 +1,6 @@
 """What the coordinator and a split tell each other."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,13 +23,16 @@ class Span(NamedTuple):
     shared: bool = False  # Other splits read the block too, and Ray may have to rebuild it.
 
 
-class Claim(NamedTuple):
-    """The right to read one epoch."""
+class Loop(NamedTuple):
+    """One iteration of one split over one epoch. It is the coordinator's answer to a claim."""
 
     epoch: int
     id: int  # Tells this iteration from a later one of the same split.
-    seed: tuple[int, ...]  # For a local shuffle. Replicas get the same.
-    warnings: list[str]
+    seed: tuple[int, ...] = ()  # For a local shuffle. Replicas get the same.
+    warnings: Sequence[str] = ()
+
+
+Claim = Loop  # It was released under this name.
 
 
 class Reply(NamedTuple):

@@ -21,6 +21,8 @@ _NEED_EQUALITY = (
 
 @dataclass(frozen=True)
 class SplitOptions:
+    """`streaming_split` describes each option."""
+
     n: int
     equal: bool = True
     locality_hints: Sequence[str] | None = None

@@ -87,7 +87,7 @@ class Progress:
 
     @property
     def _still_s(self) -> float:
-        """A report may be this old, so a shorter pause shows nothing."""
+        """The shortest pause that means something, since a report may be this old."""
         return 2 * report_every_s(len(self.splits))
 
     @property
@@ -96,7 +96,10 @@ class Progress:
 
     @property
     def _stalled(self) -> list[SplitProgress]:
-        """The splits that are furthest behind and do not ask. In an all-reduce all are idle."""
+        """The splits that are furthest behind and ask for no batch.
+
+        Being idle is not enough: while one rank is stuck, its peers are idle too, in an all-reduce.
+        """
         places = [split.place for split in self._live]
         last, first = min(places, default=None), max(places, default=None)
         behind = (s for s in self._live if s.place == last != first and s.state != "waiting")

@@ -1,5 +1,6 @@
 """The private names of torch and the training stacks that we use. One that has gone is an error."""
 
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -33,6 +34,21 @@ def check_hooks(base: type, *names: str) -> None:
             raise _gone(base.__module__.partition(".")[0], f"{base.__name__}.{name}")
 
 
+def private_attribute(owner: Any, name: str, package: str) -> Any:
+    """An attribute that `package` gives its objects, under a name that it is free to change."""
+    if not hasattr(owner, name):
+        raise _gone(package, f"{type(owner).__name__}.{name}")
+    return getattr(owner, name)
+
+
+def check_accelerate_leaves_loaders() -> None:
+    """If Accelerate stopped reading this mark, it would shard our loaders a second time."""
+    if accelerator := getattr(sys.modules.get("accelerate.accelerator"), "Accelerator", None):
+        code = inspect.unwrap(accelerator.prepare_data_loader).__code__
+        if "_is_accelerate_prepared" not in (*code.co_consts, *code.co_names):
+            raise _gone("accelerate", "the mark _is_accelerate_prepared on loaders")
+
+
 def accelerate_shares_rows() -> bool:
     """Whether this process has an `Accelerator` with context parallelism."""
     if not (module := sys.modules.get("accelerate.state")):
@@ -43,16 +59,22 @@ def accelerate_shares_rows() -> bool:
 
 
 class FitLoop:
-    """Lightning's training loop, at the start of an epoch."""
+    """What a loader needs of Lightning's training loop, at the start of an epoch.
+
+    Attributes:
+        load_states: Has Lightning load its loaders' states now, if it has not yet.
+        has_unloaded_states: Whether there are such states.
+        batches_left: How many batches Lightning will ask for, if it resumes within a whole epoch.
+    """
 
     def __init__(self, loop: Any) -> None:
         check_hooks(type(loop), "_load_combined_loader_states")
         self.load_states: Callable[[], None] = loop._load_combined_loader_states
-        self.has_unloaded_states = loop.restarting and bool(loop._combined_loader_states_to_load)
+        unloaded = private_attribute(loop, "_combined_loader_states_to_load", "lightning")
+        self.has_unloaded_states = loop.restarting and bool(unloaded)
         progress = loop.epoch_loop.batch_progress
         done = progress.current.processed if loop.restarting and not progress.is_last_batch else 0
-        # In an epoch that is resumed in its middle, and that its user has not cut short.
-        is_whole = repr(loop.trainer.limit_train_batches) == "1.0"
+        is_whole = repr(loop.trainer.limit_train_batches) == "1.0"  # The integer 1 is one batch.
         self.batches_left: int | None = loop.max_batches - done if done and is_whole else None
 
 

@@ -22,7 +22,7 @@ def distributed_split(ds: Dataset | None, **options: Any) -> SplitIterator:
 
     Args:
         ds: The dataset.
-        **options: Those of `streaming_split`. Rank 0's count.
+        **options: As for `streaming_split`. Only rank 0's are used.
     """
     if not dist.is_initialized():
         raise RuntimeError(
@@ -78,7 +78,10 @@ def _from_rank_0(function: Any) -> Any:
 
 
 def _outlast(peers: set[str]) -> None:
-    """The cluster or the data ends with this process, so it stays, unless it has failed."""
+    """Wait at exit until the `peers` have left Ray, unless this process has failed.
+
+    It holds the cluster or their data, which would end with it.
+    """
     if hasattr(sys, "last_value"):
         return
     if dist.is_initialized():

@@ -12,7 +12,12 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from .._common.scalars import split_off_scalars
 from ..split import Batching, SplitError, SplitIterator, StateError
-from ._compat import accelerate_shares_rows, calling_fit_loop, tree_map
+from ._compat import (
+    accelerate_shares_rows,
+    calling_fit_loop,
+    check_accelerate_leaves_loaders,
+    tree_map,
+)
 from .collator import PackedCollator
 from .tensors import to_tensors
 from .workers import Workers
@@ -71,7 +76,7 @@ def data_loader(
 
 
 def refuse_packs(collator: Any) -> None:
-    """For a job whose ranks share each row."""
+    """Raise if the collator makes packs. It is called under Accelerate's context parallelism."""
     if isinstance(collator, PackedCollator) and not collator.unpack:
         raise ValueError(
             "Accelerate's context parallelism drops the mask that keeps the sequences of a pack "
@@ -122,9 +127,8 @@ class SplitRows(IterableDataset[Any]):
         self.split.set_epoch(epoch)
         if loop and loop.batches_left is not None and (rows := self.split.next_rows()):
             size = self.batching.batch_size or 1
-            if (lost := rows - loop.batches_left * size) >= (
-                size if self.batching.drop_last else 1
-            ):
+            lost = rows - loop.batches_left * size
+            if lost >= (size if self.batching.drop_last else 1):
                 warnings.warn(
                     f"Lightning counts batches, so it will end this resumed epoch with {lost:,} of "
                     f"each rank's {rows:,} remaining rows unread; to train on them, resume with "
@@ -145,6 +149,7 @@ class SplitLoader(DataLoader[Any]):
     first_epoch = 0  # The split's epoch that `set_epoch(0)` names.
 
     def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
+        check_accelerate_leaves_loaders()
         if accelerate_shares_rows():
             refuse_packs(self.collate_fn)
         return self.dataset.split.read_epoch(self.dataset.batching, self._prepare)

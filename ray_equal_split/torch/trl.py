@@ -3,12 +3,14 @@
 import copy
 from typing import Any
 
+import pyarrow as pa
 import torch
 from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 
 from .._common.names import IGNORED, LABELS
 from ..split import SplitIterator
+from ._compat import private_attribute
 from .trainer import SplitTraining
 
 # Options of TRL's own preparation, which a split does not go through, and what does their job.
@@ -48,8 +50,9 @@ class SplitSFTTrainer(SplitTraining, SFTTrainer):
             if splits < len(given):
                 raise TypeError("train_dataset and eval_dataset must all be splits, or none")
             args = _without_preparation(args, options.get("formatting_func"))
-            # TRL takes only datasets of its own, and looks at the first row.
-            stand_in = Dataset.from_dict({"input_ids": [[0]], LABELS: [[0]]})
+            # TRL takes only datasets of its own, and looks at the first row. To compute a
+            # fingerprint, `datasets` would print bytecode, which Ray Train copies to its log.
+            stand_in = Dataset(pa.table({"input_ids": [[0]], LABELS: [[0]]}), fingerprint="split")
             datasets = stand_in, None if eval_dataset is None else stand_in
         super().__init__(model, args, data_collator, *datasets, *others, **options)
         if splits:
@@ -66,7 +69,7 @@ class SplitSFTTrainer(SplitTraining, SFTTrainer):
         return super().prediction_step(model, inputs, *others, **options)
 
     def _weigh_own_metrics(self, weights: torch.Tensor) -> None:
-        means = self._metrics["eval"]
+        means = private_attribute(self, "_metrics", "trl")["eval"]
         for name in _TOKEN_MEANS:
             if steps := means[name][len(means[name]) - len(weights) :]:
                 means[name] = [float(weights @ weights.new_tensor(steps) / weights.sum())]

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 
 
 class Workers:
-    """As many processes as `like` asks for, with its options. With none, the caller collates."""
+    """Collates batches in as many processes as the loader `like` asks for, or else in this one."""
 
     def __init__(self, like: DataLoader[Any]) -> None:
         self._feed = _Feed()
@@ -60,7 +60,7 @@ class Workers:
 
 
 class _Feed:
-    """The sampler. `DataLoader` calls `iter()` on it more than once an epoch."""
+    """A sampler that yields the current epoch's tables. `DataLoader` may ask it more than once."""
 
     tables: Iterator[pa.Table | pa.Buffer]
 
@@ -69,6 +69,8 @@ class _Feed:
 
 
 class _Collating(Dataset[Any]):
+    """A map-style dataset whose "index" is a table, and whose item is that table collated."""
+
     def __init__(self, collate_fn: Callable[[Any], Any]) -> None:
         self._collate_fn = collate_fn
 

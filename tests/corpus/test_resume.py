@@ -10,9 +10,20 @@ import pytest
 import ray
 
 from ray_equal_split import StateError, pack, read_corpus
+from ray_equal_split._ray import execution
 from ray_equal_split.corpus import stage
+from ray_equal_split.split.coordinator import horizon
 from tests.corpus.files import chunks_of, corpus_of, write_source
-from tests.helpers import distinct, flat, ids, load, record, splits_of
+from tests.helpers import (
+    coordinator_of,
+    distinct,
+    flat,
+    ids,
+    in_coordinator,
+    load,
+    record,
+    splits_of,
+)
 
 pytestmark = [
     pytest.mark.usefixtures("cluster"),
@@ -213,3 +224,27 @@ def test_a_state_from_rays_own_reader_loads_into_the_same_rows_as_a_corpus(sourc
     assert (len(flat(flat(steps))), states[-1]["seek"]["chunk"] > 0) == (180, True)
     with pytest.raises(StateError, match="fingerprint"):
         ids(*splits_of(read_corpus(sources["a"]), 1, state))
+
+
+@pytest.mark.own_process
+def test_a_coordinator_forgets_old_blocks_and_gives_the_same_states(sources):
+    def forget_soon():
+        horizon._BLOCKS_BETWEEN_LOOKS, execution._KEPT_STATS = 1, 3
+
+    def kept(coordinator):
+        (epoch,) = coordinator._runs.by_run.values()
+        return len(epoch._history._blocks), len(epoch._tracker._starts)
+
+    ds = packs_of(sources, chunk_bytes=1500)
+    ds.context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(cpu=1)
+    (steps, states), splits = record(splits_of(ds, 2, **PAD), 1), splits_of(ds, 2, **PAD)
+    in_coordinator(splits[0], forget_soon)
+    loops = zip(
+        *(split.iter_batches(batch_size=1, prefetch_batches=0) for split in splits), strict=True
+    )
+    for step, _ in enumerate(loops, 1):
+        assert [split.progress() and split.state_dict() for split in splits] == [states[step]] * 2
+        if step == len(steps) - 1:
+            counts = ray.get(coordinator_of(splits[0]).__ray_call__.remote(kept))
+    assert max(counts) < 0.8 * states[-1]["seek"]["begun"]
+    assert "only each stage's last 3 blocks" in splits[0].stats()

@@ -53,6 +53,8 @@ def test_every_sequence_can_be_restored(seed):
     total = sum(len(ids) for group in given for ids, _ in group)
     assert counts.tokens + counts.shared_tokens == total > 1.3 * counts.tokens
     assert counts.lost_tokens == 0
+    positions = sum(n + -n % align for row in packs["seq_lengths"].to_pylist() for n in row)
+    assert Packer(120, share_prefix=True, align=align).lengths(table).sum() == positions
 
 
 @pytest.mark.parametrize("overlong", ["truncate", "truncate_left"])

@@ -253,3 +253,16 @@ def test_a_state_stays_small_on_a_long_stream():
     dealer.finish()
     for step in [*rng.sample(range(dealer.level), 200), *range(dealer.level - 9, dealer.level + 1)]:
         assert len(json.dumps(State(0, history.position(step)).to_dict())) < 4096
+
+
+def test_a_history_that_forgets_gives_the_same_later_positions():
+    rng = random.Random(7)
+    for _ in range(200):
+        blocks = random_blocks(rng, 300)
+        shards, history, _ = deal(blocks, random_layout(rng, sum(blocks)))
+        positions = [history.position(step) for step in range(len(shards[0]) + 1)]
+        for horizon in sorted(rng.choices(range(len(positions)), k=2)):
+            history.forget_before(horizon)
+            assert (
+                list(map(history.position, range(horizon, len(positions)))) == positions[horizon:]
+            )

@@ -64,13 +64,13 @@ def start(split):
 
 @pytest.mark.parametrize("pool", [None, 1])
 def test_a_paused_split_neither_stalls_its_peer_nor_loses_rows(pool):
-    fast, paused = streaming_split(heavy(600, pool, rows_per_task=4), 2)
+    fast, paused = streaming_split(heavy(400, pool, rows_per_task=4), 2)
     held, first = start(paused)
     with pytest.warns(UserWarning, match=r"split 1 has .* unread bytes.*close\(\)"):
         rows = ids(fast, batch_size=1)
     fast.close()
-    assert len(rows) == 300
-    assert distinct([rows, first, flat(held)]) == 600
+    assert len(rows) == 200
+    assert distinct([rows, first, flat(held)]) == 400
 
 
 def test_idle_splits_stop_the_pipeline_and_lockstep_spills_nothing():

@@ -66,3 +66,11 @@ def test_options_that_would_do_nothing_are_refused(tmp_path, option):
 def test_the_width_follows_pad_to_multiple_of(tmp_path):
     batch = next(iter(trainer_of(tmp_path, pad_to_multiple_of=16).get_train_dataloader()))
     assert batch["input_ids"].shape == (1, 16)
+
+
+def test_no_bytecode_is_printed(tmp_path, monkeypatch):
+    """Ray Train logs all that goes through `print`, also where `sys.stdout` is redirected."""
+    printed = []
+    monkeypatch.setattr("builtins.print", lambda *values, **_: printed.append(str(values)))
+    trainer_of(tmp_path)
+    assert "LOAD_" not in "".join(printed)

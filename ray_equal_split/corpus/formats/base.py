@@ -54,6 +54,8 @@ class Wanted(NamedTuple):
 
 
 class Unit(NamedTuple):
+    """The least of a file that its format can read by itself, such as a row group."""
+
     number: int  # Tells its reader where it is.
     first_row: int
     rows: int  # Or UNKNOWN.
@@ -62,6 +64,8 @@ class Unit(NamedTuple):
 
 
 class Survey(NamedTuple):
+    """What a reader finds out about a file for the index: its columns, and its units in order."""
+
     schema: pa.Schema
     units: list[Unit]
 

@@ -30,7 +30,7 @@ _NUMBERS = re.compile(r"\s*[\[(]?[-+\d\s,.eE]*[\])]?\s*")
 
 
 class CsvReader(TextReader):
-    """Cells are text until the whole source has shown what type their column has."""
+    """Reads CSV or TSV. Cells stay text until the whole source has shown their column's type."""
 
     def survey(self) -> Survey:
         tables = self._streamed(self._texts)

@@ -24,6 +24,8 @@ _LEAST_PIECE_BYTES = 1 << 16
 
 
 class _TokenArray(NamedTuple):
+    """Where in a file its tokens lie, their type, and how many there are."""
+
     offset: int  # Of the first token in the file.
     dtype: np.dtype
     length: int

@@ -26,6 +26,8 @@ _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
 class _Contents(NamedTuple):
+    """What an index says of its token file as a whole."""
+
     dtype: np.dtype
     documents: int
     sequences: int  # A document consists of some number of them.

@@ -13,6 +13,8 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 class IpcReader(Reader):
+    """Reads an Arrow file or stream, one record batch at a time."""
+
     def _open(self) -> pa.NativeFile:
         if self.file.content is None and self.file.is_local:
             # Then a survey touches little but the offsets.

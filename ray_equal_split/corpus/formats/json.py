@@ -29,7 +29,7 @@ _line_counts: dict[tuple[Any, ...], list[int]] = {}
 
 
 class JsonLinesReader(RangeReader, TextReader):
-    """A row is a line that is not blank."""
+    """Reads uncompressed JSON Lines by ranges of bytes. A row is a line that is not blank."""
 
     def survey(self) -> Survey:
         size = self.file.size
@@ -66,8 +66,10 @@ class JsonLinesReader(RangeReader, TextReader):
             last = start + len(text) - taken
             while parts[-1] and not parts[-1].endswith((b"\r", b"\n")):
                 more, size = raw.read(size), min(2 * size, MOST_PIECE_BYTES)
-                parts.append(more[: end.end()] if (end := _LINE_END.search(more)) else more)
-                if (taken := taken + len(parts[-1])) > limits.MOST_ROW_BYTES:
+                end = _LINE_END.search(more)
+                parts.append(more[: end.end()] if end else more)
+                taken += len(parts[-1])
+                if taken > limits.MOST_ROW_BYTES:
                     raise FileError(f"{self._line_at(last, 0)}: {limits.too_long()}")
             return start, b"".join(parts)
 

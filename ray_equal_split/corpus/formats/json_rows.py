@@ -26,6 +26,8 @@ _decode = json.JSONDecoder().raw_decode
 
 
 class Row(NamedTuple):
+    """One row of a text file as Python values, with the line on which it starts."""
+
     line: int
     values: dict[str, Any]
     text: str = ""  # The JSON that it was parsed from.

@@ -1,4 +1,4 @@
-"""The limits on what a text file may hold. docs/corpus.md states them."""
+"""The limits on what a text file may hold. docs/formats.md states them."""
 
 MOST_ROW_BYTES = 256 << 20
 MOST_DEPTH = 100  # Of lists and objects within each other.

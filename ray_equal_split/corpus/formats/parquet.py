@@ -23,6 +23,8 @@ _footers: dict[tuple[str, object], bytes] = {}
 
 
 class ParquetReader(Reader):
+    """Reads a Parquet file, one row group at a time."""
+
     has_footer = True
     loads_if_small = False
 

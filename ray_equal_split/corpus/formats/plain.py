@@ -17,6 +17,8 @@ _TEXT = "text"
 
 
 class _DocumentMaker(TableMaker):
+    """Makes tables whose one column holds plain texts."""
+
     def parse_lines(self, text: bytes, first_line: int = 0) -> pa.Table:
         lines = enumerate(text.splitlines(), first_line)
         return self.documents(

@@ -28,7 +28,7 @@ QUERY = re.compile(r"\?[\w.%-]+=[^\s'\"]*")  # Any other question mark is a wild
 
 
 class FileError(ValueError):
-    """Its message names the file."""
+    """Something is wrong with a file. The message names it."""
 
 
 class StorageError(FileError):
@@ -161,7 +161,7 @@ class File:
 
 
 class _RetryingFile(io.RawIOBase):
-    """After a failed read it opens the file again, and goes on at the same byte."""
+    """A file that survives a failed read: it opens again, and goes on at the same byte."""
 
     def __init__(self, file: File) -> None:
         self._file, self._at = file, 0

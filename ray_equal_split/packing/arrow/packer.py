@@ -11,10 +11,12 @@ import pyarrow as pa
 from ..._common.arrow import as_lists
 from ..._common.checks import known_options
 from ..._common.names import ATTENTION_MASK
+from ..._common.runs import offsets_of
 from ..._common.tokenizers import tokenizer_metadata, with_tokenizer
 from ..counts import Counts
 from ..options import PackOptions
 from ..planning import Sizes
+from ..planning.cutting import aligned
 from . import columns
 from .sequences import Sequences
 from .sizes import is_per_token, sizes_of, unpadded
@@ -89,6 +91,14 @@ class Packer:
         )
         tokens = self.options.column
         return with_tokenizer(made, tokens, tokenizer_metadata(table.field(tokens)))
+
+    def lengths(self, table: pa.Table) -> np.ndarray:
+        """The positions that each row would take in a pack, with `align` and `share_prefix`."""
+        sizes = self.sizes(table)
+        if sizes.group_sizes is None or sizes.parts is None:
+            return aligned(sizes.lengths, self.options)
+        stored = sizes.parts - (0 if sizes.shared is None else sizes.shared)
+        return np.diff(offsets_of(aligned(stored, self.options))[offsets_of(sizes.group_sizes)])
 
     def sizes(self, table: pa.Table) -> Sizes:
         """All that planning needs to know of the rows."""

@@ -19,7 +19,7 @@ from numba.core import cgutils
 
 
 def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Kernels call an intrinsic without its first parameter, so its own signature would mislead."""
+    """Numba's `intrinsic`, with no static type: kernels call one without its first parameter."""
     return numba.extending.intrinsic(function)
 
 

@@ -14,12 +14,16 @@ from ..messages import REPORT_EVERY_S
 
 
 class Reporter(Protocol):
+    """A loop that can tell the coordinator how far it is, for as long as it is open."""
+
     open: bool
 
     def report(self) -> None: ...
 
 
 class Heartbeat:
+    """Has each open loop report once a second. Its thread runs only while there is such a loop."""
+
     def __init__(self) -> None:
         self._reset()
         if hasattr(os, "register_at_fork"):

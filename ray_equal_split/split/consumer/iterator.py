@@ -18,7 +18,7 @@ from ..progress import Progress
 from ..resume import State, other_length
 from .link import NOT_FOR_WORKERS, Link, warn
 from .prefetch import ahead, mapped
-from .reading import Batching, Reading, Usage
+from .reading import Batching, LoopReader, Usage
 
 if TYPE_CHECKING:
     from ray.data.dataset import MaterializedDataset, Schema
@@ -33,7 +33,7 @@ class SplitIterator(DataIterator):
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._reading: Reading | None = None
+        self._reading: LoopReader | None = None
         self._usage = Usage()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -190,7 +190,7 @@ class SplitIterator(DataIterator):
         ahead: rows count as consumed only when their item is yielded.
         """
         self._supersede()
-        self._reading = reading = Reading(self._link, batching, self._usage)
+        self._reading = reading = LoopReader(self._link, batching, self._usage)
         try:
             yield from reading.deliver(prepare(reading.batches()))
         finally:

@@ -33,7 +33,11 @@ NOT_FOR_WORKERS = (
 
 
 class Link:
-    """Calls name a method of `Coordinator` itself, so that their types are checked."""
+    """One split's handle on its coordinator. It makes the calls, and fetches blocks.
+
+    A call names a method of `Coordinator` itself, and not a string, so that mypy checks its
+    arguments.
+    """
 
     def __init__(self, coordinator: Any, split: int, options: SplitOptions) -> None:
         self.split, self.options = split, options
@@ -48,7 +52,7 @@ class Link:
 
     @property
     def forked(self) -> bool:
-        """A forked child has a copy of Ray's client but not its threads, so a call would hang."""
+        """Whether this is a forked child, which lacks Ray's threads, so that a call would hang."""
         return os.getpid() != self._pid
 
     @property
@@ -67,7 +71,10 @@ class Link:
         return getattr(self.coordinator, method.__name__).remote(*args, **kwargs)
 
     def tell(self, method: Method[P, None], *args: P.args, **kwargs: P.kwargs) -> None:
-        """Do not wait for the answer. The next call does, since an async actor keeps no order."""
+        """Make a call without waiting for its answer.
+
+        The next call waits for it first, since an async actor may run calls in any order.
+        """
         self._told = self.send(method, *args, **kwargs)
 
     def call(self, method: Method[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -88,8 +95,10 @@ class Link:
         return [self._cut(blocks[span.ref], span) for span in spans]
 
     def _get_blocks(self, refs: list[Any]) -> list[Any]:
-        """If one thread drops a reference just as another receives it, Ray forgets the object's
-        place, and `ray.get` waits for ever. Receiving the reference once more mends that.
+        """Fetch blocks, and ask for their references again whenever that takes long.
+
+        If one thread drops a reference just as another receives it, Ray forgets where the object
+        is, and `ray.get` waits for ever. Receiving the reference once more mends that.
         """
         patience_s = _PATIENCE_S
         while True:
@@ -142,9 +151,10 @@ class Link:
             ) from error
 
     def _wait_outside_ray(self, ref: Any) -> Any:
-        """A thread in `ray.get` crashes a driver that shuts down or exits (ray-project/ray#31145).
+        """The answer to a call, awaited without `ray.get`.
 
-        A prefetching thread may wait for an answer long after its loop was left.
+        A prefetching thread may still wait long after its loop was left, and a thread in `ray.get`
+        crashes a driver that shuts down or exits (ray-project/ray#31145).
         """
         answer = ref.future()
         try:

@@ -48,8 +48,8 @@ class Usage:
     waited_s: float = 0.0
 
 
-class Reading:
-    """Claims the split's next epoch.
+class LoopReader:
+    """The split's own side of one loop. Making it claims the split's next epoch.
 
     `batches` may run ahead in any thread. Rows count as consumed only when they pass through
     `deliver`, in the caller's thread, and the epoch stays claimed until that ends.
@@ -58,8 +58,8 @@ class Reading:
     def __init__(self, link: Link, batching: Batching, usage: Usage) -> None:
         self._began = time.perf_counter()
         self._link, self._batching, self._usage = link, batching, usage
-        self._claim = link.call(Coordinator.claim, link.split, batching.batch_size or 1)
-        self._warnings = self._claim.warnings
+        self._loop = link.call(Coordinator.claim, link.split, batching.batch_size or 1)
+        self._warnings = list(self._loop.warnings)
         self._rows = self._items = 0
         self._length: int | None = None  # Known from the last reply on.
         self.real_rows = 0  # Those fetched so far that are no repeats. Repeats come last.
@@ -77,7 +77,7 @@ class Reading:
 
     @property
     def read_all(self) -> bool:
-        """A loop that knows its length may stop here, and never ask for the end."""
+        """Whether it has handed out its last batch. A caller that counts never asks for more."""
         how = self._batching
         least = how.batch_size if how.drop_last and how.batch_size else 1
         return self._length is not None and self._length - self._rows < least
@@ -98,7 +98,7 @@ class Reading:
             self._reported_at_s = activity.elapsed_s
             if self.open and self._link.connected:
                 send: Any = self._link.call if wait else self._link.send
-                send(Coordinator.report, self._link.split, self._claim.id, activity)
+                send(Coordinator.report, self._link.split, self._loop.id, activity)
 
     def _activity(self) -> Activity:
         waited_s, since, now = self._waited_s, self._waiting_since, time.perf_counter()
@@ -120,7 +120,7 @@ class Reading:
         if how.batch_size is None:
             return blocks
         if how.local_shuffle_buffer_size is not None:
-            seed = self._claim.seed if how.local_shuffle_seed is None else how.local_shuffle_seed
+            seed = self._loop.seed if how.local_shuffle_seed is None else how.local_shuffle_seed
             blocks = shuffle(blocks, max(how.local_shuffle_buffer_size, how.batch_size), seed)
         blocks = rebatch(blocks, how.batch_size)
         return (block for block in blocks if len(block) == how.batch_size or not how.drop_last)
@@ -136,7 +136,7 @@ class Reading:
 
     def _take(self) -> Reply:
         hashes, self._hashes = self._hashes, {}
-        reply = self._link.call(Coordinator.take, self._link.split, self._claim.id, hashes)
+        reply = self._link.call(Coordinator.take, self._link.split, self._loop.id, hashes)
         self._warnings += reply.warnings
         return reply
 
@@ -159,7 +159,7 @@ class Reading:
             self._waiting_since = time.perf_counter()
         self._count(0)
         outcome = Outcome(self._activity())
-        warnings = self._link.call(Coordinator.finish, self._link.split, self._claim.id, outcome)
+        warnings = self._link.call(Coordinator.finish, self._link.split, self._loop.id, outcome)
         self.open = False
         warn(warnings)
 
@@ -181,7 +181,7 @@ class Reading:
             self.open, self._given_up = False, reason
             if not self._link.forked and self._link.connected:
                 outcome = Outcome(self._activity(), self.read_all, only_looked=self._items == 1)
-                self._link.tell(Coordinator.leave, self._link.split, self._claim.id, outcome)
+                self._link.tell(Coordinator.leave, self._link.split, self._loop.id, outcome)
 
     def state(self) -> State:
         emptied = self._rows == 0 or self._rows == self._length
@@ -192,5 +192,5 @@ class Reading:
                 "be lost; take it between epochs, or shuffle in the pipeline with a seed"
             )
         return self._link.call(
-            Coordinator.state_within, self._link.split, self._claim.id, self._rows
+            Coordinator.state_within, self._link.split, self._loop.id, self._rows
         )

@@ -10,13 +10,12 @@ from ray.data import DataContext, Dataset
 
 from ... import _ray
 from ..errors import StateError
-from ..messages import Activity, Claim, EpochSummary, Outcome, Reply, Span
+from ..messages import Activity, EpochSummary, Loop, Outcome, Reply, Span
 from ..options import SplitOptions
 from ..progress import Progress
 from ..resume import State
 from .alerts import Alerts
 from .dataset import SplitDataset
-from .epochs import Epochs
 from .jobs import follow_jobs
 from .lag import backlog_of
 from .lifecycle import Lifecycle, Phase
@@ -24,6 +23,7 @@ from .monitor import Monitor
 from .nodes import NodeWatch
 from .origin import Origin
 from .pipeline import first_blocks
+from .runs import LiveRuns
 from .threads import SharedWork, in_thread
 
 _MOST_COPIED_BYTES = 2**30
@@ -33,7 +33,7 @@ class Coordinator:
     """Passes out references to blocks. It is async, so a waiting split costs no thread.
 
     It only routes calls. The `Lifecycle` says who reads which epoch, the `Origin` where epochs
-    start, `Epochs` runs them, and the `Monitor` and `Alerts` say how that goes.
+    start, `LiveRuns` runs them, and the `Monitor` and `Alerts` say how that goes.
     """
 
     def __init__(self, ds: Dataset, options: SplitOptions) -> None:
@@ -43,10 +43,10 @@ class Coordinator:
         self._origin = Origin(self._data)
         self._lifecycle = Lifecycle(options.n, repeatable=options.deterministic)
         self._alerts = Alerts()
-        self._epochs = Epochs(self._data, self._origin, self._lifecycle, self._alerts)
+        self._runs = LiveRuns(self._data, self._origin, self._lifecycle, self._alerts)
         self._nodes = NodeWatch(self._data, self._alerts)
-        backlog = functools.partial(backlog_of, self._epochs.by_run)
-        self._monitor = Monitor(ds.name or "dataset", self._lifecycle, backlog)
+        backlog = functools.partial(backlog_of, self._runs.by_run)
+        self._monitor = Monitor(self._data.name, self._lifecycle, backlog)
         self._peeks = SharedWork[list[_ray.Block]](keep=False)
 
     def __ray_shutdown__(self) -> None:
@@ -75,25 +75,25 @@ class Coordinator:
 
     # Reading an epoch: claim, take until the last reply, then finish or leave.
 
-    async def claim(self, split: int, batch_size: int) -> Claim:
+    async def claim(self, split: int, batch_size: int) -> Loop:
         await self._origin.count()
-        epoch, loop = self._epochs.claim(split, batch_size), self._lifecycle.splits[split].loop
+        live, loop = self._runs.claim(split, batch_size), self._lifecycle.splits[split].loop
         assert loop
         self._monitor.begin(split)
-        seed = (epoch.seed, split // self._options.replicas)
-        return Claim(epoch.number, loop.id, seed, self._alerts.take())
+        seed = (live.seed, split // self._options.replicas)
+        return loop._replace(seed=seed, warnings=self._alerts.take())
 
     async def take(self, split: int, loop: int, hashes: dict[bytes, int] | None = None) -> Reply:
         """`hashes` are of the shared blocks in the split's last reply."""
-        epoch = self._epochs.of(split, loop)
+        live = self._runs.of(split, loop)
         self._nodes.look_if_due()
         if hashes:
-            await epoch.check_blocks(hashes)
-        spans, last = await epoch.take(split)
+            await live.check_blocks(hashes)
+        spans, last = await live.take(split)
         run = self._lifecycle.run_of(split, loop)  # The split may have left while it waited.
-        if epoch.stream_length:
-            self._alerts.check_length(run.epoch, epoch.dealer, *epoch.stream_length)
-        self._alerts.pass_on(epoch.execution.counters if epoch.execution else ())
+        if live.stream_length:
+            self._alerts.check_length(run.epoch, live.dealer, *live.stream_length)
+        self._alerts.pass_on(live.execution.counters if live.execution else ())
         return Reply(spans, last, self._alerts.take())
 
     async def send_again(self, refs: list[Any]) -> list[Any]:
@@ -101,13 +101,15 @@ class Coordinator:
 
     async def report(self, split: int, loop: int, activity: Activity) -> None:
         if self._lifecycle.is_current(split, loop):
-            execution = self._epochs.of(split, loop).execution
+            live = self._runs.of(split, loop)
+            live.horizon.report(split, activity.rows)
+            execution = live.execution
             self._monitor.record(split, activity, execution.id if execution else self._own_id)
 
     async def finish(self, split: int, loop: int, outcome: Outcome) -> list[str]:
         await self.report(split, loop, outcome.activity)
         run = self._lifecycle.run_of(split, loop)
-        self._epochs.end_loop(split, loop, outcome, self._monitor)
+        self._runs.end_loop(split, loop, outcome)
         if not run.members:
             await self._nodes.look()
         return self._alerts.take()
@@ -116,23 +118,23 @@ class Coordinator:
         """The loop was left. Nobody waits for the answer, and the split may have moved on."""
         await self.report(split, loop, outcome.activity)
         if self._lifecycle.is_current(split, loop):
-            self._epochs.end_loop(split, loop, outcome, self._monitor)
+            self._runs.end_loop(split, loop, outcome)
 
     async def set_epoch(self, split: int, epoch: int) -> None:
         self._lifecycle.set_epoch(split, epoch)
-        self._epochs.follow()
+        self._runs.follow()
 
     async def close(self, split: int) -> None:
         self._lifecycle.close(split)
-        self._epochs.follow()
+        self._runs.follow()
 
     async def progress(self) -> Progress:
-        return self._monitor.progress(self._epochs.latest)
+        return self._monitor.progress(self._runs.latest)
 
     # Resume
 
     async def state_within(self, split: int, loop: int, rows: int) -> State:
-        return await self._epochs.of(split, loop).state(rows)
+        return await self._runs.of(split, loop).state(rows)
 
     async def state_between(self, split: int) -> tuple[State, list[str]]:
         """The state of a split whose caller has no loop open, and warnings about it."""
@@ -163,14 +165,14 @@ class Coordinator:
         self._lifecycle.load(split, state)
         same_data = check_stream or remix or state.position.frontier > 0
         self._origin.go_on(state, resumption, same_data)
-        self._epochs.follow()
+        self._runs.follow()
         self._alerts.remixed(resumption.warning)
         return self._alerts.to_log(resumption.note), self._alerts.take()
 
     # Questions that use up no epoch
 
     async def summary(self, split: int) -> EpochSummary | None:
-        return self._epochs.summaries.get(split)
+        return self._runs.summaries.get(split)
 
     async def num_rows(self) -> int | None:
         return await self._rows_from(None)

@@ -11,7 +11,11 @@ _NOTABLE_SHARE = 0.25  # Of a stream that is dropped, or of an epoch that is pad
 
 
 class Alerts:
-    """Each is given once. It goes out with the next reply to any split: a laggard asks for none."""
+    """Collects a job's warnings, and gives each only once.
+
+    A warning goes out with the next reply to any split, since the one that it is about may never
+    call again.
+    """
 
     def __init__(self) -> None:
         self._given: set[Hashable] = set()
@@ -80,7 +84,11 @@ class Alerts:
             )
 
     def check_side_by_side(self, runs: Sequence[Run]) -> None:
-        """Ranks in lockstep are in two epochs for a moment too, but those are not staggered."""
+        """Warn if splits read different epochs at the same time, so that their rows overlap.
+
+        Ranks in lockstep do so for a moment at each epoch's end. Their run is not `staggered`, and
+        gets no warning.
+        """
         live = sorted((run for run in runs if run.readers), key=lambda run: run.epoch)
         for behind in live[:-1]:
             if behind.staggered and behind.epoch < live[-1].epoch:

@@ -16,6 +16,7 @@ class SplitDataset:
     """A Dataset, the options with which it is split, and what is known of it without a run.
 
     Attributes:
+        name: What labels its metrics.
         total: Its row count, if its plan tells.
         stored: Its blocks, if it needs no executor.
         schema: That of its blocks. The first run fills it in if the plan does not tell.
@@ -25,6 +26,7 @@ class SplitDataset:
 
     def __init__(self, ds: Dataset, options: SplitOptions) -> None:
         self.ds, self.options = ds, options
+        self.name = ds.name or "dataset"
         self.total = _ray.known_rows(ds)
         self.find_stored_blocks()
         self.store_bytes = ray.cluster_resources().get("object_store_memory", float("inf"))

@@ -6,20 +6,20 @@ from collections.abc import Mapping
 
 from .alerts import Alerts
 from .dataset import SplitDataset
-from .epoch import Epoch
 from .lifecycle import Lifecycle, Run
+from .run import LiveRun
 
 
-def backlog_of(epochs: Mapping[Run, Epoch]) -> Counter[int]:
+def backlog_of(runs: Mapping[Run, LiveRun]) -> Counter[int]:
     """The bytes that are queued for each split, over all epochs."""
     backlog = Counter[int]()
-    for epoch in epochs.values():
-        backlog.update(epoch.backlog)
+    for live in runs.values():
+        backlog.update(live.backlog)
     return backlog
 
 
 def limit_lag(
-    data: SplitDataset, lifecycle: Lifecycle, epochs: Mapping[Run, Epoch], alerts: Alerts
+    data: SplitDataset, lifecycle: Lifecycle, runs: Mapping[Run, LiveRun], alerts: Alerts
 ) -> bool:
     """Warn of each laggard or cut it off, and return whether the lifecycle may have changed.
 
@@ -28,12 +28,12 @@ def limit_lag(
     limit = data.options.max_lag_bytes or math.inf
     store = data.store_bytes if data.stored is None else math.inf
     bound = min(limit, store / 4)
-    if sum(max(epoch.backlog.values(), default=0) for epoch in epochs.values()) <= bound:
+    if sum(max(live.backlog.values(), default=0) for live in runs.values()) <= bound:
         return False
-    for split, queued in backlog_of(epochs).items():
+    for split, queued in backlog_of(runs).items():
         if queued <= bound:
             continue
-        owed = sum(epochs[run].backlog.get(split, 0) for run in lifecycle.owed(split))
+        owed = sum(runs[run].backlog.get(split, 0) for run in lifecycle.owed(split))
         if queued - owed > bound:
             lifecycle.release_unowed(split)
         if owed > limit:

@@ -11,13 +11,15 @@ actor learns of that from `take_released`, and stops a run that has no member le
 import itertools
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple
 
 from ..errors import SUPERSEDED, SplitError, StateError
+from ..messages import Loop
 from ..resume import State
 
 
 class Phase(Enum):
+    """What a split is doing, or did last."""
+
     NEW = "new"  # It has neither read nor loaded anything.
     LOADED = "loaded"  # It has loaded a state, and not read since.
     READING = "reading"
@@ -28,6 +30,8 @@ class Phase(Enum):
 
 
 class Event(Enum):
+    """What can happen to a split."""
+
     CLAIM = "claim"
     FINISH = "finish"
     LEAVE = "leave"
@@ -64,25 +68,22 @@ TRANSITIONS: dict[Phase, dict[Event, Phase]] = {
 
 @dataclass(eq=False)
 class Run:
+    """One pass of the pipeline over an epoch, from its start or from the state `resume`."""
+
     epoch: int
     resume: State | None
-    members: set[int]
+    members: set[int]  # The splits for which it holds rows.
     readers: set[int] = field(default_factory=set)  # Members that have begun.
-    claims: int = 0
+    claims: int = 0  # How many splits have ever begun it.
     only_reader: int | None = None  # The one split that has begun it, until that one finishes.
-    staggered: bool = False  # Some split left it without having trained beside the others.
-
-
-class Loop(NamedTuple):
-    """One iteration of one split."""
-
-    id: int
-    epoch: int
+    # True if a split only looked at it, or began it after another was done with it. Its splits are
+    # then not in lockstep, and `Alerts` warns if they go on to read different epochs at once.
+    staggered: bool = False
 
 
 @dataclass
 class SplitStatus:
-    """It lives in the coordinator, so that every copy of an iterator agrees on it."""
+    """Where one split stands. The coordinator keeps it, so that all copies of an iterator agree."""
 
     phase: Phase = Phase.NEW
     next_epoch: int = 0
@@ -98,7 +99,10 @@ class SplitStatus:
 
 
 class Lifecycle:
-    """`repeatable` says that a second run of an epoch deals the same rows as the first."""
+    """The phases of all splits of a job, and the runs that they read or may yet read.
+
+    `repeatable` says that a second run of an epoch deals the same rows as the first.
+    """
 
     def __init__(self, n: int, repeatable: bool) -> None:
         self.splits = [SplitStatus() for _ in range(n)]
@@ -130,7 +134,7 @@ class Lifecycle:
         run.readers.add(split)
         self._begun.add(epoch)
         self._looks.pop(epoch, None)
-        status.run, status.loop, status.next_epoch = run, Loop(next(self._ids), epoch), epoch + 1
+        status.run, status.loop, status.next_epoch = run, Loop(epoch, next(self._ids)), epoch + 1
         if status.resume and status.resume.epoch < epoch:
             status.resume = None
         self._move(status, Event.CLAIM)
@@ -150,6 +154,7 @@ class Lifecycle:
 
     def set_epoch(self, split: int, epoch: int) -> None:
         status = self._accept(split, Event.SET_EPOCH)
+        # An epoch that no other split has begun can be taken back, as if it had never started.
         looked = [r for r in self.runs if r.only_reader == split and r.epoch >= epoch]
         looked = [run for run in looked if run.epoch == epoch or run is not status.run]
         undone = {run.epoch for run in looked}
@@ -274,7 +279,7 @@ class Lifecycle:
 
     def _begin(self, epoch: int, resume: State | None) -> Run:
         # When one split goes back to an epoch, its peers are likely to do the same.
-        back = resume or (self._begun and epoch <= max(self._begun))
+        back = resume is not None or epoch <= max(self._begun, default=-1)
         members = {
             split
             for split, status in enumerate(self.splits)

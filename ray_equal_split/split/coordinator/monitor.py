@@ -11,7 +11,7 @@ from typing import Any
 
 from ... import _ray
 from ..._common import metrics
-from ..messages import REPORT_EVERY_S, Activity, report_every_s
+from ..messages import REPORT_EVERY_S, Activity, EpochSummary, report_every_s
 from ..progress import Progress, SplitProgress
 from .lifecycle import Lifecycle, Phase, SplitStatus
 
@@ -20,6 +20,8 @@ _MOST_FORWARDED = 32  # Splits at a time. Ray's own metrics take a call for each
 
 @dataclass
 class _Latest:
+    """A split's last report."""
+
     activity: Activity = field(default_factory=Activity)
     run: str = ""  # Ray's id of the run that it reads.
     heard_at: float = field(default_factory=time.monotonic)
@@ -87,10 +89,6 @@ class Monitor:
     def _age(self, split: int) -> float:
         return time.monotonic() - self._latest[split].heard_at
 
-    def count_remainder(self, dropped: int, padded: int) -> None:
-        metrics.count("dropped_rows", "Rows that no split got.", dropped, dataset=self.dataset)
-        metrics.count("padded_rows", "Repeats that filled up splits.", padded, dataset=self.dataset)
-
     def _export_while_open(self) -> None:
         """Export the metrics now, and again every few seconds until all splits have closed."""
         self.export(self._backlog())
@@ -115,6 +113,12 @@ class Monitor:
             del self._to_forward[split]
             if run := self._latest[split].run:
                 self._forwarding.submit(_forward, run, split, self._latest[split].activity)
+
+
+def count_remainder(dataset: str, epoch: EpochSummary) -> None:
+    metrics.count("dropped_rows", "Rows that no split got.", epoch.total_dropped, dataset=dataset)
+    about = "Repeats that filled up splits."
+    metrics.count("padded_rows", about, epoch.total_padded, dataset=dataset)
 
 
 def _forward(run: str, split: int, activity: Activity) -> None:

@@ -18,7 +18,10 @@ _MOST_LEAD = 16  # Blocks by which locality may put a shard ahead of the others.
 
 @dataclass(frozen=True)
 class Budget:
-    """Bytes for each split, so small that splits in lockstep do not fill the object store."""
+    """How many bytes a split may be sent at once, and be ahead of the others.
+
+    They are so few that splits in lockstep do not fill the object store.
+    """
 
     reply: int
     lead: float  # How far locality may put a shard ahead. Stored blocks cost nothing to hold.
@@ -107,7 +110,10 @@ class EqualQueues:
         self.backlog[split] += sum(span.nbytes for span in spans)
 
     def _pad_if_empty(self, split: int) -> None:
-        """Padding is made as it is read, since `rows_per_split` can ask for any amount."""
+        """Queue the split's next repeats, if it has nothing else left.
+
+        They are made only as they are read, since `rows_per_split` can ask for any number.
+        """
         padding = self._padding.get(split)
         if padding and not self._queues[split] and (deal := next(padding, None)):
             self._enqueue(split, list(self._spans(deal)))

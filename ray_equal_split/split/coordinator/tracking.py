@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 def _in_background(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-    """A task whose error matters only if a state needs its result."""
+    """Start a task whose error is not logged. It is raised only if a state needs the result."""
     task = asyncio.create_task(work)
     task.add_done_callback(lambda done: done.cancelled() or done.exception())
     return task
@@ -82,6 +82,9 @@ class Tracker(ABC):
         """Into how many parts each block is to be cut before it is dealt."""
         return 1
 
+    def forget_before(self, position: Position) -> None:  # noqa: B027 (few have anything to forget)
+        """Drop what only the states before this position need."""
+
     @abstractmethod
     def add(self, block: _ray.Block) -> bool:
         """Take note of the run's next block, and say whether its rows are to be dealt."""
@@ -120,6 +123,8 @@ class ReplayTracker(Tracker):
 
 
 class _BlockStart(NamedTuple):
+    """A block's first row in the epoch, and its place in the stream."""
+
     row: int
     chunk: int
     block: int
@@ -165,12 +170,13 @@ class SeekTracker(Tracker):
         self._next = start._replace(row=self._row, block=start.block + 1)
         return True
 
+    def forget_before(self, position: Position) -> None:
+        del self._starts[: self._first_needed(position)]
+        self._summaries = {n: s for n, s in self._summaries.items() if n >= self._starts[0].chunk}
+
     async def state(self, position: Position, source_blocks: tuple[int, ...]) -> State:
-        layout = position.layout
-        # Padding repeats the stream's last rows, so a resume near the end must make those again.
-        repeatable = layout.shards * layout.multiple_of if layout.pads else 1
-        first = self._holding(min(position.first_unconsumed, position.frontier - repeatable))
-        begun = self._holding(position.frontier - 1).chunk + 1
+        first = self._starts[self._first_needed(position)]
+        begun = self._starts[self._holding(position.frontier - 1)].chunk + 1
         described = self._stream.describe(self._epoch, first.chunk)
         summary = await asyncio.shield(first.summary)
         seek = Seek(first.chunk, first.block, first.row, begun, summary.first_block, described)
@@ -187,5 +193,12 @@ class SeekTracker(Tracker):
         numbers = (number for number in range(seek.chunk, seek.begun) if number in self._summaries)
         return [BegunChunk.of(n, await asyncio.shield(self._summaries[n])) for n in numbers]
 
-    def _holding(self, row: int) -> _BlockStart:
-        return self._starts[max(0, bisect_right(self._starts, row, key=lambda s: s.row) - 1)]
+    def _first_needed(self, position: Position) -> int:
+        layout = position.layout
+        # Padding repeats the stream's last rows, so a resume near the end must make those again.
+        repeatable = layout.shards * layout.multiple_of if layout.pads else 1
+        return self._holding(min(position.first_unconsumed, position.frontier - repeatable))
+
+    def _holding(self, row: int) -> int:
+        """The place in `_starts` of the block that holds a row."""
+        return max(0, bisect_right(self._starts, row, key=lambda start: start.row) - 1)

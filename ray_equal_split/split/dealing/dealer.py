@@ -20,6 +20,8 @@ from .position import Position, pop_rows
 
 
 class Deal(NamedTuple):
+    """Rows of the stream that a shard is to read, for good. They are repeats if `padding`."""
+
     shard: int
     rows: range
     padding: bool = False
@@ -115,7 +117,8 @@ class Dealer:
         level = level if self.limit is None else min(level, self.limit)
         # A release visits every shard, so it waits until it is worth half an average block each.
         eager = self.layout.interleave or self.level < self._first_level + self._opening
-        if level - self.level < (1 if eager else (self.seen - self._first_row) / self._blocks / 2):
+        half_a_block = (self.seen - self._first_row) / self._blocks / 2
+        if level - self.level < (1 if eager else half_a_block):
             return []
         count, self.level = level - self.level, level
         return [

@@ -14,7 +14,7 @@ from .position import Position, pop_rows
 
 
 class History:
-    """The dealer reports each decision to it."""
+    """The dealer reports each decision to it, and `position` then answers for any step."""
 
     def open(self, layout: Layout, earlier: int, level: int, frontier: int) -> None:
         self._layout, self._earlier, self._first_level = layout, earlier, level
@@ -36,6 +36,14 @@ class History:
         ending = [list(queue) for queue in queues]
         ending[-1] += dropped  # Nobody consumes these, and another layout may have room for them.
         self._ending = lowest, level, ending
+
+    def forget_before(self, rows: int) -> None:
+        """Drop what only positions before `position(rows)` need."""
+        level = self._first_level + rows
+        needed = bisect_left(self._blocks, level, key=lambda block: block[0]) - 1
+        del self._blocks[1:needed]  # The first entry says where the dealer began.
+        for deals in self._deals:
+            del deals[: max(0, bisect_right(deals, level, key=lambda deal: deal[0]) - 1)]
 
     def position(self, rows: int) -> Position:
         """The position after each shard has consumed `rows` rows since the dealer's start."""

@@ -45,6 +45,8 @@ class Seek(NamedTuple):
 
 @dataclass(frozen=True)
 class State:
+    """A place in an epoch, and what identifies the stream that it is a place in."""
+
     epoch: int
     position: Position
     fingerprint: str = ""  # Of rows before the position's frontier.

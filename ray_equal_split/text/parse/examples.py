@@ -45,6 +45,8 @@ class Chat(NamedTuple):
 
 
 class Example(NamedTuple):
+    """A row once it is parsed: what to learn from it, and what was left over."""
+
     sequences: list[Text | Chat]  # One, or the two sides of a pair.
     unused: list[str]  # Columns that hold something which is in none of the sequences.
 
@@ -332,9 +334,8 @@ def _missing_start(prompt: list[Turn], shared: list[Turn]) -> list[Turn] | None:
     if len(ours) == 1 and ours[0] in spoken and spoken[0][0] != ASSISTANT:
         return []  # The sides are whole conversations, and the prompt is one of their questions.
     for start in range(len(ours)):
-        if theirs[: len(ours) - start] == ours[start:] or (
-            not start and spoken[: len(ours)] == ours
-        ):
+        holds_the_rest = theirs[: len(ours) - start] == ours[start:]
+        if holds_the_rest or (not start and spoken[: len(ours)] == ours):
             return prompt[:start]
     return None
 

@@ -7,7 +7,10 @@ from .values import is_empty, is_missing
 
 
 class Fields:
-    """The parser takes each value that it uses, so whatever remains here was not used."""
+    """The values of one row, message or part, under our names.
+
+    The parser takes each value that it uses, so whatever remains here was not used.
+    """
 
     def __init__(self, given: dict[str, Any], names: Names) -> None:
         self.given = {name: value for name, value in given.items() if not is_missing(value)}

@@ -159,13 +159,13 @@ class Template:
         text = follows if next_role else last
         atoms, others = _ATOM.findall(text), _ATOM.findall(last)
         # A turn may end in one tag if it is the last, and in another if it is not.
-        if (
-            not own
-            and (first := next((i for i, a in enumerate(others) if a.strip()), None)) is not None
-        ):
+        first = next((place for place, atom in enumerate(others) if atom.strip()), None)
+        if not own and first is not None:
             own = atoms[: first + 1]
         if calls and (usual := self.closing(False, next_role and "user").end_of_turn):
-            own += [usual] * (atoms[len(own) : len(own) + 1] == [usual] and own[-1:] != [usual])
+            follows_the_call = atoms[len(own) : len(own) + 1] == [usual]
+            if follows_the_call and own[-1:] != [usual]:
+                own.append(usual)
         return Closing(own[-1] if own else "", text[len("".join(own)) :])
 
 

@@ -43,10 +43,17 @@ _NO_ULYSSES = (
 
 
 class SplitTraining(SplitEvaluation, SplitResume):
-    """It comes first among a trainer's bases, whose `__init__` ends by calling `_take_splits`."""
+    """What lets a `Trainer` read from splits.
+
+    Put it first among a trainer's bases, and end that trainer's `__init__` by calling
+    `_take_splits`.
+    """
 
     def _take_splits(self, train_dataset: Any, own_collator: bool, check: bool) -> None:
-        """The base class would ask a split for its length, which a checkpoint may yet give."""
+        """Set the training data after `Trainer.__init__`.
+
+        That would ask a split for its length, which may cost a pass that a checkpoint can spare.
+        """
         check_hooks(Trainer, *_HOOKS)
         self._check_pending = self._may_run_model = check
         self._stock_collator = None if own_collator else self.data_collator

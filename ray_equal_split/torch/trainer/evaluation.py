@@ -13,7 +13,7 @@ from transformers import Trainer
 from ..._common.names import IGNORED, LABELS
 from ..._ray import slice_rows
 from ...split import SplitIterator
-from .._compat import replaced
+from .._compat import private_attribute, replaced
 from ..loader import SplitLoader
 
 
@@ -145,7 +145,8 @@ class SplitEvaluation(Trainer):
         weight: torch.Tensor | int = evaluation.loader.rows
         labels = inputs.get(LABELS)
         if torch.is_tensor(labels) and labels.dim() > 1 and not labels.is_floating_point():
-            labels = labels[..., 1:] if self._loss_shifts_labels else labels
+            if private_attribute(self, "_loss_shifts_labels", "transformers"):
+                labels = labels[..., 1:]
             weight = (inputs.get("shift_labels", labels) != IGNORED).sum()
         elif torch.is_tensor(labels) and labels.dim():
             weight = len(labels) if labels.is_floating_point() else (labels != IGNORED).sum()

@@ -17,7 +17,10 @@ STATE_FILE = "split_state.json"
 
 
 class SplitResume(Trainer):
-    """The split skips what was trained on, so the Trainer must not skip it again."""
+    """Saves and loads the split's state with a checkpoint.
+
+    The split then skips what was trained on, so the Trainer's own skipping is switched off.
+    """
 
     _split_loader: SplitLoader | None = None
     _checkpoint: str | None = None

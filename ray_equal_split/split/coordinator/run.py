@@ -10,6 +10,7 @@ from ..errors import SplitError
 from ..messages import EpochSummary, Span
 from ..resume import State
 from .dataset import SplitDataset
+from .horizon import Horizon
 from .lifecycle import Run
 from .origin import Origin
 from .pipeline import open_stream
@@ -17,8 +18,8 @@ from .queues import EqualQueues, SharedQueue
 from .threads import in_thread
 
 
-class Epoch:
-    """Deals the blocks of one run to its splits.
+class LiveRun:
+    """A `Run` at work: it deals the blocks of its pipeline to its splits.
 
     All of it runs on the coordinator's event loop, so it needs no locks. Blocks are cut until each
     shard has `opening` rows, and `before_pull` is called whenever some split has run dry.
@@ -33,7 +34,6 @@ class Epoch:
         before_pull: Callable[[], None],
     ) -> None:
         options, layout, resume = data.options, origin.layout(run.resume), run.resume
-        self.number = run.epoch
         self.seed = run.epoch if options.deterministic else secrets.randbits(63)
         self.taken = dict.fromkeys(run.members, 0)
         self.ended = False  # No further rows will be dealt.
@@ -63,7 +63,8 @@ class Epoch:
         )
         self.backlog = self._queues.backlog
         self._waiting: dict[int, asyncio.Future[None]] = {}
-        self._hashes: dict[bytes, int] = {}
+        self.horizon = Horizon()
+        self._hashes: dict[bytes, tuple[int, int]] = {}  # Each with `_passed` when it came.
         self._pulled = self._first_row  # Where the blocks that have come so far end.
         self._passed = 0  # Rows that the fastest split has read.
         self._error: Exception | None = None
@@ -94,8 +95,13 @@ class Epoch:
 
     async def check_blocks(self, hashes: dict[bytes, int]) -> None:
         """Splits that share a block must have found the same rows in it, or some are repeated."""
-        same = [self._hashes.setdefault(block, found) == found for block, found in hashes.items()]
-        lost = set() if all(same) else await in_thread(_ray.lost_nodes)
+        known = [
+            self._hashes.setdefault(block, (found, self._passed))[0]
+            for block, found in hashes.items()
+        ]
+        if known == list(hashes.values()):
+            return
+        lost = await in_thread(_ray.lost_nodes)
         if lost:
             raise SplitError(
                 "a block that several splits share was lost and rebuilt with other rows, or in "
@@ -121,7 +127,7 @@ class Epoch:
         """The state after each shard has consumed `rows` rows of this run."""
         if not rows:
             layout = self.dealer.layout
-            return self._run.resume or await self._resumption.state_before(self.number, layout)
+            return self._run.resume or await self._resumption.state_before(self._run.epoch, layout)
         assert self._tracker
         return await self._tracker.state(self._history.position(rows), self._stream.source_blocks())
 
@@ -129,10 +135,10 @@ class Epoch:
         dealer, total = self.dealer, self._total
         never_pulled = total - dealer.seen if total is not None and dealer.full else 0
         dropped = dealer.dropped + never_pulled
-        return EpochSummary(self.number, self.taken[split], dropped, dealer.padded, waited_s)
+        return EpochSummary(self._run.epoch, self.taken[split], dropped, dealer.padded, waited_s)
 
     async def pipeline_has_run(self) -> bool:
-        """Wait until the pipeline has no work left. False if there is no point in a next one."""
+        """Wait until the pipeline has no work left. False if it failed, or all splits have gone."""
         await self._stream.has_run()
         return bool(self._run.members) and not self._error
 
@@ -154,13 +160,22 @@ class Epoch:
         passed = dealer.start.stream_rows + self._passed * dealer.layout.shards
         blocks, last = await self._stream.pull(passed - self._first_row)
         tracker, saved = self._tracker, self._run.resume
-        blocks = [block for block in blocks if (not tracker or tracker.add(block)) and block.rows]
+        to_deal = [block for block in blocks if not tracker or tracker.add(block)]
+        blocks = [block for block in to_deal if block.rows]
         self._pulled += sum(block.rows for block in blocks)
         if tracker and saved and dealer.seen < frontier:
             is_reached = frontier <= self._pulled
             if is_reached or (last and tracker.checks_short_streams):
                 await tracker.check(saved, self._stream.source_blocks())
+        if rows := self.horizon.advance(len(blocks), self._run.members, self._passed):
+            self._forget_before(rows)
         return self._queues.add(blocks, last)
+
+    def _forget_before(self, rows: int) -> None:
+        self._hashes = {block: seen for block, seen in self._hashes.items() if seen[1] >= rows}
+        if self._tracker:
+            self._tracker.forget_before(self._history.position(rows))
+            self._history.forget_before(rows)
 
     def _find_length(self) -> tuple[int, str]:
         """The rows of the whole stream, and words for how sure that is."""

@@ -1,4 +1,4 @@
-"""The epochs that are under way, kept in step with the lifecycle."""
+"""The runs that are under way, kept in step with the lifecycle."""
 
 import asyncio
 
@@ -6,18 +6,18 @@ from ... import _ray
 from ..messages import EpochSummary, Outcome
 from .alerts import Alerts
 from .dataset import SplitDataset
-from .epoch import Epoch
 from .lag import limit_lag
 from .lifecycle import Lifecycle, Run
-from .monitor import Monitor
+from .monitor import count_remainder
 from .origin import Origin
+from .run import LiveRun
 
 
-class Epochs:
-    """Starts an `Epoch` for each run that the lifecycle begins, and frees what that releases.
+class LiveRuns:
+    """Starts a `LiveRun` for each run that the lifecycle begins, and frees what that releases.
 
     Attributes:
-        summaries: Each split's last finished epoch.
+        summaries: Each split's last finished live.
         latest: The execution of the epoch that was claimed last.
     """
 
@@ -25,34 +25,34 @@ class Epochs:
         self, data: SplitDataset, origin: Origin, lifecycle: Lifecycle, alerts: Alerts
     ) -> None:
         self._data, self._origin, self._lifecycle, self._alerts = data, origin, lifecycle, alerts
-        self.by_run: dict[Run, Epoch] = {}
+        self.by_run: dict[Run, LiveRun] = {}
         self.summaries: dict[int, EpochSummary] = {}
         self.latest: _ray.Execution | None = None
         self._prefetch: asyncio.Task[None] | None = None
 
-    def of(self, split: int, loop: int) -> Epoch:
+    def of(self, split: int, loop: int) -> LiveRun:
         return self.by_run[self._lifecycle.run_of(split, loop)]
 
-    def claim(self, split: int, batch_size: int) -> Epoch:
-        """Begin a loop of the split over its next epoch."""
+    def claim(self, split: int, batch_size: int) -> LiveRun:
+        """Begin a loop of the split over its next live."""
         run = self._lifecycle.claim(split)
         self.follow(batch_size)
-        epoch = self.by_run[run]
-        self._data.stats, self.latest = epoch.stats, epoch.execution
+        live = self.by_run[run]
+        self._data.stats, self.latest = live.stats, live.execution
         if self._data.options.prefetch_next_epoch and run.claims == 1:
             self._prefetch = asyncio.create_task(self._prefetch_after(run, batch_size))
         self._alerts.check_side_by_side(self._lifecycle.runs)
-        return epoch
+        return live
 
-    def end_loop(self, split: int, loop: int, outcome: Outcome, monitor: Monitor) -> None:
+    def end_loop(self, split: int, loop: int, outcome: Outcome) -> None:
         if not outcome.read_all:
             self._lifecycle.leave(split, loop, outcome.only_looked)
             return self.follow()
-        epoch = self.of(split, loop)
-        summary = self.summaries[split] = epoch.summary(split, outcome.activity.waited_s)
-        if not epoch.summarized:
-            epoch.summarized = True
-            monitor.count_remainder(summary.total_dropped, summary.total_padded)
+        live = self.of(split, loop)
+        summary = self.summaries[split] = live.summary(split, outcome.activity.waited_s)
+        if not live.summarized:
+            live.summarized = True
+            count_remainder(self._data.name, summary)
         self._lifecycle.finish(split, loop, outcome.only_looked)
         self.follow()
         self._limit_lag()
@@ -66,7 +66,7 @@ class Epochs:
             self.by_run.pop(run).stop()
         for run in self._lifecycle.runs:
             if run not in self.by_run:
-                self.by_run[run] = Epoch(self._data, self._origin, run, opening, self._limit_lag)
+                self.by_run[run] = LiveRun(self._data, self._origin, run, opening, self._limit_lag)
 
     def _limit_lag(self) -> None:
         if limit_lag(self._data, self._lifecycle, self.by_run, self._alerts):
