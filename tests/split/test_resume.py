@@ -269,6 +269,15 @@ def test_reordered_added_and_removed_files_are_refused_but_moved_ones_are_not(ki
     assert record(splits_of(read(str(tmp_path / "moved")), 1, states[1]), 200)[0] == steps[1:]
 
 
+def test_files_that_could_not_be_opened_once_are_in_later_states(tmp_path):
+    pq.write_table(pa.table({"id": range(10)}), path := tmp_path / "rows.parquet")
+    (split,) = splits_of(ray.data.read_parquet(path), 1)
+    path.rename(tmp_path / "away")
+    assert not split.state_dict().get("files")
+    (tmp_path / "away").rename(path)
+    assert split.state_dict()["files"]
+
+
 def test_a_shuffle_of_other_blocks_is_refused_with_a_way_out_that_works():
     def shuffled(blocks):
         return ray.data.range(160, override_num_blocks=blocks).random_shuffle(seed=1)

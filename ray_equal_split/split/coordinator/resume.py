@@ -82,29 +82,30 @@ class Replay(Resumption):
         return self._data.ds
 
     def tracker(self, epoch: int, state: State | None) -> Tracker:
-        files = functools.partial(self._files.result, None, self._identify_files)
-        return ReplayTracker(self._data, epoch, files)
+        return ReplayTracker(self._data, epoch, self._identify_files)
 
     async def state_before(self, epoch: int, layout: Layout) -> State:
-        files = await self._files.result(None, self._identify_files)
+        files = await self._identify_files()
         return State(epoch, Position(layout), total=self._data.total, files=files)
 
     async def adopt(self, state: State, check: bool, remix: bool) -> tuple[State, Resumption]:
         if remix or (state.seek and (check or state.position.frontier)):
             raise _needs_corpus("this job does not read", remix)
-        files = await self._files.result(None, self._identify_files) if state.files else None
+        files = await self._identify_files() if state.files else None
         check_before_run(state, self._data.total, files)
         self.note = _NO_SEEK if self._has_corpus and state.position.frontier else ""
         return replace(state, seek=None), self
 
     async def _identify_files(self) -> Files | None:
+        """None if the files cannot be opened just now. The next call tries again."""
+
         def identify() -> Files | None:
             ds = self._data.ds
             known = [mark for stream in _ray.streams_in(ds) for mark in stream.file_hashes()]
             return identify_files(_ray.input_files(ds), known)
 
         try:
-            return await in_thread(identify)
+            return await self._files.result(None, lambda: in_thread(identify))
         except (OSError, NotImplementedError) as error:  # Such as a server that cannot seek.
             logger.warning("A resume will not check the dataset's files: %s", error)
             return None

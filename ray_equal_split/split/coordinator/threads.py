@@ -1,7 +1,7 @@
 """Work that must not block the coordinator's event loop."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
@@ -29,17 +29,17 @@ class SharedWork(Generic[T]):
 
     def __init__(self, keep: bool) -> None:
         self._keep = keep
-        self._tasks: list[tuple[object, asyncio.Task[T]]] = []
+        self._tasks: list[tuple[object, asyncio.Future[T]]] = []
 
-    async def result(self, key: object, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    async def result(self, key: object, start: Callable[[], Awaitable[T]]) -> T:
         task = next((task for known, task in self._tasks if known == key), None)
         if task is None:
-            task = asyncio.create_task(start())
+            task = asyncio.ensure_future(start())
             task.add_done_callback(self._forget)
             self._tasks = [*(each for each in self._tasks if not each[1].done()), (key, task)]
         return await asyncio.shield(task)
 
-    def _forget(self, task: "asyncio.Task[T]") -> None:
+    def _forget(self, task: "asyncio.Future[T]") -> None:
         if task.cancelled() or task.exception() or not self._keep:
             self._tasks = [each for each in self._tasks if each[1] is not task]
 
