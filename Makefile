@@ -20,7 +20,7 @@ test: test-fast
 
 # Those that need no cluster.
 test-fast: .venv/.dev
-	$(BIN)/pytest -m "not cluster" --numprocesses 2 $(ARGS)
+	$(BIN)/pytest -m "not cluster and not job" --numprocesses 2 $(ARGS)
 
 # Whole Ray Train jobs, such as the examples. Each spends most of its time importing torch.
 test-jobs: .venv/.dev

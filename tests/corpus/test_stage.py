@@ -50,9 +50,9 @@ def test_a_large_chunk_leaves_in_several_blocks(folder):
     assert ds.materialize().num_blocks() == 8
 
 
-@pytest.mark.filterwarnings("ignore:.*times in epoch")
 def test_chunks_are_planned_only_as_they_are_needed(folder):
-    endless = read_corpus(folder, weights={"data": 1}, tokens=10**15, chunk_bytes=CHUNK)
+    with pytest.warns(UserWarning, match="times in epoch 0"):
+        endless = read_corpus(folder, weights={"data": 1}, tokens=10**15, chunk_bytes=CHUNK)
     assert len(endless.take(5)) == 5
     with pytest.warns(UserWarning, match="uses 60 of"):
         assert len(ids(streaming_split(endless, 2, rows_per_split=30)[0])) == 30

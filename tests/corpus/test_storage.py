@@ -99,7 +99,8 @@ def test_a_key_may_hold_what_means_more_in_a_url(s3):
     assert len(ids_of(corpus_of(f"s3://a:b@{s3.folder}/b-?.jsonl?{query}"))) == 100
 
 
-def test_a_signature_reaches_only_the_server(tmp_path):
+def test_a_signature_reaches_only_the_server(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "PATIENCE_S", 0.3)
     (path := tmp_path / "a.jsonl").write_bytes(LINES)
 
     class Signed(http.server.SimpleHTTPRequestHandler):

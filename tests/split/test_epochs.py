@@ -52,14 +52,14 @@ def test_a_split_that_leaves_early_or_never_starts_delays_no_one():
 
 @pytest.mark.parametrize("shuffle", ["files", "rows", "unseeded"])
 def test_every_epoch_has_one_shuffle_of_its_own(shuffle, tmp_path):
-    for part in range(12):
-        pq.write_table(
-            pa.table({"id": range(part * 5, part * 5 + 5)}), tmp_path / f"{part}.parquet"
-        )
-    files = FileShuffleConfig(seed=1) if shuffle == "files" else None
-    ds = ray.data.read_parquet(tmp_path, shuffle=files)
-    if shuffle != "files":
-        ds = ds.random_shuffle(seed=RandomSeedConfig(seed=1) if shuffle == "rows" else None)
+    if shuffle == "files":
+        for part in range(12):
+            rows = pa.table({"id": range(part * 5, part * 5 + 5)})
+            pq.write_table(rows, tmp_path / f"{part}.parquet")
+        ds = ray.data.read_parquet(tmp_path, shuffle=FileShuffleConfig(seed=1))
+    else:
+        seed = RandomSeedConfig(seed=1) if shuffle == "rows" else None
+        ds = ray.data.range(60, override_num_blocks=12).random_shuffle(seed=seed)
 
     a, b = streaming_split(ds, 2, deterministic=True)
     early = [ids(a) for _ in range(3)]

@@ -32,10 +32,11 @@ MB = 2**20
 
 
 @pytest.fixture(autouse=True)
-def used_before(cluster):
-    """What earlier tests have left in the store, once their splits are gone."""
+def idle_cluster(cluster):
+    """Waits until the splits of earlier tests have let go of their CPUs and blocks."""
     gc.collect()
-    return settled(lambda: store_stats().object_store_bytes_used, seconds=1)
+    eventually(lambda: ray.available_resources().get("CPU") == 8)
+    eventually(lambda: store_stats().object_store_bytes_used < 20 * MB)
 
 
 def heavy(blocks, pool=None, rows_per_task=1, cpus=1):
@@ -181,7 +182,8 @@ def test_an_unfinished_epoch_does_not_starve_the_next():
 
 
 @pytest.mark.parametrize("pool", [None, 2])
-def test_an_epoch_that_all_have_left_frees_everything(used_before, pool):
+def test_an_epoch_that_all_have_left_frees_everything(pool):
+    used_before = settled(lambda: store_stats().object_store_bytes_used, seconds=1)
     splits = streaming_split(heavy(600, pool, rows_per_task=4), 2)
     held = [start(split)[0] for split in splits]
     assert bool(live_actors("MapWorker")) == bool(pool)

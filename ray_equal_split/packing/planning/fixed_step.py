@@ -17,7 +17,7 @@ def plan_step(lengths: ArrayLike, ranks: int, max_tokens: int) -> list[list[list
     too few samples. The plan depends on the arguments alone, so each rank can compute it.
 
     >>> plan_step([9, 8, 5, 4, 3, 3], ranks=2, max_tokens=10)
-    [[[0], [3, 4]], [[1], [2, 5]]]
+    [[[0], [3, 5]], [[1], [2, 4]]]
 
     Args:
         lengths: Each sample's tokens.
