@@ -56,7 +56,7 @@ def many_blocks(blocks: int = 1_000_000) -> Table:
 
     table = Table("limits-million", ["blocks read", *USAGE], [])
     tasks = ray.data.range(blocks // 1000, override_num_blocks=blocks // 1000)
-    ds = _ray.map_blocks(tasks, single_rows, {"concurrency": 2})
+    ds = _ray.map_blocks(tasks, single_rows, {"compute": ray.data.TaskPoolStrategy(size=2)})
     (split,) = streaming_split(ds, 1, deterministic=True)
     began = time.perf_counter()
     for read, _ in enumerate(split.iter_batches(batch_size=1000, batch_format="pyarrow"), 1):

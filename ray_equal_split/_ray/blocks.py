@@ -17,13 +17,18 @@ from .fit import advice, internals, newer_attribute
 
 @dataclass(frozen=True)
 class Block:
-    """What the coordinator knows of a block. The data stays in the object store."""
+    """What the coordinator knows of a block. The data stays with Ray."""
 
     ref: Any
     rows: int
     nbytes: int
     node: str | None = None
     task: int | None = None  # The place, among its operator's tasks, of the one that made it.
+
+    @property
+    def is_small(self) -> bool:
+        """Whether Ray may keep it in its owner's heap, and not in the object store."""
+        return self.nbytes < 100 * 1024  # Ray's `max_direct_call_object_size`.
 
 
 @internals()

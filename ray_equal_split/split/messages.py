@@ -21,6 +21,7 @@ class Span(NamedTuple):
     padding: bool
     nbytes: int  # The part of the block that this span keeps alive.
     shared: bool = False  # Other splits read the block too, and Ray may have to rebuild it.
+    small: bool = False  # Ray may keep the block in the coordinator, and not in the object store.
 
 
 class Loop(NamedTuple):

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
+import pyarrow as pa
 import pytest
 import ray
 
@@ -256,6 +257,19 @@ def test_memory_and_threads_stay_flat_over_200_epochs(streaming):
     assert after[1] - rss < (40 if streaming else 20) * MB  # Ray keeps 100 KB of its early runs.
     assert after[2] <= threads + 2
     eventually(lambda: threading.active_count() <= here)
+
+
+def test_small_blocks_do_not_stay_in_the_coordinators_heap():
+    def objects():
+        return ray._private.worker.global_worker.core_worker.get_memory_store_size()
+
+    def single_rows(_):
+        return (pa.table({"id": [row]}) for row in range(400))
+
+    (split,) = streaming_split(_ray.map_blocks(numbered(1), single_rows, {}), 1, equal=False)
+    before = in_coordinator(split, objects)
+    assert len(ids(split)) == 400
+    eventually(lambda: in_coordinator(split, objects) - before < 200)
 
 
 def test_a_pipeline_that_is_done_lets_its_actors_go_although_its_rows_are_unread():

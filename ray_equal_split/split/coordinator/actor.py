@@ -19,6 +19,7 @@ from .dataset import SplitDataset
 from .jobs import follow_jobs
 from .lag import backlog_of
 from .lifecycle import Lifecycle, Phase
+from .loans import Loans
 from .monitor import Monitor
 from .nodes import NodeWatch
 from .origin import Origin
@@ -47,6 +48,7 @@ class Coordinator:
         self._nodes = NodeWatch(self._data, self._alerts)
         backlog = functools.partial(backlog_of, self._runs.by_run)
         self._monitor = Monitor(self._data.name, self._lifecycle, backlog)
+        self._loans = Loans(options.n)
         self._peeks = SharedWork[list[_ray.Block]](keep=False)
 
     def __ray_shutdown__(self) -> None:
@@ -94,6 +96,7 @@ class Coordinator:
         if live.stream_length:
             self._alerts.check_length(run.epoch, live.dealer, *live.stream_length)
         self._alerts.pass_on(live.execution.counters if live.execution else ())
+        self._loans.add(split, spans)
         return Reply(spans, last, self._alerts.take())
 
     async def send_again(self, refs: list[Any]) -> list[Any]:

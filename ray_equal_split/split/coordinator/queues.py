@@ -1,4 +1,4 @@
-"""Where blocks wait for their splits. A block lives exactly as long as something here names it."""
+"""Where blocks wait for their splits. A block stays alive while something here names it."""
 
 import math
 from bisect import bisect_right
@@ -131,7 +131,9 @@ class EqualQueues:
                 nbytes = block.nbytes * min(len(rows) * step, block.rows) // block.rows
                 shared = len(rows) < block.rows or self._replicas > 1
                 shared &= block.nbytes >= self._budget.losable
-                yield Span(block.ref, block.rows, rows, deal.padding, nbytes, shared)
+                yield Span(
+                    block.ref, block.rows, rows, deal.padding, nbytes, shared, block.is_small
+                )
                 rest = rest[len(rows) :]
 
 
@@ -160,7 +162,8 @@ class SharedQueue:
         block = self._blocks[node].popleft()
         if not self._blocks[node]:
             del self._blocks[node]
-        return [Span(block.ref, block.rows, range(block.rows), False, block.nbytes)]
+        rows = range(block.rows)
+        return [Span(block.ref, block.rows, rows, False, block.nbytes, small=block.is_small)]
 
     def drop(self, split: int) -> None:
         pass  # Nothing is held for one split alone.
