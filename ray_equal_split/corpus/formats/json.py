@@ -176,7 +176,8 @@ class _Values:
     def _items_under(self, field: str) -> Iterator[Row]:
         line, keys = self._line, []
         if self._peek() != "{":
-            raise self._maker.refused(line, f"it is no JSON object; leave out field={field!r}")
+            cause = f"it begins with {self._peek()!r}, and field={field!r} needs a JSON object"
+            raise self._maker.refused(line, cause)
         for _ in self._members("object", "}"):
             keys.append(self._value()[0])
             if self._peek() != ":":
