@@ -8,6 +8,9 @@ SMOKE := tests/released tests/torch/test_collator.py tests/corpus/test_stage.py 
 	tests/split/test_pressure.py::test_a_task_that_misses_the_interrupt_is_ended_all_the_same \
 	tests/corpus/test_resume.py::test_a_chain_of_resumes_at_other_world_sizes_gives_every_row_once
 
+# Without bytecode, each of the hundreds of workers that the tests start compiles the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-fast test-jobs test-gpu test-oldest smoke-oldest release-test lint docs bench
 
 # make demo ARGS="--data my.jsonl"
@@ -15,12 +18,12 @@ demo: .venv/.dev
 	$(BIN)/python examples/train_packed.py $(ARGS)
 
 # To pick tests by name, call .venv/bin/pytest.
-test: test-fast
-	$(BIN)/pytest -m "cluster and not job" $(ARGS)
+test: .venv/.dev
+	$(BIN)/pytest -m "not job" --numprocesses 2 --dist loadgroup $(ARGS)
 
-# Those that need no cluster.
+# Those of them that need no cluster and are not marked slow.
 test-fast: .venv/.dev
-	$(BIN)/pytest -m "not cluster and not job" --numprocesses 2 $(ARGS)
+	$(BIN)/pytest -m "not (cluster or job or slow)" --numprocesses 2 --dist worksteal $(ARGS)
 
 # Whole Ray Train jobs, such as the examples. Each spends most of its time importing torch.
 test-jobs: .venv/.dev

@@ -11,6 +11,7 @@ import ray
 
 from ray_equal_split import streaming_split
 
+CPUS = 4  # Of the tests' cluster. Each is one more worker that must import everything.
 SKEWED = [1, 0, 500, 3, 0, 97, 2, 400]  # 1,003 rows
 
 
@@ -82,19 +83,10 @@ def record(splits, batch_size, **how):
 def eventually(condition, seconds=60):
     """Wait for something that Ray does in the background and offers no event for."""
     deadline = time.monotonic() + seconds
-    while not condition():
+    while not (found := condition()):
         assert time.monotonic() < deadline, "still not true"
         time.sleep(0.05)
-
-
-def settled(measure, seconds=3):
-    """The value of `measure` once it has stood still for a while."""
-    value, since = measure(), time.monotonic()
-    while time.monotonic() - since < seconds:
-        time.sleep(0.1)
-        if (now := measure()) != value:
-            value, since = now, time.monotonic()
-    return value
+    return found
 
 
 def coordinator_of(split):

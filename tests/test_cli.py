@@ -32,6 +32,7 @@ def plan(capsys):
     return run
 
 
+@pytest.mark.slow
 def test_the_installed_command_prints_a_report(sample):
     command = Path(sysconfig.get_path("scripts"), "ray-equal-split")
     arguments = ["plan", sample, "--max-length", "10", "--world-size", "2"]

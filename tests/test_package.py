@@ -21,12 +21,18 @@ ROOT = Path(__file__).parents[1]
 @pytest.mark.parametrize(
     ("names", "absent"),
     [
-        ("streaming_split, SplitIterator, EqualSplitConfig", {"torch", "numba"}),
+        (
+            "streaming_split, SplitIterator, EqualSplitConfig",
+            {"torch", "numba", "ray_equal_split._ray.operators", "ray_equal_split._ray.steering"},
+        ),
         ("pack, estimate, plan_packs", {"torch", "ray_equal_split.split"}),
         ("Packer, Estimate, plan_packs, __version__", {"ray", "torch"}),
+        ("text; text.tokenize", {"torch"}),
+        ("torch", {"numba"}),
     ],
 )
-def test_each_half_imports_only_what_it_needs(names, absent):
+@pytest.mark.slow
+def test_each_part_imports_only_what_it_needs(names, absent):
     code = f"from ray_equal_split import {names}; import sys; print(*sys.modules)"
     assert not absent & set(
         subprocess.check_output([sys.executable, "-c", code], text=True).split()

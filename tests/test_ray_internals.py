@@ -5,7 +5,6 @@ import builtins
 import importlib
 import inspect
 import re
-import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -64,12 +63,6 @@ def all_advice_is_on(monkeypatch):
 def test_private_names_are_imported_in_one_folder():
     elsewhere = [path for path in PACKAGE.rglob("*.py") if path.parent.name != "_ray"]
     assert len(IMPORTS) > 30 and not flat(map(private_imports, elsewhere))
-
-
-def test_importing_the_splitter_and_its_configuration_loads_no_operator_or_steering():
-    code = "import ray_equal_split.train, sys; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"ray_equal_split._ray.operators", "ray_equal_split._ray.steering"} & set(loaded)
 
 
 @pytest.mark.parametrize(("file", "function", "module", "name"), IMPORTS)

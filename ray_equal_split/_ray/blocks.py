@@ -14,6 +14,8 @@ from ray.data.block import BlockAccessor
 from .._common.arrow import take_rows
 from .fit import advice, internals, newer_attribute
 
+_INLINE_BYTES = 100 * 1024  # Ray's `max_direct_call_object_size`.
+
 
 @dataclass(frozen=True)
 class Block:
@@ -28,7 +30,15 @@ class Block:
     @property
     def is_small(self) -> bool:
         """Whether Ray may keep it in its owner's heap, and not in the object store."""
-        return self.nbytes < 100 * 1024  # Ray's `max_direct_call_object_size`.
+        return self.nbytes < _INLINE_BYTES
+
+    @property
+    def is_in_store(self) -> bool:
+        """Whether it may be in the object store, and so be lost with a node.
+
+        Near Ray's limit this and `is_small` are both true: the size as stored is not known.
+        """
+        return self.nbytes >= _INLINE_BYTES // 2
 
 
 @internals()

@@ -23,6 +23,11 @@ class Span(NamedTuple):
     shared: bool = False  # Other splits read the block too, and Ray may have to rebuild it.
     small: bool = False  # Ray may keep the block in the coordinator, and not in the object store.
 
+    @property
+    def block_bytes(self) -> float:
+        """About how large the whole block is."""
+        return self.nbytes * self.block_rows / max(1, self.rows.stop - self.rows.start)
+
 
 class Loop(NamedTuple):
     """One iteration of one split over one epoch. It is the coordinator's answer to a claim."""

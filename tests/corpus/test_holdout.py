@@ -98,6 +98,7 @@ def test_files_of_one_row_and_one_size_have_their_share_together(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["parquet", "megatron", "flat"])
+@pytest.mark.slow
 def test_a_small_holdout_reads_little_and_training_no_more(tmp_path, kind):
     source, fetched = Source(tmp_path, **WRITERS[kind](tmp_path, documents(30_000, 0, 200))), {}
     for part, share in (("holdout", 0.001), ("train", 0.001), ("all", None)):

@@ -17,6 +17,7 @@ POOLS = []  # Arrow's buffers do not keep their pool alive.
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("group", [200, 2000, 20_000], ids=["small", "near half", "over a chunk"])
+@pytest.mark.slow
 def test_a_task_needs_about_three_chunks_of_memory(tmp_path, group, packed):
     sources = {n: write_source(tmp_path / n, 0, 1, 20_000, group, longest=400) for n in "ab"}
     corpus = corpus_of(sources, weights={"a": 3, "b": 1}, chunk_bytes=CHUNK)

@@ -30,7 +30,7 @@ def short_pauses(monkeypatch):
 
 
 def serving(server):
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     return server
 
 

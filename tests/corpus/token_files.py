@@ -2,6 +2,7 @@
 
 import struct
 import threading
+from itertools import chain, islice
 
 import numpy as np
 from fsspec.implementations.local import LocalFileSystem
@@ -14,8 +15,9 @@ def documents(count, first=0, longest=60):
     """Each starts with its own number, in two tokens, and ends with the end token."""
     random = np.random.default_rng(first)
     lengths = random.integers(0, longest, count)
+    tokens = iter(random.integers(9, 50_000, lengths.sum()).tolist())
     return [
-        [*divmod(number, 50_000), *random.integers(9, 50_000, length).tolist(), END]
+        [*divmod(number, 50_000), *islice(tokens, length), END]
         for number, length in enumerate(lengths, first)
     ]
 
@@ -25,7 +27,7 @@ def number_of(row):
 
 
 def flat(docs, dtype="<u2"):
-    return np.array([token for doc in docs for token in doc], dtype)
+    return np.array(list(chain.from_iterable(docs)), dtype)
 
 
 def write_megatron(prefix, docs, dtype="<u2", sentence=None, modes=False):

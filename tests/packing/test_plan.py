@@ -110,6 +110,7 @@ def test_bad_input(lengths, options, error, message):
         plan_packs(lengths, 10, **options)
 
 
+@pytest.mark.slow
 def test_it_works_with_nowhere_to_cache(tmp_path):
     """Files stand where the cache folders would go, which stops even the superuser."""
     package = tmp_path / "ray_equal_split"

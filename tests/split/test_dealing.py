@@ -158,6 +158,7 @@ def test_most_blocks_go_whole_to_a_shard_on_their_node(seed):
     assert local >= 0.9 * len(block_of)
 
 
+@pytest.mark.slow
 def test_work_and_memory_do_not_grow_along_the_stream():
     rng, dealer = random.Random(0), Dealer(Layout(256, remainder="pad"), homes=[(0, "a")])
 

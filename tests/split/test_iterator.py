@@ -134,7 +134,7 @@ def test_a_block_that_ray_has_lost_track_of_is_asked_for_again(cluster, monkeypa
 
     def forgetful_get(refs, timeout=None):
         if isinstance(refs, list) and not sent_again:
-            assert timeout, "this would wait for ever"
+            assert timeout and timeout < 1, "a few bytes must not hold up a step for long"
             raise ray.exceptions.GetTimeoutError
         return get(refs, timeout=timeout)
 

@@ -15,6 +15,7 @@ import ray
 
 from ray_equal_split import SplitError, _ray, streaming_split
 from tests.helpers import (
+    CPUS,
     blocks_of,
     distinct,
     eventually,
@@ -25,9 +26,9 @@ from tests.helpers import (
     live_actors,
     logged,
     numbered,
-    settled,
     store_stats,
 )
+from tests.split.pipelines import at_rest, in_pipeline, listen_for_calls, memory_budget
 
 MB = 2**20
 
@@ -36,7 +37,7 @@ MB = 2**20
 def idle_cluster(cluster):
     """Waits until the splits of earlier tests have let go of their CPUs and blocks."""
     gc.collect()
-    eventually(lambda: ray.available_resources().get("CPU") == 8)
+    eventually(lambda: ray.available_resources().get("CPU") == CPUS)
     eventually(lambda: store_stats().object_store_bytes_used < 20 * MB)
 
 
@@ -59,9 +60,22 @@ def heavy(blocks, pool=None, rows_per_task=1, cpus=1):
     return ds.map_batches(Inflate, batch_size=None, compute=compute, num_cpus=pool)
 
 
-def start(split):
-    held = (batch["id"].tolist() for batch in split.iter_batches(batch_size=1))
+def start(split, **how):
+    held = (batch["id"].tolist() for batch in split.iter_batches(batch_size=1, **how))
     return held, next(held)
+
+
+def stalled(ds):
+    """A split of `ds` after one batch, once its pipeline has filled its memory budget."""
+    # Ray's own budget would grow and shrink as other pipelines end and begin.
+    budget = ray.data.ExecutionResources.for_limits(object_store_memory=30 * MB)
+    ds.context.execution_options.resource_limits = budget
+    (split,) = streaming_split(ds, 1)
+    keep_log(split)
+    held, first = start(split, prefetch_batches=0)  # So nothing is read behind the test's back.
+    eventually(lambda: in_pipeline(split, memory_budget) == 30 * MB)
+    at_rest(split)
+    return split, held, first
 
 
 @pytest.mark.parametrize("pool", [None, 1])
@@ -77,8 +91,10 @@ def test_a_paused_split_neither_stalls_its_peer_nor_loses_rows(pool):
 
 def test_idle_splits_stop_the_pipeline_and_lockstep_spills_nothing():
     spilled = store_stats().spilled_bytes_total
-    held, firsts = zip(*map(start, streaming_split(heavy(300), 2)), strict=True)
-    assert settled(lambda: store_stats().object_store_bytes_used) < 250 * MB
+    splits = streaming_split(heavy(300), 2)
+    held, firsts = zip(*map(start, splits), strict=True)
+    at_rest(splits[0])
+    assert store_stats().object_store_bytes_used < 250 * MB
     assert distinct([*firsts, *flat(zip(*held, strict=True))]) == 300
     assert store_stats().spilled_bytes_total == spilled
 
@@ -105,57 +121,50 @@ def test_the_no_progress_limit_spares_a_pause_but_not_a_stuck_pipeline():
     ds = heavy(120, rows_per_task=4)
     if not hasattr(ds.context, "execution_no_progress_timeout_s"):
         pytest.skip("this Ray has no such limit")
-    ds.context.execution_no_progress_timeout_s = 15
-    held, first = start(*streaming_split(ds, 1))
-    settled(lambda: store_stats().object_store_bytes_used, seconds=17)
+    ds.context.execution_no_progress_timeout_s = 600
+
+    def an_hour_passes(execution):
+        execution._executor._no_progress_guard._last_progress_time -= 3600
+
+    split, held, first = stalled(ds)
+    in_pipeline(split, an_hour_passes)
+    at_rest(split)
     assert distinct([first, flat(held)]) == 120
 
     stuck = numbered(1).map(lambda _: time.sleep(600))
     stuck.context.execution_no_progress_timeout_s = 1
     with pytest.raises(Exception, match="no progress"):
         ids(*streaming_split(stuck, 1))
-    eventually(lambda: ray.available_resources().get("CPU") == 8)
+    eventually(lambda: ray.available_resources().get("CPU") == CPUS)
 
 
-def stalled(ds):
-    """A split of `ds` after one batch, once its pipeline has filled its memory budget."""
-    (split,) = streaming_split(ds, 1)
-    keep_log(split)
-    held, first = start(split)
-    settled(lambda: store_stats().object_store_bytes_used)
-    return split, held, first
-
-
-def held_bytes():
-    stats = store_stats()
-    return stats.object_store_bytes_used + stats.spilled_bytes_total
-
-
-@pytest.mark.parametrize("pool", [None, 7])
+@pytest.mark.parametrize("pool", [None, CPUS - 1])
 def test_a_half_read_validation_set_does_not_stall_training(pool):
     """Its actors, or its tasks that wait with their output, hold the CPUs that training needs."""
-    validation, held, first = stalled(heavy(400, pool, rows_per_task=20, cpus=7))
+    validation, held, first = stalled(heavy(400, pool, rows_per_task=20, cpus=CPUS - 1))
     # If it has stalled between two tasks it holds no CPU, and reading on starts the next.
-    while settled(lambda: ray.available_resources().get("CPU", 0)) >= 2:
+    while not in_pipeline(validation, lambda execution: execution.steering.held()):
         first += flat(next(held) for _ in range(5))
-    before = settled(held_bytes, seconds=1)
+        at_rest(validation)
+    before = at_rest(validation)
     (training,) = streaming_split(numbered(8).map(lambda row: row, num_cpus=2), 1)
     assert len(ids(training)) == 8
-    # It lacks 2 if a task of its own, or the validation set's reader, has the eighth CPU just then.
+    # It lacks 2 if a task of its own, or the validation set's reader, has the last CPU just then.
     assert re.search("makes room for another that lacks [12] CPU", logged(validation))
-    assert settled(held_bytes, seconds=1) - before < 300 * MB  # Of 800 MB, if it ran on.
+    assert at_rest(validation) - before < 300 * MB  # Of 800 MB, if it ran on.
     assert distinct([first, flat(held)]) == 400
 
 
 def test_a_job_that_waits_for_what_nobody_holds_leaves_others_alone():
-    idle, *_held = stalled(heavy(400, rows_per_task=20, cpus=4))
-    before = held_bytes()
+    idle, *_held = stalled(heavy(400, rows_per_task=20, cpus=CPUS // 2))
+    before = at_rest(idle)
     (starved,) = streaming_split(numbered(1).map(lambda row: row, num_cpus=1, num_gpus=1), 1)
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(ids, starved)
         try:
             eventually(lambda: "1 GPU, and no node has that much" in logged(starved))
-            assert settled(held_bytes) - before < 10 * MB
+            listen_for_calls(idle)
+            assert at_rest(idle) - before < 10 * MB
         finally:
             starved.close()
         assert isinstance(waiting.exception(), SplitError)
@@ -163,20 +172,21 @@ def test_a_job_that_waits_for_what_nobody_holds_leaves_others_alone():
 
 
 @pytest.mark.own_process
-def test_a_failure_to_call_for_room_ends_no_epoch():
+def test_a_failure_to_call_for_room_ends_no_epoch(tmp_path):
     def break_the_call():
-        _ray.Steering.lacking = lambda _: 1 / 0
+        _ray.Steering.lacking = lambda _: called.touch() or 1 / 0
 
-    (split,) = streaming_split(numbered(1).map(lambda row: time.sleep(3) or row), 1)
+    called = tmp_path / "called"
+    (split,) = streaming_split(numbered(1).map(lambda row: eventually(called.exists) and row), 1)
     keep_log(split)
     in_coordinator(split, break_the_call)
     assert ids(split) == [0]
-    assert "cannot share resources with other pipelines: ZeroDivisionError" in logged(split)
+    eventually(lambda: "cannot share resources with other pipelines: ZeroDivision" in logged(split))
 
 
 @pytest.mark.filterwarnings("ignore:split . (has|reads)")
 def test_an_unfinished_epoch_does_not_starve_the_next():
-    quitter, absent = streaming_split(heavy(120, pool=7, rows_per_task=4), 2)
+    quitter, absent = streaming_split(heavy(120, pool=CPUS - 1, rows_per_task=4), 2)
     first = start(quitter)[1]
     assert len(ids(quitter, batch_size=1)) == 60
     assert distinct([first, ids(absent, batch_size=1)]) == 61
@@ -184,13 +194,13 @@ def test_an_unfinished_epoch_does_not_starve_the_next():
 
 @pytest.mark.parametrize("pool", [None, 2])
 def test_an_epoch_that_all_have_left_frees_everything(pool):
-    used_before = settled(lambda: store_stats().object_store_bytes_used, seconds=1)
+    used_before = store_stats().object_store_bytes_used
     splits = streaming_split(heavy(600, pool, rows_per_task=4), 2)
     held = [start(split)[0] for split in splits]
     assert bool(live_actors("MapWorker")) == bool(pool)
     del held
     eventually(lambda: not live_actors("MapWorker"))
-    eventually(lambda: ray.available_resources().get("CPU") == 8)
+    eventually(lambda: ray.available_resources().get("CPU") == CPUS)
     eventually(lambda: store_stats().object_store_bytes_used < used_before + MB)
 
 

@@ -78,6 +78,7 @@ def test_status_names_the_rank_that_stopped_while_all_hang(cluster):
 
 
 @pytest.mark.parametrize("address", ["local", "127.0.0.1:1"])
+@pytest.mark.slow
 def test_status_starts_no_cluster(address):
     command = [sys.executable, "-m", "ray_equal_split.cli", "status", "--address", address]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -277,6 +277,7 @@ class Words:
 
 
 @pytest.mark.parametrize("name", STOCK)
+@pytest.mark.slow
 def test_each_word_is_in_the_tokens_or_its_field_is_named(name):
     examples, valid = examples_for(name), 0
     for seed in range(30):

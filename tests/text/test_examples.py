@@ -3,8 +3,6 @@
 import datetime
 import json
 import pickle
-import subprocess
-import sys
 
 import pyarrow as pa
 import pytest
@@ -205,8 +203,3 @@ def test_a_bad_example_names_its_row_or_is_dropped_and_counted(example, options,
 def test_a_bad_option_is_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         one({"text": "a"}, **options)
-
-
-def test_importing_it_imports_no_torch():
-    script = "import sys; from ray_equal_split.text import tokenize; print('torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"

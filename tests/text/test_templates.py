@@ -18,6 +18,7 @@ OLDEST_TRL = version("trl").startswith("1.14.")
 
 TOKENIZER = byte_tokenizer()
 TOKENIZER.add_special_tokens({"bos_token": "<|bos|>"})
+ENCODER = ExampleTokenizer(TOKENIZER)._encoder  # It takes longer to build than a test to run.
 
 
 def turns(*texts):
@@ -91,7 +92,9 @@ CASES = {
 @functools.cache
 def examples_for(name):
     template = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
-    return ExampleTokenizer(TOKENIZER, chat_template=template)
+    examples = ExampleTokenizer(TOKENIZER, chat_template=template)
+    examples._encoder = ENCODER
+    return examples
 
 
 def render(name, messages, **how):
@@ -160,6 +163,7 @@ def test_text_stays_text(name):
 
 
 @pytest.mark.parametrize("name", [n for n in STOCK if (FOLDER / f"{n}_training.jinja").exists()])
+@pytest.mark.slow
 def test_the_training_twin_agrees(name):
     if OLDEST_TRL and name in ("deepseek_r1_distill", "deepseekv3", "gptoss", "muse_glimmer"):
         pytest.skip("this version's twin scores the assistant's header too")

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pyarrow as pa
 import pytest
 import ray
@@ -193,11 +190,6 @@ def test_padded_splits_score_each_token_once(cluster):
         for batch in split.iter_torch_batches(batch_size=1, collate_fn=PackedCollator())
     ]
     assert (len(batches), sum(map(scored_tokens, batches))) == (6, 20)
-
-
-def test_the_collator_does_not_import_numba():
-    script = "import sys, ray_equal_split.torch; print('numba' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
 
 
 def test_a_boolean_column_of_the_users_own_is_not_taken_for_padding(cluster):

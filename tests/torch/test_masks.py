@@ -35,6 +35,7 @@ def test_masked_attention_equals_that_of_each_sequence_alone(attend, causal):
         torch.testing.assert_close(together[row, :, start:stop], alone)
 
 
+@pytest.mark.slow
 def test_a_block_mask_needs_no_memory_for_each_pair_of_tokens():
     position_ids = torch.arange(2**18)[None] % 1024  # Its pairs would take 69 GB.
     mask = flex_block_mask(position_ids)

@@ -24,7 +24,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Method = Callable[Concatenate[Coordinator, P], Awaitable[T]]
 
-_PATIENCE_S = 10.0
+# A fetch that is given up starts anew, so it gets the time that a slow network would need.
+_PATIENCE_S, _SLOW_BYTES_PER_S = 0.5, 10 * 2**20
 
 NOT_FOR_WORKERS = (
     "a SplitIterator cannot be read by a plain DataLoader or its worker processes, which would "
@@ -87,20 +88,20 @@ class Link:
 
         `hashes` gets one for each block that other splits read too.
         """
-        refs = list(dict.fromkeys(span.ref for span in spans))
-        blocks = dict(zip(refs, self._get_blocks(refs), strict=True))
+        nbytes = {span.ref: span.block_bytes for span in spans}
+        patience_s = _PATIENCE_S + sum(nbytes.values()) / _SLOW_BYTES_PER_S
+        blocks = dict(zip(nbytes, self._get_blocks(list(nbytes), patience_s), strict=True))
         if hashes is not None:
             shared = {span.ref for span in spans if span.shared}
             hashes |= {ref.binary(): order_hash(blocks[ref]) for ref in shared}
         return [self._cut(blocks[span.ref], span) for span in spans]
 
-    def _get_blocks(self, refs: list[Any]) -> list[Any]:
+    def _get_blocks(self, refs: list[Any], patience_s: float) -> list[Any]:
         """Fetch blocks, and ask for their references again whenever that takes long.
 
         If one thread drops a reference just as another receives it, Ray forgets where the object
         is, and `ray.get` waits for ever. Receiving the reference once more mends that.
         """
-        patience_s = _PATIENCE_S
         while True:
             try:
                 return self._get(refs, patience_s)

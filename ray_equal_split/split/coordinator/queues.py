@@ -12,7 +12,6 @@ from ..messages import Span
 from ..options import SplitOptions
 
 MOST_SPANS = 256  # In one reply.
-_INLINE_BYTES = 50_000  # Ray keeps a smaller block in its owner, so no node's loss affects it.
 _MOST_LEAD = 16  # Blocks by which locality may put a shard ahead of the others.
 
 
@@ -25,7 +24,7 @@ class Budget:
 
     reply: int
     lead: float  # How far locality may put a shard ahead. Stored blocks cost nothing to hold.
-    losable: float = math.inf  # A block of this size may be lost with a node, and be rebuilt.
+    losable: bool = False  # Whether Ray may have to rebuild blocks that a node has lost.
 
     @classmethod
     def of(
@@ -34,7 +33,7 @@ class Budget:
         # Interleaved splits all read the same blocks, of which each node holds one copy.
         share = store_bytes / (min(nodes, options.n) if options.interleave else options.n)
         reply = min(8 * 2**20, share / 32, (options.max_lag_bytes or math.inf) / 4)
-        losable = math.inf if nodes == 1 and stored else _INLINE_BYTES
+        losable = nodes > 1 or not stored
         return cls(max(1, int(reply)), math.inf if stored else share / 4, losable)
 
 
@@ -130,7 +129,7 @@ class EqualQueues:
             if rows := range(rest.start - offset, min(rest.stop - offset, block.rows), step):
                 nbytes = block.nbytes * min(len(rows) * step, block.rows) // block.rows
                 shared = len(rows) < block.rows or self._replicas > 1
-                shared &= block.nbytes >= self._budget.losable
+                shared &= self._budget.losable and block.is_in_store
                 yield Span(
                     block.ref, block.rows, rows, deal.padding, nbytes, shared, block.is_small
                 )
