@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from local_ray import no_cloud_probe
 
 from tests.manual import ROOT, blocks, commands
 
+SOURCES = ["wheel", "git"]
 JOB = """
 import importlib.util, pathlib, sys
 from local_ray import local_ray
@@ -43,19 +45,32 @@ def wheel(folder):
     return next(folder.glob("*.whl"))
 
 
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """A folder with a `venv` for each source. They are installed side by side."""
+    folders = {source: tmp_path_factory.mktemp(source) for source in SOURCES}
+
+    def install(source):
+        run = runner(folders[source])
+        target = wheel(folders[source]) if source == "wheel" else f"git+{ROOT.as_uri()}"
+        run(sys.executable, "-m", "venv", "venv")
+        run("venv/bin/pip", "install", "--no-compile", target)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(install, SOURCES))
+    yield folders
+    for folder in folders.values():
+        shutil.rmtree(folder / "venv")
+
+
 @pytest.mark.quick
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_fresh_install_packs_and_splits(source, tmp_path):
-    run = runner(tmp_path)
-    target = wheel(tmp_path) if source == "wheel" else f"git+{ROOT.as_uri()}"
-    run(sys.executable, "-m", "venv", "venv")
-    run("venv/bin/pip", "install", "--no-compile", target)
-
-    shutil.copy(ROOT / "examples/local_ray.py", tmp_path)
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_fresh_install_packs_and_splits(installed, source):
+    run = runner(installed[source])
+    shutil.copy(ROOT / "examples/local_ray.py", installed[source])
     assert "rows: [4, 4, 4]" in run("venv/bin/python", "-c", JOB)
     assert "--max-length" in run("venv/bin/ray-equal-split", "plan", "--help")
-    shutil.rmtree(tmp_path / "venv")
 
 
 @pytest.mark.timeout(3600)

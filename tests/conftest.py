@@ -27,6 +27,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("cluster"))  # So there is one cluster.
         if "run_example" in item.fixturenames:
             item.add_marker("job")
+    # The splitter's tests leave a core free, so they run first, beside those without a cluster.
+    items.sort(key=lambda item: item.path.parent.name != "split")
 
 
 def pytest_collection_finish():

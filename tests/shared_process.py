@@ -22,7 +22,7 @@ class Host:
         self.coordinators = {}
         # While a task is queued on an actor, each turn of Ray's loop waits this long and then
         # takes one block. The usual 0.1 s would hold a pipeline of small blocks to ten a second.
-        streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = 0.02
+        streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = 0.01
 
     async def start(self, key, ds, options):
         self.coordinators[key] = Coordinator(ds, options), options.n

@@ -248,11 +248,8 @@ class Wrapped(IterableDataset):
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 @pytest.mark.parametrize("wrap", [lambda split: split, Wrapped], ids=["direct", "wrapped"])
 def test_a_plain_loader_with_workers_is_refused(whole, wrap, start):
-    loop = None
     with pytest.raises((SplitError, TypeError), match=r"use ray_equal_split\.torch\.data_loader"):
-        next(loop := iter(DataLoader(wrap(whole), num_workers=2, multiprocessing_context=start)))
-    if loop is not None:
-        loop._shutdown_workers()  # Left to the garbage collector, that takes 5 s for each.
+        next(iter(DataLoader(wrap(whole), num_workers=2, multiprocessing_context=start)))
     assert len(list(whole.iter_rows())) == 103
 
 
