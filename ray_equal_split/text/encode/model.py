@@ -30,7 +30,6 @@ class Model:
 
     def __init__(self, given: Any) -> None:
         self.tokenizer = tokenizer = _loaded(given)
-        self.has_template = bool(tokenizer.chat_template)
         self.splits_special_tokens = bool(tokenizer.split_special_tokens)
         with_specials, bare = (
             tokenizer(["a"], add_special_tokens=specials)["input_ids"][0]
