@@ -1,6 +1,8 @@
 PYTHON ?= python3
 OLDEST := ray==2.56.1 'transformers==5.20.*' 'accelerate==1.15.*' 'trl==1.14.*' 'peft==0.21.*'
 BIN := .venv/bin
+# One process has the cluster and its tests, and the other runs the rest.
+TWO_AT_A_TIME := --numprocesses 2 --dist loadgroup
 SMOKE := tests/released tests/torch/test_collator.py tests/corpus/test_stage.py \
 	tests/packing/test_stage.py tests/split/test_equal.py tests/torch/test_trl.py \
 	tests/torch/test_loader_huggingface.py tests/torch/test_scalars.py tests/split/test_progress.py \
@@ -19,7 +21,7 @@ demo: .venv/.dev
 
 # To pick tests by name, call .venv/bin/pytest.
 test: .venv/.dev
-	$(BIN)/pytest -m "not job" --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -m "not job" $(TWO_AT_A_TIME) $(ARGS)
 
 # Those of them that need no cluster and are not marked slow.
 test-fast: .venv/.dev
@@ -33,7 +35,7 @@ test-gpu: .venv/.dev
 	$(BIN)/pytest -m gpu -rs --capture=no tests release_tests $(ARGS)
 
 smoke-oldest: .venv-oldest/.dev
-	.venv-oldest/bin/pytest $(SMOKE) $(ARGS)
+	.venv-oldest/bin/pytest $(SMOKE) $(TWO_AT_A_TIME) $(ARGS)
 
 test-oldest: .venv-oldest/.dev
 	.venv-oldest/bin/pytest $(ARGS)

@@ -37,6 +37,8 @@ STORE = {"object_store_memory": 200 * 2**20}
 def cluster():
     with no_cloud_probe():
         head = {"num_cpus": 0, "include_dashboard": False, **STORE}
+        # A dead node is noticed sooner. A slow one still has the usual time to answer each check.
+        head["_system_config"] = {"health_check_period_ms": 300, "health_check_initial_delay_ms": 0}
         cluster = Cluster(initialize_head=True, head_node_args=head)
         try:
             cluster.workers = [cluster.add_node(num_cpus=2, **STORE).node_id for _ in range(3)]
