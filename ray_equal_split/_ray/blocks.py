@@ -15,6 +15,7 @@ from .._common.arrow import take_rows
 from .fit import advice, internals, newer_attribute
 
 _INLINE_BYTES = 100 * 1024  # Ray's `max_direct_call_object_size`.
+_SURELY_INLINE_BYTES = 50_000
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Block:
 
         Near Ray's limit this and `is_small` are both true: the size as stored is not known.
         """
-        return self.nbytes >= _INLINE_BYTES // 2
+        return self.nbytes >= _SURELY_INLINE_BYTES
 
 
 @internals()

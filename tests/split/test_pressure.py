@@ -181,7 +181,8 @@ def test_a_failure_to_call_for_room_ends_no_epoch(tmp_path):
     keep_log(split)
     in_coordinator(split, break_the_call)
     assert ids(split) == [0]
-    eventually(lambda: "cannot share resources with other pipelines: ZeroDivision" in logged(split))
+    expected = "cannot share resources with other pipelines: ZeroDivisionError"
+    eventually(lambda: expected in logged(split))
 
 
 @pytest.mark.filterwarnings("ignore:split . (has|reads)")
