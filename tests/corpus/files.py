@@ -1,7 +1,6 @@
 """Small corpora on disk, and a way to read them with no cluster."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -54,8 +53,8 @@ def ids_of(corpus, epoch=0, first=0):
 def tokenized(corpus, tokenizer, **options):
     """The corpus as `tokenize` extends it."""
     examples = ExampleTokenizer(tokenizer, **options)
-    work = SimpleNamespace(with_rows=examples.valid_tokens)
-    step = Step("tokenize", lambda: work, by_row=True, **examples.wanted)
+    examples.with_rows = examples.valid_tokens
+    step = Step("tokenize", lambda: examples, by_row=True, **examples.wanted)
     wanted = corpus.recipe.wanted._replace(**examples.wanted)
     return Corpus(
         corpus.options, corpus.indexes, replace(corpus.recipe, wanted=wanted, steps=(step,))
