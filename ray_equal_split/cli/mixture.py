@@ -18,6 +18,7 @@ _SOURCE_OPTIONS: dict[str, Callable[[str], Any]] = {
     "field": str,
     "dtype": str,
     "end_token": int,
+    "start_token": int,
     "max_passes": float,
 }
 
@@ -29,6 +30,7 @@ def add_arguments(plan: argparse.ArgumentParser) -> None:
     add("--field", action="append", help="the key of a JSON object under which the rows lie")
     add("--dtype", action="append", help="of flat tokens, such as uint16")
     add("--end-token", action="append", help="the id that ends each document of flat tokens")
+    add("--start-token", action="append", help="the id that begins each")
 
     about = "as in read_corpus(); only an index and a sample are read"
     add = plan.add_argument_group("a mixture, in place of data", about).add_argument

@@ -98,12 +98,7 @@ def run(args: argparse.Namespace, progress_every_s: float) -> None:
     options = _fill(
         PackOptions, vars(args) | {"column": tokens, "budgets": dict(args.budget or ())}
     )
-    files, passed_over = list_files(
-        args.data, declared=mixture.source_for(args, args.data).declared
-    )
-    if passed_over:
-        count, name = len(passed_over), passed_over[0].name
-        print(f"passed over {count:,} files of other formats, such as {name}", file=sys.stderr)
+    files = list_files(args.data, declared=mixture.source_for(args, args.data).declared).files
     rows = Rows(options, examples, samples=args.show, skips=args.damaged == "skip")
     tables = list(
         _progress((t for file in files for t in rows.sizes(file)), "read", progress_every_s)

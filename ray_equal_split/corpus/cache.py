@@ -1,6 +1,6 @@
 """Keeps what the index found in each file, so that a restart need not read the files again.
 
-An entry counts only while its file has the same identity. A cache that cannot be read or written,
+An entry counts only while its file has the same stamp. A cache that cannot be read or written,
 or that fails its checksum, is the same as none.
 """
 
@@ -9,10 +9,9 @@ import gzip
 import hashlib
 import json
 import os
-import time
 import uuid
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,6 @@ from .formats import File
 
 SETTING = "RAY_EQUAL_SPLIT_CACHE"  # A folder, or "off".
 _MOST_SOURCES = 1000  # Those that were used longest ago are removed.
-_TICK_NS = 20_000_000  # Of a clock that gives files a time finer than seconds.
 
 
 def cache_folder() -> Path | None:
@@ -37,11 +35,10 @@ def cache_folder() -> Path | None:
 class IndexCache:
     """The entries of one source. `settings` is all besides a file that decides its entry."""
 
-    def __init__(self, settings: Any, files: Sequence[File]) -> None:
+    def __init__(self, settings: Any) -> None:
         key = repr([__version__, pa.__version__, settings]).encode()
         folder = cache_folder()
         self._path = folder and folder / f"{hashlib.sha256(key).hexdigest()[:32]}.index"
-        self._identities = {file.name: _identity(file) for file in files} if folder else {}
         self._entries: dict[str, Any] = {}
         self._schemas: list[pa.Schema] = []
         if self._path:
@@ -56,16 +53,9 @@ class IndexCache:
     def get(self, file: File) -> tuple[pa.Schema, Any] | None:
         """The schema and the JSON that were saved for the file, if it is still the same."""
         identity, schema, about = self._entries.get(file.name, (None, 0, None))
-        if identity is None or identity != self._identities[file.name]:
+        if identity is None or identity != _identity(file):
             return None
         return self._schemas[schema], about
-
-    def wait_until_changes_show(self, files: Sequence[File]) -> None:
-        """A file that is written twice within a tick of its store's clock keeps its time."""
-        times = (found[1] for file in files if (found := self._identities.get(file.name)))
-        if newest := max(filter(None, times), default=0):
-            tick = _TICK_NS if newest % 10**9 else 10**9
-            time.sleep(min(tick, max(0, newest + tick - time.time_ns())) / 1e9)
 
     def save(self, entries: Iterable[tuple[File, pa.Schema, Any]]) -> None:
         if not self._path:
@@ -74,7 +64,7 @@ class IndexCache:
         saved = {}
         for file, schema, about in entries:
             number = schemas.setdefault(schema.serialize().to_pybytes().hex(), len(schemas))
-            saved[file.name] = self._identities[file.name], number, about
+            saved[file.name] = _identity(file), number, about
         partial = self._path.with_name(f"{uuid.uuid4().hex}.index")
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -86,17 +76,6 @@ class IndexCache:
 
 
 def _identity(file: File) -> list[Any] | None:
-    """The size, the time of the last change and what else a store tells. None if it tells none."""
-    own = _own_identity(file)
-    if own and file.index:
-        index = _own_identity(file.index)
-        return index and [own[0], max(own[1] or 0, index[1] or 0), own, index]
-    return own
-
-
-def _own_identity(file: File) -> list[Any] | None:
-    if file.is_local:  # A program can set a file's `mtime` back, but not its `ctime`.
-        with contextlib.suppress(OSError):
-            found = os.stat(file.path)
-            return [file.size, found.st_ctime_ns, file.mtime_ns, found.st_ino]
-    return [file.size, file.mtime_ns, file.version] if file.mtime_ns or file.version else None
+    """The name lacks a URL's query, which may say which file is meant, and may be a secret."""
+    path = hashlib.sha256(os.fsencode(file.path)).hexdigest()[:16]
+    return file.stamp and [path, file.is_largest and file.declared.is_flat, *file.stamp]

@@ -30,9 +30,11 @@ from .._common.arrow import (
 from .._common.names import LABELS
 from .._common.runs import offsets_of
 from .._common.seekable import ChunkSummary
+from .changes import KnownFile
 from .formats import RowError, Wanted, concat, conform, merge_schemas, row_sizes, token_counts
 from .order import permutation
-from .parts import PROVENANCE, KnownFile, PartReader, SourceParts, side_by_side, with_provenance
+from .parts import PROVENANCE, PartReader, SourceParts, side_by_side, with_provenance
+from .splits import check_one_split
 
 _SUMMARY_ROWS = 64
 _NOTE = b"ray_equal_split"  # The key of a chunk's note, in the metadata of its first block.
@@ -139,6 +141,7 @@ class Recipe:
             tables[number] = self.run_steps(
                 tables[number], reader.source.name, reader.place_of, steps
             )
+            check_one_split(reader.source.name, [tables[number]])
         if not late:
             self._count(readers, tables)
         if not any(map(len, tables)):
@@ -206,7 +209,12 @@ class Recipe:
     def _joined(self, tables: list[pa.Table], chunk: Chunk) -> pa.Table:
         """The sources' rows end to end. It empties `tables`, to free each as soon as it can."""
         tables[:] = [table for table in tables if len(table)] or tables[:1]
-        schema = merge_schemas([*chunk.schemas, *(table.schema for table in tables)])
+        schemas, tokens = [*chunk.schemas, *(table.schema for table in tables)], self.wanted.tokens
+        schema = merge_schemas(schemas)
+        if LABELS in schema.names and is_list(schema.field(LABELS).type):
+            unlabelled = (s for s in schemas if LABELS not in s.names and tokens in s.names)
+            filled = (pa.schema({LABELS: each.field(tokens).type}) for each in unlabelled)
+            schema = merge_schemas([schema, *filled])  # Labels must hold those sources' tokens.
         return pa.concat_tables(self._fill(tables.pop(0), schema) for _ in range(len(tables)))
 
     def _cut(

@@ -2,10 +2,9 @@
 
 import functools
 import hashlib
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ import pyarrow as pa
 
 from .._common.progress import ProgressLine
 from .cache import IndexCache
+from .changes import KnownFile, checksum_of, sample_of, wait_until_changes_show
 from .formats import (
     ORDER,
     READERS,
@@ -25,13 +25,13 @@ from .formats import (
     merge_schemas,
     reader_for,
 )
-from .formats.storage import fsspec_behind
+from .formats.stores import fsspec_behind
 from .holdout import Runs, held_runs
-from .listing import check_distinct, find_files
+from .listing import check_distinct, list_files
 from .options import CorpusOptions
 from .order import Line, Stretch
 from .parallel import map_on_cluster
-from .parts import KnownFile, Part, checksum_of, side_by_side
+from .parts import Part, side_by_side
 from .source import Source
 from .urls import location
 
@@ -39,7 +39,7 @@ from .urls import location
 _SMALL_SOURCE_BYTES = 64 << 20
 _FEW_FILES = 256  # Their footers are read sooner than a task has started.
 _FEW_BYTES = 1 << 24
-_MOST_STORED_PATHS = _MOST_DOUBTS = 8
+_MOST_STORED_PATHS = 8
 
 UNIT = np.dtype([(name, np.int64) for name in (*Unit._fields, "pieces")])
 
@@ -51,21 +51,22 @@ class IndexedFile(NamedTuple):
     schema: pa.Schema
     units: np.ndarray
     first_rows: Sequence[int]  # Of each piece, where provenance needs them.
-    doubts: Sequence[str] = ()  # Warnings about it.
     held: Runs | None = None  # The places whose rows are held out.
 
     def to_json(self) -> list[Any]:
         """All but the file and the schema."""
         known = self.known
-        about = known.reader.__name__, known.mark.hex(), known.marked_whole, known.checksum
-        return [*about, self.units.tolist(), self.first_rows, self.doubts, self.held]
+        notes = None if known.notes is None else known.notes.tolist()
+        about = known.reader.__name__, known.mark.hex(), known.sample, known.checksum, notes
+        return [*about, self.units.tolist(), self.first_rows, self.held]
 
     @classmethod
-    def from_json(cls, file: File, at_ns: int, schema: pa.Schema, saved: Any) -> "IndexedFile":
-        name, mark, marked_whole, checksum, units, first_rows, doubts, held = saved
+    def from_json(cls, file: File, schema: pa.Schema, saved: Any) -> "IndexedFile":
+        name, mark, sample, checksum, notes, units, first_rows, held = saved
         (reader,) = (reader for reader in READERS if reader.__name__ == name)
-        known = KnownFile(file, reader, bytes.fromhex(mark), marked_whole, at_ns, checksum)
-        return cls(known, schema, np.array(list(map(tuple, units)), UNIT), first_rows, doubts, held)
+        notes = notes and np.array(notes)
+        known = KnownFile(file, reader, bytes.fromhex(mark), sample, checksum, notes)
+        return cls(known, schema, np.array(list(map(tuple, units)), UNIT), first_rows, held)
 
 
 @dataclass(eq=False, repr=False)
@@ -80,7 +81,6 @@ class SourceIndex:
     file_of: np.ndarray  # For each unit.
     first_rows: dict[int, Sequence[int]]  # By file.
     held: dict[int, Runs]  # By file.
-    doubts: list[str] = field(default_factory=list)  # Warnings about its files.
 
     @property
     def declared(self) -> Declared:
@@ -111,7 +111,9 @@ class SourceIndex:
         """As JSON, what tells these files from others, wherever they lie."""
         digest = hashlib.sha256(b"".join(known.mark for known in self.files)).hexdigest()[:16]
         size = sum(known.file.size for known in self.files)
-        return {"files": len(self.files), "bytes": size, "digest": digest}
+        sample = hashlib.sha256(b"".join(b"%d/" % known.sample for known in self.files))
+        found = {"files": len(self.files), "bytes": size, "digest": digest}
+        return found | {"sample": sample.hexdigest()[:8]}
 
     def line_digest(self, options: CorpusOptions) -> str:
         """A hash of all but the files that decides which rows lie before a place on its line."""
@@ -138,14 +140,9 @@ class SourceIndex:
 
 def index_of(name: str, source: Source, options: CorpusOptions, order: int = ORDER) -> SourceIndex:
     """List and survey all files of a source. With a holdout, it has the rows of both parts."""
-    listed_at, paths = time.time_ns(), source.locations
-    (files, passed_over), doubts = find_files(paths, options.filesystem, source.declared, order)
+    paths = source.locations
+    files = list_files(paths, options.filesystem, source.declared, order).files
     check_distinct(files)
-    if passed_over:
-        doubts.append(
-            f"passed over {len(passed_over):,} files of other formats, such as "
-            f"{passed_over[0].name}; to read those, name them, or their format with Source()"
-        )
     files.sort(key=lambda file: file.name)
     files = side_by_side(File.versioned, files, not fsspec_behind(files[0].filesystem))
     is_small = sum(file.size for file in files) <= _SMALL_SOURCE_BYTES
@@ -153,15 +150,15 @@ def index_of(name: str, source: Source, options: CorpusOptions, order: int = ORD
     settings = wanted, options.holdout, options.provenance, is_small
     stored = [location(path, options.filesystem) for path in paths]
 
-    cache = IndexCache([stored, source.declared, *settings], files)
+    cache = IndexCache([stored, source.declared, *settings])
     known = {
-        file.name: IndexedFile.from_json(file, listed_at, *found)
+        file.name: IndexedFile.from_json(file, *found)
         for file in files
         if (found := cache.get(file))
     }
     if new := [file for file in files if file.name not in known]:
-        cache.wait_until_changes_show(new)
-        survey = functools.partial(_survey_files, *settings, listed_at)
+        wait_until_changes_show(new)
+        survey = functools.partial(_survey_files, *settings)
         is_little = sum(_bytes_to_survey(file, options) for file in new) <= _FEW_BYTES
         if (len(new) == 1 and new[0].index) or (len(new) <= _FEW_FILES and is_little):
             found_now = survey(new)
@@ -173,16 +170,9 @@ def index_of(name: str, source: Source, options: CorpusOptions, order: int = ORD
         known |= {entry.known.file.name: entry for entry in found_now}
         cache.save((e.known.file, e.schema, e.to_json()) for e in known.values())
     entries = [known[file.name] for file in files]
-
-    empty = [entry.known.file.name for entry in entries if not len(entry.units)]
-    if 0 < len(empty) < len(entries):
-        doubts.append(f"{len(empty):,} files have no rows, such as {empty[0]}")
-    doubts += [text for entry in entries for text in entry.doubts][:_MOST_DOUBTS]
     if len(stored) > _MOST_STORED_PATHS:
         stored = [_common_folder(stored)]
-    index = assemble(name, stored, entries)
-    index.doubts = [f"source {name!r}: {text}" for text in doubts]
-    return index
+    return assemble(name, stored, entries)
 
 
 def _bytes_to_survey(file: File, options: CorpusOptions) -> int:
@@ -218,7 +208,6 @@ def _survey_files(
     holdout: float | None,
     provenance: bool,
     whole: bool,
-    listed_at: int,
     files: Sequence[File],
 ) -> list[IndexedFile]:
     def survey(file: File) -> IndexedFile:
@@ -229,10 +218,10 @@ def _survey_files(
         counts = [reader.count_pieces(unit) for unit in units]
         first_rows = reader.first_rows(sum(counts)) if provenance and units else ()
         table = np.array([(*unit, n) for unit, n in zip(units, counts, strict=True)], UNIT)
-        checksum = checksum_of(file) if whole and file.is_local and reader.has_footer else None
+        checksum = checksum_of(reader.file) if is_loaded or (whole and file.is_local) else None
         held = held_runs(reader, units, holdout) if holdout and units else None
-        known = KnownFile(file, type(reader), reader.mark(), is_loaded, listed_at, checksum)
-        return IndexedFile(known, schema, table, first_rows, reader.doubts, held)
+        about = reader.mark(), sample_of(reader), checksum, reader.notes
+        return IndexedFile(KnownFile(file, type(reader), *about), schema, table, first_rows, held)
 
     with ThreadPoolExecutor(8) as pool:
         entries = list(pool.map(survey, files))

@@ -3,8 +3,7 @@
 import json
 import os
 import re
-import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,9 +13,9 @@ import pyarrow.fs as pafs
 from fsspec.utils import glob_translate
 
 from . import folders
-from .formats import ORDER, UNDECLARED, Declared, File, has_data_suffix
-from .formats.choice import data_among, index_path, text_to_write
-from .formats.storage import retried
+from .formats import ORDER, UNDECLARED, Declared, File
+from .formats.choice import index_path, label_paths, text_to_write
+from .formats.stores import retried
 from .urls import Place, resolve
 
 _WILDCARD = re.compile(r"[*?[]")
@@ -25,51 +24,38 @@ _WILDCARD = re.compile(r"[*?[]")
 class NoSuchFile(FileNotFoundError, ValueError):
     """A path names nothing that can be read."""
 
-    pass
-
 
 class Listing(NamedTuple):
     """The files that some paths name."""
 
     files: list[File]
-    passed_over: list[File]  # In a folder, but in no format that can be read.
+    passed_over: list[File]  # What their folders hold about them, and other formats than theirs.
 
 
 def list_files(
-    paths: Sequence[str], filesystem: Any = None, declared: Declared = UNDECLARED
+    paths: Sequence[str],
+    filesystem: Any = None,
+    declared: Declared = UNDECLARED,
+    order: int = ORDER,
 ) -> Listing:
     """The files of each path in turn. Those of one folder or glob are in sorted order.
 
-    It warns of a folder that seems to hold more than its training rows.
+    A folder that may hold more than its training rows is refused. Order 1 keeps links and caches.
     """
-    listing, doubts = find_files(paths, filesystem, declared)
-    for text in doubts:
-        warnings.warn(text, stacklevel=2)
-    return listing
-
-
-def find_files(
-    paths: Sequence[str], filesystem: Any, declared: Declared, order: int = ORDER
-) -> tuple[Listing, list[str]]:
-    """`list_files` with its warnings as a list. Order 1 keeps the files that repeat others."""
     listers = [_Lister(place, declared, order) for place in resolve(paths, filesystem)]
     with ThreadPoolExecutor(16) as pool:
         found = list(pool.map(_Lister.listing, listers))
     files = [file for listing in found for file in listing.files]
     # A list of names may hold a `.bin` and its `.idx` too, which both stand for the same rows.
-    named = {file.name for file in files}
+    named = {file.path for file in files}
     for file in [file for lister in listers for file in lister.named_by_index]:
-        files += [] if file.name in named else [file]
-        named.add(file.name)
-    doubts = [text for lister in listers for text in lister.doubts]
-    if order > 1 and (twins := _twins(files)):
-        files = [file for file in files if file.name not in twins]
-        name, same = next(iter(twins.items()))
-        doubts.append(
-            f"left out {len(twins):,} files that are links to others, such as {name}, which is "
-            f"{same}; to see some files more often, make them a source and pass weights="
-        )
-    return Listing(files, [file for listing in found for file in listing.passed_over]), doubts
+        files += [] if file.path in named else [file]
+        named.add(file.path)
+    left_out = {companion.path for file in files for companion in file.companions}
+    left_out |= _twins(files) if order > 1 else set()
+    largest = max(file.size for file in files)
+    files = [replace(f, is_largest=f.size == largest) for f in files if f.path not in left_out]
+    return Listing(_told_apart(files), [f for listing in found for f in listing.passed_over])
 
 
 def check_distinct(files: Sequence[File]) -> None:
@@ -81,25 +67,36 @@ def check_distinct(files: Sequence[File]) -> None:
             )
 
 
-def _twins(files: Sequence[File]) -> dict[str, str]:
-    """For each file that is another one reached through a link, that one's name."""
-    real = {file.name: os.path.realpath(file.path) for file in files if file.is_local}
+def _twins(files: Sequence[File]) -> set[str]:
+    """The paths that lead through a link to a file that another path names too."""
+    real = {file.path: os.path.realpath(file.path) for file in files if file.is_local}
     kept: dict[str, str] = {}
-    for name in sorted(real, key=lambda name: (name != real[name], name)):
-        kept.setdefault(real[name], name)
-    return {name: kept[path] for name, path in real.items() if kept[path] != name}
+    for path in sorted(real, key=lambda path: (path != real[path], path)):
+        kept.setdefault(real[path], path)
+    return set(real) - set(kept.values())
+
+
+def _told_apart(files: list[File]) -> list[File]:
+    """Names hold no query, so those of URLs that differ only there get a number."""
+    paths = defaultdict[str, dict[str, int]](dict)
+    for file in files:
+        paths[file.name].setdefault(file.path, len(paths[file.name]) + 1)
+
+    def numbered(file: File) -> File:
+        folder, _, name = file.name.rpartition("/")
+        return replace(file, name=f"{folder}/({paths[file.name][file.path]}) {name}", folder=folder)
+
+    return [numbered(file) if len(paths[file.name]) > 1 else file for file in files]
 
 
 class _Lister:
     """Lists one file, folder or glob.
 
     Attributes:
-        doubts: What to warn of.
         named_by_index: Megatron's `.bin` files of which only the `.idx` was named.
     """
 
     def __init__(self, place: Place, declared: Declared, order: int) -> None:
-        self.doubts: list[str] = []
         self.named_by_index: list[File] = []
         self._place, self._declared, self._order = place, declared, order
         self._seen: list[str] = []  # Every path that it came across, hidden ones too.
@@ -111,41 +108,56 @@ class _Lister:
             return self._chosen([info], [path])
         if info.type == pafs.FileType.Unknown:
             raise ValueError(f"{name}: a pipe or device cannot be read; save the data to a file")
-        if info.type == pafs.FileType.Directory:
+        is_folder = info.type == pafs.FileType.Directory
+        if is_folder:
             root, infos = path, self._below(path, recursive=True)
         elif wildcard := _WILDCARD.search(path):
             root = path[: wildcard.start()].rpartition("/")[0]
             infos = self._matching(root)
-        elif pair := [i for i in self._info([f"{path}.bin", f"{path}.idx"]) if i.is_file]:
-            return self._chosen(pair, [info.path for info in pair])  # Megatron names a prefix.
         else:
+            root, infos = path, []
+        # Megatron names a prefix, and keeps its cache in a folder of that name.
+        is_prefix = root == path and all(i.path.startswith(f"{path}/cache/") for i in infos)
+        pair = self._info([f"{path}.bin", f"{path}.idx"]) if is_prefix else []
+        if pair := [info for info in pair if info.is_file]:
+            return self._chosen(pair, [info.path for info in pair])
+        if root == path and not is_folder:
             raise NoSuchFile(f"{name}: no such file or folder")
-        infos = self._without_bookkeeping(infos)
-        data = data_among([info.path for info in infos], self._declared)
+
+        infos, folder = self._without_bookkeeping(infos), self._place.name_of(root)
+        paths, seen = (
+            [path[len(root) + 1 :] for path in paths]
+            for paths in ([info.path for info in infos], self._seen)
+        )
+        data = folders.data_among(folder, paths, seen, self._declared, is_glob=not is_folder)
         if not data:
             way_out = f". {text_to_write(name)}" if infos else ""
             raise NoSuchFile(f"{name}: found no Parquet, JSON, CSV, Arrow or token files{way_out}")
-        within = [[path[len(root) + 1 :] for path in paths] for paths in (data, self._seen)]
-        self.doubts += folders.warnings_for(self._place.name_of(root), *within)
-        return self._chosen(infos, data)
+        return self._chosen(infos, [f"{root}/{path}" for path in data], folder * is_folder)
 
-    def _chosen(self, infos: list[pafs.FileInfo], data: list[str]) -> Listing:
-        """The files with the paths in `data`, each with its index if it has one, and the others."""
-        known, chosen, files, used = {info.path: info for info in infos}, set(data), [], set(data)
+    def _chosen(self, infos: list[pafs.FileInfo], data: list[str], folder: str = "") -> Listing:
+        """The files with the paths in `data`, each with its companions, and the other files."""
+        known, chosen, files = {info.path: info for info in infos}, set(data), []
 
-        def with_index(path: str) -> File:
-            file, index = self._file(known.get(path) or self._info(path)), None
-            if wanted := index_path(path, self._declared):
-                info = known.get(wanted) or self._info(wanted)
-                index = self._file(info) if info.is_file else None
-                used.update([path, wanted, f"{path}.metadata", f"{path}.loss"])
-            return replace(file, index=index)
+        def first_of(paths: Sequence[str | None]) -> File | None:
+            asked = (path for path in paths if path and (path in known or not folder))
+            found = (known.get(path) or self._info(path) for path in asked)
+            return next((self._file(info) for info in found if info.is_file), None)
+
+        def with_companions(path: str) -> File:
+            file = self._file(known.get(path) or self._info(path))
+            index, labels = (
+                first_of([index_path(path, self._declared)]),
+                first_of(label_paths(path)),
+            )
+            return replace(file, index=index, labels=labels, folder=folder)
 
         for path in data:
             if not (path.endswith(".idx") and index_path(path, self._declared)):
-                files.append(with_index(path))
+                files.append(with_companions(path))
             elif (tokens := f"{path.removesuffix('.idx')}.bin") not in chosen:
-                self.named_by_index.append(with_index(tokens))
+                self.named_by_index.append(with_companions(tokens))
+        used = chosen | {other.path for file in files for other in file.companions}
         others = (info for info in infos if info.is_file and info.path not in used)
         return Listing(files, list(map(self._file, others)))
 
@@ -178,8 +190,7 @@ class _Lister:
     def _walk(self, root: str, recursive: bool, parents: tuple[str, ...]) -> Iterator[str]:
         real = os.path.realpath(root or "/")
         if parents and any(f"{parent}/".startswith(f"{real.rstrip('/')}/") for parent in parents):
-            self.doubts.append(f"{root} is a link back to {real}, and was not followed")
-            return
+            return  # A link back to a folder above.
         for entry in list(os.scandir(real)) if os.path.isdir(real) else ():
             yield f"{root}/{entry.name}"
             if recursive and entry.is_dir() and entry.name[0] not in "._":
@@ -219,14 +230,5 @@ class _Lister:
                 inside = {path for path in by_path if path.rpartition("/")[0] == folder}
                 for other in inside - set(data):
                     del by_path[other]
-        if self._order == 1:
-            return list(by_path.values())
-        rows = [path for path in by_path if not folders.is_about_the_data(path)]
-        caches = set(filter(folders.is_cache, rows))
-        if caches and any(has_data_suffix(path) for path in set(rows) - caches):
-            self.doubts.append(
-                f"left out {len(caches):,} files that the datasets library has cached, such as "
-                f"{self._place.name_of(min(caches))}; to read them, name them"
-            )
-            rows = [path for path in rows if path not in caches]
-        return [by_path[path] for path in rows]
+        paths = list(by_path) if self._order == 1 else folders.without_records(list(by_path))
+        return [by_path[path] for path in paths]

@@ -76,7 +76,7 @@ def _part_of(whole: SourceIndex, is_holdout: bool) -> PartIndex:
     chosen = kept > 0
     return PartIndex(
         *(whole.name, whole.paths, whole.schema, whole.files, units[chosen], file_of[chosen]),
-        *(whole.first_rows, whole.held, whole.doubts),
+        *(whole.first_rows, whole.held),
         whole=whole,
         origins=np.c_[unit_of, piece][chosen],
         is_mixed=(kept < stops - starts)[chosen],

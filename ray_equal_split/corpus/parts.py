@@ -1,6 +1,5 @@
 """Reads the pieces of files that a chunk or a sample names."""
 
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from .._common.arrow import JSON, take_rows
+from .changes import KnownFile
 from .formats import (
-    File,
     Reader,
     Unit,
     Wanted,
@@ -30,49 +29,6 @@ U = TypeVar("U")
 
 PROVENANCE = ("source", "source_file", "source_row")
 _MOST_SLICES = 20
-
-
-class KnownFile(NamedTuple):
-    """A file as the index found it."""
-
-    file: File
-    reader: type[Reader]
-    mark: bytes
-    marked_whole: bool
-    listed_at_ns: int
-    checksum: int | None = None  # Of a small Parquet file, whose mark covers only its footer.
-
-    def open(self, wanted: Wanted) -> Reader:
-        """A reader, if the file is still the same."""
-        now = self.file.now()
-        with self.file.reporting():
-            if now is None:
-                raise ValueError("no such file; it was there when read_corpus was called")
-            if not self._is_same(now, wanted):
-                raise ValueError("the file has changed since read_corpus was called")
-        return self.reader(now, wanted)
-
-    def _is_same(self, now: File, wanted: Wanted) -> bool:
-        then = self.file
-        if now.size != then.size:
-            return False
-        if now.stamp == then.stamp:
-            return True
-        if self.checksum is not None:
-            return checksum_of(now) == self.checksum
-        if self.reader(now.loaded() if self.marked_whole else now, wanted).mark() != self.mark:
-            return False
-        # An older time alone is no change: each node may have a copy of its own.
-        pairs = [(now, then), *([(now.index, then.index)] if now.index and then.index else [])]
-        is_older = all(
-            (new.mtime_ns or 0) <= self.listed_at_ns and new.version == old.version
-            for new, old in pairs
-        )
-        return self.marked_whole or is_older or (now.is_local and self.reader.has_footer)
-
-
-def checksum_of(file: File) -> int:
-    return zlib.crc32(file.loaded().content or b"")
 
 
 class Part(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._common.checks import column_name, one_of, whole_number
 from .formats import FORMATS, Declared
-from .formats.storage import without_secrets
+from .formats.stores import without_secrets
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -31,6 +31,7 @@ class Source:
         field: The key of a JSON object under which the rows lie.
         dtype: The files are flat token ids of this type. A file that states its type needs none.
         end_token: The id that ends each document of flat tokens.
+        start_token: The id that begins each. It may be given with `end_token`, and be the same id.
         max_passes: Under `weights`, the source stops after this many passes over its rows, and
             the others share its weight.
     """
@@ -41,6 +42,7 @@ class Source:
     field: str | None = None
     dtype: Any = None
     end_token: int | None = None
+    start_token: int | None = None
     max_passes: float | None = None
 
     def __post_init__(self) -> None:
@@ -52,8 +54,9 @@ class Source:
             column_name("field", self.field)
         if self.dtype is not None:
             checked["dtype"] = _integer_type(self.dtype)
-        if self.end_token is not None:
-            checked["end_token"] = whole_number("end_token", self.end_token, least=0)
+        for name in ("end_token", "start_token"):
+            if getattr(self, name) is not None:
+                checked[name] = whole_number(name, getattr(self, name), least=0)
         if self.max_passes is not None:
             checked["max_passes"] = _passes(self.max_passes)
         for name, value in checked.items():
@@ -61,8 +64,8 @@ class Source:
 
         if self.declared.is_flat and (self.format or self.field):
             raise ValueError(
-                "dtype= and end_token= say that the files are flat tokens, which have no format= "
-                "or field=; leave out one or the other"
+                "dtype=, end_token= and start_token= say that the files are flat tokens, which "
+                "have no format= or field=; leave out one or the other"
             )
         if self.field and self.format not in (None, "json"):
             raise ValueError(f"field= names a key of a JSON object, but format={self.format!r}")
@@ -74,7 +77,7 @@ class Source:
 
     @property
     def declared(self) -> Declared:
-        return Declared(self.format, self.field, self.dtype, self.end_token)
+        return Declared(self.format, self.field, self.dtype, self.end_token, self.start_token)
 
     def __repr__(self) -> str:
         given = self.declared.to_json() | (

@@ -15,7 +15,7 @@ from .description import CorpusDescription, describe
 from .formats import merge_schemas
 from .options import CorpusOptions
 from .parallel import connect
-from .preview import preview
+from .preview import Glimpse, preview
 from .source import Paths, Source
 from .stream import Corpus
 from .totals import Damage, Passes, SourceTotals
@@ -169,7 +169,7 @@ def corpus_in(ds: Dataset) -> Corpus:
     return corpus
 
 
-def rows_for(ds: Dataset, step: Step, sources: Iterable[str]) -> list[pa.Table]:
+def rows_for(ds: Dataset, step: Step, sources: Iterable[str]) -> Iterator[Glimpse]:
     """A few of the rows that `step` would get of these sources, if it were to extend `ds`."""
     corpus = corpus_in(ds)
     indexes = [corpus.indexes[name] for name in sources]

@@ -10,7 +10,14 @@ from urllib.request import url2pathname
 import pyarrow.fs as pafs
 from fsspec.core import split_protocol, url_to_fs
 
-from .formats.storage import QUERY, retried, without_secrets
+from .formats.stores import (
+    PATIENCE_S,
+    QUERY,
+    FsspecHandler,
+    fsspec_behind,
+    retried,
+    without_secrets,
+)
 
 _ARROWS_OWN = ("s3", "gs", "gcs", "hdfs", "viewfs", "abfs", "abfss")
 _NO_SECRETS = ("endpoint_override", "region", "scheme", "anonymous")  # Of Arrow's URL options.
@@ -50,6 +57,8 @@ def resolve(paths: Sequence[str], given: Any) -> list[Place]:
 def _resolve(url: str, given: Any, servers: dict[str, Any]) -> Place:
     protocol, rest = split_protocol(url)
     if isinstance(given, pafs.FileSystem):
+        if store := fsspec_behind(given):
+            given = _wrapped(store, servers)
         return Place(given, rest.rstrip("/"), f"{protocol}://" if protocol else "")
     if given is not None:
         return _in_fsspec(given, given._strip_protocol(url), protocol, servers)
@@ -71,24 +80,30 @@ def _in_arrow(protocol: str, rest: str, servers: dict[str, Any]) -> Place:
     """Arrow gets only the server and its options. In a key, "#", "?" and "%" mean themselves."""
     query = "".join(QUERY.findall(rest))
     rest = rest.removesuffix(query)
+    if protocol in ("gs", "gcs") and "retry_limit_seconds" not in query:  # Arrow's is 15 minutes.
+        query += f"{'&' if query else '?'}retry_limit_seconds={PATIENCE_S / 4:g}"
     authority = _SERVER.match(rest)[0]  # type: ignore[index]
     user, at, host = authority.rpartition("@")
     server = f"{protocol}://{user.replace('/', '%2F')}{at}{host}{query}"
     if server not in servers:
         servers[server] = retried(without_secrets(server), lambda: pafs.FileSystem.from_uri(server))
     filesystem, root = servers[server]
-    return Place(
-        filesystem, root.rstrip("/") + rest[len(authority) :].rstrip("/"), f"{protocol}://"
-    )
+    path = root.rstrip("/") + rest[len(authority) :].rstrip("/")
+    # Where the host is an Azure account, the path begins with the container.
+    return Place(filesystem, path.lstrip("/") if "abfs" in protocol else path, f"{protocol}://")
 
 
 def _in_fsspec(store: Any, path: str, protocol: str | None, servers: dict[str, Any]) -> Place:
-    store.invalidate_cache()  # An earlier listing in this process may be out of date.
+    filesystem = _wrapped(store, servers)
     if "hf" in store.protocol and hasattr(store, "resolve_path"):
         path = _at_one_commit(store, path, servers)
     scheme = f"{protocol}://" if protocol and "://" not in path else ""
-    filesystem = servers.setdefault(str(id(store)), pafs.PyFileSystem(pafs.FSSpecHandler(store)))
     return Place(filesystem, path.rstrip("/"), scheme)
+
+
+def _wrapped(store: Any, servers: dict[str, Any]) -> pafs.FileSystem:
+    store.invalidate_cache()  # An earlier listing in this process may be out of date.
+    return servers.setdefault(str(id(store)), pafs.PyFileSystem(FsspecHandler(store)))
 
 
 def _at_one_commit(hub: Any, path: str, commits: dict[str, Any]) -> str:

@@ -128,8 +128,8 @@ def _look_at_corpus(ds: Dataset, step: corpus.Step, examples: ExampleTokenizer) 
             except ValueError as error:
                 raise ValueError(f"source {name!r}: {error}") from None
     others = [name for name, index in indexes if not _holds_documents(index.schema, examples)]
-    for table in rows_for(ds, step, others):
-        examples.look(table)
+    for glimpse in rows_for(ds, step, others):
+        examples.look(glimpse.table)
     if examples.unused:
         warnings.warn(unused_warning(examples.unused), stacklevel=3)
     for name, index in indexes if read.recipe.steps else ():

@@ -16,7 +16,7 @@ from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
 from ray_equal_split.corpus import index
-from ray_equal_split.corpus.formats import StorageError, storage
+from ray_equal_split.corpus.formats import StorageError, storage, stores
 from tests.corpus.files import corpus_of, ids_of, sequences, write_source
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -26,7 +26,7 @@ LINES = "\n".join(map(json.dumps, sequences(100, 100).to_pylist())).encode()
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(storage, "_FIRST_PAUSE_S", 0.001)
+    monkeypatch.setattr(stores, "_FIRST_PAUSE_S", 0.001)
 
 
 def serving(server):
@@ -86,7 +86,7 @@ def test_a_passing_fault_is_tried_again_everywhere(s3, fault):
 
 
 def test_a_lasting_fault_names_the_file_and_is_never_skipped(s3, monkeypatch):
-    monkeypatch.setattr(storage, "PATIENCE_S", 0.3)
+    monkeypatch.setattr(stores, "PATIENCE_S", 0.3)
     corpus = corpus_of(f"s3://{s3.folder}/a.parquet", filesystem=s3.client, damaged="skip")
     s3.faults = iter([None] * 3 + ["503"] * 9999)
     with pytest.raises(StorageError, match=r"C#/a\.parquet: the storage kept failing"):
@@ -100,7 +100,7 @@ def test_a_key_may_hold_what_means_more_in_a_url(s3):
 
 
 def test_a_signature_reaches_only_the_server(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "PATIENCE_S", 0.3)
+    monkeypatch.setattr(stores, "PATIENCE_S", 0.3)
     (path := tmp_path / "a.jsonl").write_bytes(LINES)
 
     class Signed(http.server.SimpleHTTPRequestHandler):

@@ -1,6 +1,5 @@
 """One reader for each format. The corpus, the `plan` command and the demo all use them."""
 
-import warnings
 from collections.abc import Iterator
 
 import pyarrow as pa
@@ -10,7 +9,8 @@ from .choice import FORMATS, READERS, SUFFIXES, has_data_suffix, reader_for
 from .damage import without_damage
 from .parquet import ParquetReader
 from .sizes import row_sizes, token_counts
-from .storage import UNDECLARED, Declared, File, FileError, StorageError
+from .storage import UNDECLARED, Declared, File
+from .stores import FileError, StorageError
 from .types import RowError, concat, conform, merge_schemas
 
 __all__ = [
@@ -44,7 +44,4 @@ __all__ = [
 
 def read_tables(file: File, wanted: Wanted) -> Iterator[pa.Table]:
     """All rows of a file in order, a few megabytes at a time."""
-    reader = reader_for(file, wanted)
-    yield from reader.tables()
-    for text in reader.doubts:
-        warnings.warn(text, stacklevel=2)
+    yield from reader_for(file, wanted).tables()

@@ -15,7 +15,8 @@ import pyarrow as pa
 from ..._common.arrow import empty_table
 from .damage import DAMAGE, allow_damage, is_damage, placeholders
 from .sizes import row_sizes, token_counts
-from .storage import File, FileError
+from .storage import File
+from .stores import FileError
 from .types import RowError, concat, merge_schemas, normalize
 
 UNKNOWN = -1
@@ -79,7 +80,7 @@ class Reader(ABC):
 
     def __init__(self, file: File, wanted: Wanted) -> None:
         self.file, self.wanted = file, wanted
-        self.doubts: list[str] = []  # Warnings about what it has read.
+        self.notes: np.ndarray | None = None  # What its survey leaves for the file's later readers.
 
     def has_sizes_of(self, rough: Wanted, piece: pa.Table) -> bool:
         """Whether a piece that it has read has the row sizes that a `rough` reading would give."""
@@ -160,6 +161,8 @@ class Reader(ABC):
         return int(measured) if is_off else estimate
 
     def _checked(self, table: pa.Table, first_row: int) -> pa.Table:
+        if len(set(names := table.column_names)) < len(names):
+            raise ValueError(f"some columns share a name: {names}")
         try:
             return normalize(
                 table.select(self.wanted.among(table.column_names)), self.wanted.tokens

@@ -15,6 +15,7 @@ from . import limits
 from .base import Survey, Unit
 from .damage import DAMAGE
 from .json_rows import Row, TableMaker
+from .storage import File
 from .text import BATCH_CHARS, read_line
 from .text_reader import NO_SCHEMA, TextReader
 from .types import holds_ids
@@ -44,7 +45,7 @@ class CsvReader(TextReader):
 
     def _texts(self, text: io.TextIOBase) -> Iterator[tuple[pa.Table, int]]:
         maker, rows, size = self._maker(NO_SCHEMA), [], 0
-        for row in _Records(text, self.file.name, maker, self.doubts, self.wanted.order):
+        for row in _Records(text, self.file, maker, self.wanted.order):
             size += sum(map(len, row.values.values())) + len(row.values)
             values = {name: self._cell(name, cell) for name, cell in row.values.items()}
             rows.append(row._replace(values=values))
@@ -61,6 +62,8 @@ class CsvReader(TextReader):
             trimmed = pc.utf8_trim_whitespace(column)
             cells = pc.if_else(pc.equal(trimmed, ""), None, trimmed)
             kind = schema.field(name).type if schema else _narrowest(cells)
+            if kind == pa.float64() and _would_round(cells):
+                continue
             if pa.types.is_null(kind):
                 typed = pa.nulls(len(column))
             elif pa.types.is_primitive(kind):
@@ -92,13 +95,10 @@ class CsvReader(TextReader):
 class _Records:
     """The rows of a file, each with its cells by column name and the line that it starts on."""
 
-    def __init__(
-        self, text: io.TextIOBase, name: str, maker: TableMaker, doubts: list[str], order: int
-    ) -> None:
-        self._order = order
-        self._text, self._name, self._maker, self._doubts = text, name, maker, doubts
+    def __init__(self, text: io.TextIOBase, file: File, maker: TableMaker, order: int) -> None:
+        self._text, self._file, self._maker, self._order = text, file, maker, order
         self._read = 0  # Lines so far.
-        self._line = self._chars = 0  # The first line of the row under way, and its length so far.
+        self._line = self._size = 0  # The first line of the row under way, and its bytes so far.
 
     def __iter__(self) -> Iterator[Row]:
         csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))
@@ -107,7 +107,7 @@ class _Records:
         if declared := re.fullmatch(r"sep=(.)[\r\n]*", first):
             first, delimiter = next(lines, ""), declared[1]
         else:
-            delimiter = _delimiter_of(first, is_tsv=".tsv" in self._name.lower()[-9:])
+            delimiter = _delimiter_of(first, is_tsv=".tsv" in self._file.name.lower()[-9:])
         self._line = self._read - 1
         # A header that is typed as "a, b" says that such a space is no part of a cell.
         is_spaced = self._order > 1 and 0 < first.count(f"{delimiter} ") == first.count(delimiter)
@@ -133,12 +133,12 @@ class _Records:
                     names = self._header(cells)
                 elif "".join(cells).strip():  # Spreadsheets leave lines of nothing but delimiters.
                     yield self._row(names, cells, delimiter)
-            self._line, self._chars = self._read, 0
+            self._line, self._size = self._read, 0
 
     def _lines(self) -> Iterator[str]:
         while (line := read_line(self._text)) != "":
-            self._read, self._chars = self._read + 1, self._chars + len(line or "")
-            if line is None or self._chars > limits.MOST_ROW_BYTES:
+            self._read, self._size = self._read + 1, self._size + limits.bytes_in(line or "")
+            if line is None or self._size > limits.MOST_ROW_BYTES:
                 raise self._maker.refused(self._line, limits.too_long())
             yield line
 
@@ -160,12 +160,13 @@ class _Records:
                 f"{len(names)} columns; the header must come first, and a cell that holds "
                 f"{delimiter!r} needs quotes",
             )
-        if delimiter == "\t" and self._read > self._line + 1 and not self._doubts:
+        if delimiter == "\t" and self._read > self._line + 1 and not self._file.declared.format:
             self._check_quotes(cells)
-        if not names[-1] and cells[-1] and not self._doubts:
-            self._doubts.append(
-                f"{self._name}: its last column has values, and no name among {names}. If that "
-                "line is a title, remove it: the header must come first"
+        if not names[-1] and cells[-1]:
+            raise self._maker.refused(
+                self._line,
+                f"the last column has a value, and no name among {names}. If the first line is a "
+                "title, remove it: the header must come first. Or else give that column a name",
             )
         named = enumerate(zip(names, cells, strict=True))
         values = {name or f"column_{i}": cell for i, (name, cell) in named if name or cell}
@@ -175,10 +176,11 @@ class _Records:
         """Most TSV has no quoting, so a quote that spans what looks like whole rows may be text."""
         lines = "\t".join(cells).splitlines()
         if all(line.count("\t") == len(cells) - 1 for line in lines if line):
-            self._doubts.append(
-                f"{self._name}: lines {self._line + 1} to {self._read} are read as one row, since "
-                "a quote opens in the first and closes in the last. If they are rows of their "
-                "own, save the file as JSON Lines, or with such cells in quotes"
+            raise self._maker.refused(
+                self._line,
+                f"a quote opens here and closes in line {self._read}, and each of these lines "
+                "could be a row. If they are, save the file as JSON Lines, or with such cells in "
+                f"quotes. If they are one, read it as Source({self._file.name!r}, format='csv')",
             )
 
 
@@ -186,6 +188,12 @@ def _delimiter_of(header: str, is_tsv: bool) -> str:
     bare = re.sub(r'"[^"]*"', "", header)
     commonest = max(_DELIMITERS, key=bare.count)
     return "\t" if is_tsv and ("\t" in bare or commonest not in bare) else commonest
+
+
+def _would_round(cells: pa.ChunkedArray) -> bool:
+    """Whether some cell is a whole number that no float holds."""
+    long = cells.filter(pc.match_substring_regex(cells, r"^-?\d{16,}(\.0+)?$")).to_pylist()
+    return any(float(cell) != int(cell.partition(".")[0]) for cell in long)
 
 
 def _narrowest(cells: pa.ChunkedArray) -> pa.DataType:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..._common.arrow import take_rows
-from .storage import FileError
+from .stores import FileError
 
 DAMAGE = "__damage__"
 

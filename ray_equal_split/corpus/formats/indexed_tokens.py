@@ -14,7 +14,8 @@ import pyarrow as pa
 from ..._common.runs import offsets_of
 from . import limits
 from .base import Survey, Unit, hash_ends
-from .storage import File, FileError
+from .storage import File
+from .stores import FileError
 from .tokens import TokenReader
 
 _SLAB = 1 << 18  # So many entries of an index are in memory at a time.
@@ -31,6 +32,7 @@ class _Contents(NamedTuple):
     dtype: np.dtype
     documents: int
     sequences: int  # A document consists of some number of them.
+    has_bounds: bool = True  # Whether the index says which.
 
 
 class IndexedTokensReader(TokenReader):
@@ -52,12 +54,20 @@ class IndexedTokensReader(TokenReader):
         assert self.file.index
         return self.file.index
 
+    @property
+    def _dtype(self) -> np.dtype:
+        return self._contents.dtype
+
+    @property
+    def _count(self) -> int:
+        return self.file.size // self._dtype.itemsize
+
     def mark(self) -> bytes:
         return hashlib.sha256(hash_ends(self.file) + hash_ends(self._index)).digest()[:16]
 
     def survey(self) -> Survey:
         """One pass over the index, a slab at a time. No token is read."""
-        dtype, documents, sequences = self._contents
+        dtype, documents, sequences, _ = self._contents
         width, units, end = dtype.itemsize, list[Unit](), 0
         step = max(1, _SLAB * documents // max(1, sequences, documents))
         for first in range(0, documents, step):
@@ -75,18 +85,16 @@ class IndexedTokensReader(TokenReader):
             for (start, stop), (before, after) in zip(
                 pairwise(cuts.tolist()), pairwise(counted), strict=True
             ):
-                tokens = after - before
-                units.append(
-                    Unit(first + start, first + start, stop - start, tokens * width, tokens)
-                )
+                row, tokens = first + start, after - before
+                units.append(Unit(row, row, stop - start, tokens * self._bytes_per_token, tokens))
         if end * width != self.file.size:
             raise self._misfit(f"its documents take {end * width:,} bytes")
-        return Survey(self._schema(dtype), units)
+        return Survey(self._schema(), units)
 
     def batches(self, unit: Unit, schema: pa.Schema) -> Iterator[pa.Table]:
         edges = self._edges(unit.first_row, unit.first_row + unit.rows)
-        tokens = self._numbers(self.file, 0, self._contents.dtype, int(edges[0]), int(edges[-1]))
-        yield self._table(tokens, edges - edges[0])
+        tokens = self._numbers(self.file, 0, self._dtype, int(edges[0]), int(edges[-1]))
+        yield self._table(tokens, edges)
 
     def _misfit(self, cause: str) -> FileError:
         return FileError(
@@ -121,13 +129,17 @@ class MegatronReader(IndexedTokensReader):
                     f"it is cut short or damaged: it has {index.size:,} bytes, and its header "
                     f"calls for {size:,}"
                 )
-        return _Contents(np.dtype(_MEGATRON_TYPES[code]), max(0, bounds - 1), sequences)
+        # GPT-NeoX's merge_datasets.py lists no documents. Each sequence is then one.
+        documents = bounds - 1 if bounds > 1 else sequences
+        return _Contents(np.dtype(_MEGATRON_TYPES[code]), documents, sequences, bounds > 1)
 
     def _edges(self, first: int, stop: int, check: bool = False) -> np.ndarray:
-        (dtype, _, sequences), index = self._contents, self._index
+        (dtype, _, sequences, has_bounds), index = self._contents, self._index
         lengths_at = _MEGATRON_HEADER.size
         offsets_at, bounds_at = lengths_at + 4 * sequences, lengths_at + 12 * sequences
-        bounds = self._numbers(index, bounds_at, _I64, first, stop + 1)
+        bounds = np.arange(first, stop + 1)
+        if has_bounds:
+            bounds = self._numbers(index, bounds_at, _I64, first, stop + 1)
         low, high = int(bounds[0]), int(bounds[-1])
         if low < 0 or high > sequences or (np.diff(bounds) < 0).any():
             raise self._misfit(f"the documents from number {first:,} on have impossible bounds")
@@ -162,8 +174,6 @@ class DatatroveReader(IndexedTokensReader):
             stated = first_line.rpartition(b"|")[2].strip()
             if stated.isdigit() and int(stated) != width and self.file.size:
                 raise self._misfit(f"{metadata.name} says that a token takes {int(stated)} bytes")
-        if mask := self.file.beside(".loss"):
-            self.doubts.append(f"{mask.name} is not read, so the tokens that it masks are scored")
         return super().survey()
 
     def _edges(self, first: int, stop: int, check: bool = False) -> np.ndarray:

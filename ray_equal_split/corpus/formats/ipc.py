@@ -7,7 +7,7 @@ import pyarrow as pa
 from ..._common.arrow import empty_table
 from .base import UNKNOWN, Reader, Survey, Unit
 from .sizes import row_sizes, token_counts
-from .storage import retried
+from .stores import retried
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 

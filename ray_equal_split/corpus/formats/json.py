@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, chain, islice
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,15 @@ import pyarrow as pa
 
 from . import limits
 from .base import MOST_PIECE_BYTES, UNKNOWN, Survey, Unit
-from .json_rows import Row, TableMaker, stripped
+from .json_rows import Row, TableMaker, is_message, stripped
 from .ranges import RangeReader
-from .storage import FileError
+from .stores import FileError
 from .text import BATCH_CHARS, count_lines, has_value_per_line, read_line
 from .text_reader import NO_SCHEMA, TextReader
 
 _HEAD_BYTES = 1 << 16  # Of a large file, the index reads only these, for its columns.
 _MOST_COUNTED_BYTES = 1 << 30  # Lines are counted only this far into a file, to name one.
+_MOST_MESSAGES = 100_000  # A longer list is a table of messages, and no conversation.
 _LINE_END = re.compile(rb"[\r\n]")
 _SPACE = re.compile(r"[\s\ufeff]*")
 
@@ -28,7 +29,7 @@ _SPACE = re.compile(r"[\s\ufeff]*")
 _line_counts: dict[tuple[Any, ...], list[int]] = {}
 
 
-class JsonLinesReader(RangeReader, TextReader):
+class JsonLinesReader(RangeReader[tuple[int, bytes]], TextReader):
     """Reads uncompressed JSON Lines by ranges of bytes. A row is a line that is not blank."""
 
     def survey(self) -> Survey:
@@ -84,7 +85,7 @@ class JsonLinesReader(RangeReader, TextReader):
         file = self.file
         if offset > _MOST_COUNTED_BYTES:
             return f"{file.name}: line {1 + later} from byte {offset:,} on"
-        key = file.name, file.stamp, BATCH_CHARS
+        key = file.path, str(file.stamp), BATCH_CHARS
         counts = _line_counts.setdefault(key, [0])
 
         def ends_between(start: int, stop: int) -> int:
@@ -119,7 +120,8 @@ class JsonStreamReader(TextReader):
         head, field = text.read(4096), self.file.declared.field
         if field is None and has_value_per_line(head):
             return by_lines(head, text, maker)
-        return _in_batches(_Values(head, text, maker, field), maker)
+        by_line = bool(re.search(r"\.(jsonl|ndjson)\b", self.file.name, re.I))
+        return _in_batches(_Values(head, text, maker, field, by_line), maker)
 
 
 def by_lines(head: str, text: io.TextIOBase, maker: TableMaker) -> Iterator[tuple[pa.Table, int]]:
@@ -153,8 +155,9 @@ class _Values:
     """
 
     def __init__(
-        self, head: str, text: io.TextIOBase, maker: TableMaker, field: str | None
+        self, head: str, text: io.TextIOBase, maker: TableMaker, field: str | None, by_line: bool
     ) -> None:
+        self._has_chats = by_line  # Whether the file is known to have a value in each line.
         self._buffer, self._text, self._maker, self._field = head, text, maker, field
         self._at = self._line = 0
         self._decode = json.JSONDecoder().raw_decode
@@ -165,10 +168,23 @@ class _Values:
                 if self._field is not None:
                     yield from self._items_under(self._field)
                 else:
-                    yield from self._items() if first == "[" else [self._row()]
+                    yield from self._array() if first == "[" else [self._row()]
         except _Broken as error:
             line, cause = error.args
             yield self._maker.damaged(line, f"{cause}, so nothing after it can be read")
+
+    def _array(self) -> Iterator[Row]:
+        """Its items, unless it is one of a file's lists of messages, which is one conversation."""
+        line, items = self._line, self._items()
+        rows = list(islice(items, 1))
+        if rows and is_message(rows[0].values):
+            rows += islice(items, _MOST_MESSAGES)
+            is_whole = len(rows) <= _MOST_MESSAGES and not any(row.damage for row in rows)
+            self._has_chats = is_whole and (self._has_chats or bool(self._peek()))
+            if self._has_chats:
+                text = f"[{', '.join(row.text for row in rows)}]"
+                rows = [self._maker.row(line, [row.values for row in rows], text)]
+        yield from chain(rows, items)
 
     def _items(self) -> Iterator[Row]:
         return (self._row() for _ in self._members("array", "]"))
@@ -214,8 +230,10 @@ class _Values:
         self._at = to
 
     def _more(self) -> bool:
-        more = self._text.read(max(BATCH_CHARS, len(self._buffer) - self._at))
-        self._buffer, self._at = self._buffer[self._at :] + more, 0
+        begun = self._buffer[self._at :]
+        room = limits.MOST_ROW_BYTES - limits.bytes_in(begun)
+        more = self._text.read(max(BATCH_CHARS, min(len(begun), room // 3)))
+        self._buffer, self._at = begun + more, 0
         return bool(more)
 
     def _peek(self) -> str:
@@ -239,10 +257,12 @@ class _Values:
             except json.JSONDecodeError as error:
                 line = self._line + count_lines(self._buffer[self._at : error.pos])
                 cut_off = error.pos > len(self._buffer) - 16 or "Unterminated" in error.msg
-                if cut_off and len(self._buffer) - self._at >= limits.MOST_ROW_BYTES:
+                if cut_off and limits.bytes_in(self._buffer[self._at :]) >= limits.MOST_ROW_BYTES:
                     raise self._maker.refused(self._line, limits.too_long()) from None
                 if not (cut_off and self._more()):
                     raise _Broken(line, f"not JSON ({error.msg})") from None
         text = self._buffer[self._at : end]
+        if 4 * len(text) > limits.MOST_ROW_BYTES and limits.bytes_in(text) > limits.MOST_ROW_BYTES:
+            raise self._maker.refused(self._line, limits.too_long())
         self._advance(end)
         return value, text

@@ -16,7 +16,7 @@ from . import limits
 from .base import Wanted
 from .damage import DAMAGE, allow_damage
 from .json_types import depth_of, exact_type, kinds_of
-from .storage import FileError
+from .stores import FileError
 from .text import NOT_UTF8
 from .types import RowError, as_json, normalize
 
@@ -66,6 +66,8 @@ class TableMaker:
         return self.table_of([self._parse_line(line, text) for line, text in lines if text])
 
     def row(self, line: int, value: Any, text: str) -> Row:
+        if _is_chat(value):
+            value, text = {"messages": value}, f'{{"messages": {text}}}'
         if not isinstance(value, dict):
             return self.damaged(line, f"a row must be a JSON object, not {text:.40}")
         may_be_deep = text.count("{") + text.count("[") > limits.MOST_DEPTH
@@ -107,7 +109,7 @@ class TableMaker:
             return self.damaged(line, f"not JSON Lines, with one whole object a line ({cause})")
         except ValueError as error:  # A number of thousands of digits.
             return self.damaged(line, str(error))
-        if not isinstance(value, dict):
+        if not (isinstance(value, dict) or _is_chat(value)):
             return self.damaged(line, "not JSON Lines, with one object a line")
         return self.row(line, value, text)
 
@@ -212,6 +214,15 @@ class TableMaker:
             return pa.array(spelled(name), JSON)
         both = zip(values, spelled(name), strict=True)
         return pa.array([v if isinstance(v, str) else text for v, text in both], pa.string())
+
+
+def is_message(value: Any) -> bool:
+    keys = {key.lower() for key in value} if isinstance(value, dict) else set()
+    return bool(keys & {"role", "from"} and keys & {"content", "value", "text", "parts"})
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and any(map(is_message, value[:1]))
 
 
 def stripped(line: bytes) -> bytes:

@@ -14,6 +14,11 @@ def are_spare(keys: int, most: int, rows: int, values: int) -> bool:
     return keys > most and keys * rows > 16 * values
 
 
+def bytes_in(text: str) -> int:
+    """As UTF-8. The limits count these, and not characters."""
+    return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
+
+
 def too_long() -> str:
     return (
         f"the row takes over {MOST_ROW_BYTES >> 20} MB, which is the limit; split it, or look for "

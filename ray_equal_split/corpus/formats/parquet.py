@@ -31,7 +31,7 @@ class ParquetReader(Reader):
     @functools.cached_property
     def _footer(self) -> bytes:
         file = self.file
-        if footer := _footers.get(key := (file.name, file.stamp)):
+        if footer := _footers.get(key := (file.path, str(file.stamp))):
             return footer
         with file.reporting(), file.open() as raw:
             end = raw.read_at(8, file.size - 8) if file.size >= 12 else b""
@@ -41,7 +41,7 @@ class ParquetReader(Reader):
             footer = raw.read_at(length, file.size - length)
         if len(_footers) >= 4096 or sum(map(len, list(_footers.values()))) > _MOST_CACHED_BYTES:
             _footers.clear()
-        return _footers.setdefault(key, footer) if file.mtime_ns or file.version else footer
+        return _footers.setdefault(key, footer) if file.stamp else footer
 
     @functools.cached_property
     def _metadata(self) -> pq.FileMetaData:

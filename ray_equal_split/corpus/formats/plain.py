@@ -10,7 +10,7 @@ from . import limits
 from .base import Survey, Unit
 from .json import JsonLinesReader, JsonStreamReader, by_lines
 from .json_rows import Row, TableMaker, stripped
-from .text import NOT_UTF8
+from .text import NOT_UTF8, read_row
 from .text_reader import NO_SCHEMA, TextReader
 
 _TEXT = "text"
@@ -66,9 +66,9 @@ class DocumentReader(TextReader):
         return (table for table, _ in self._streamed(self._read))
 
     def _read(self, stream: io.TextIOBase) -> Iterator[tuple[pa.Table, int]]:
-        maker, text = self._maker(NO_SCHEMA), stream.read(limits.MOST_ROW_BYTES + 1)
+        maker, text = self._maker(NO_SCHEMA), read_row(stream.read)
         assert isinstance(maker, _DocumentMaker)
-        if len(text) > limits.MOST_ROW_BYTES:
+        if text is None:
             raise maker.refused(0, limits.too_long_document('split it, or pass format="lines"'))
         if text.strip():
             content = (

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -10,15 +11,17 @@ import pyarrow as pa
 from .base import Reader, Unit
 from .text import BATCH_CHARS
 
+Rows = TypeVar("Rows")
 
-class RangeReader(Reader):
+
+class RangeReader(Reader, Generic[Rows]):
     """The file is one unit. A piece is a range of its bytes, and holds the rows that start in it.
 
     Nothing says how many rows come before a piece, so a row's place is the byte at which it starts.
     """
 
     seeks_within_units = True
-    _latest: tuple[tuple[int, int], tuple[int, bytes]] | None = None
+    _latest: tuple[tuple[int, int], Rows] | None = None
 
     @abstractmethod
     def rows_in(self, start: int, stop: int, schema: pa.Schema) -> pa.Table:
@@ -29,10 +32,10 @@ class RangeReader(Reader):
         """The byte at which each of those rows starts."""
 
     @abstractmethod
-    def _fetch(self, start: int, stop: int) -> tuple[int, bytes]:
-        """Where the first of those rows starts, and the bytes from there to the last one's end."""
+    def _fetch(self, start: int, stop: int) -> Rows:
+        """Those rows as the file has them, and where they lie."""
 
-    def fetch(self, start: int, stop: int) -> tuple[int, bytes]:
+    def fetch(self, start: int, stop: int) -> Rows:
         """`_fetch`, with the latest result kept: a holdout asks for a piece's rows and places."""
         latest = self._latest
         if latest is None or latest[0] != (start, stop):

@@ -1,78 +1,20 @@
-"""Files and their bytes. Every call to storage is made here, and is tried again if it fails."""
+"""A file, what its store says of it, and its bytes."""
 
 import contextlib
 import io
-import random
-import re
-import sys
-import time
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.fs as pafs
 
-T = TypeVar("T")
+from .stores import MOST_DOWNLOAD_BYTES, FileError, fsspec_behind, retried
 
-PATIENCE_S = 20.0  # For one call that keeps failing.
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 4.0
-# Asking again would not change these answers.
-_DEFINITE = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
-_MISTAKES = (ValueError, TypeError, NotImplementedError, ImportError)
-# What fsspec's stores call the mark that changes with a file's content, the surest first.
-_VERSION_KEYS = ("ETag", "etag", "blob_id", "sha", "Last-Modified", "LastModified", "created")
-
-_USER = re.compile(r"(?<!abfs)(?<!abfss)://(?:[^/@:\s]*:(?!\d+/)[^@\s]*|[^/@\s]*)@")
-QUERY = re.compile(r"\?[\w.%-]+=[^\s'\"]*")  # Any other question mark is a wildcard.
-
-
-class FileError(ValueError):
-    """Something is wrong with a file. The message names it."""
-
-
-class StorageError(FileError):
-    """The bytes of a file cannot be had. That says nothing about its content."""
-
-
-def without_secrets(text: str) -> str:
-    """`text` without the user part and the query of any URL in it."""
-    return QUERY.sub("", _USER.sub("://", text))
-
-
-def retried(name: str, call: Callable[[], T]) -> T:
-    """The result of a call to storage about the file or folder `name`."""
-    deadline, pause = time.monotonic() + PATIENCE_S, _FIRST_PAUSE_S
-    while True:
-        try:
-            return call()
-        except FileError:
-            raise
-        except Exception as error:  # Each of fsspec's stores has errors of its own.
-            cause = without_secrets(str(error) or type(error).__name__)
-            if _is_transient(error):
-                if time.monotonic() + pause < deadline:
-                    time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
-                    pause = min(2 * pause, _LONGEST_PAUSE_S)
-                    continue
-                cause = f"the storage kept failing for {PATIENCE_S:.0f} s ({cause})"
-        # Outside the handler, so that no traceback shows the first error and a URL in it.
-        raise StorageError(f"{name}: {cause}")
-
-
-def _is_transient(error: Exception) -> bool:
-    data = sys.modules.get("ray.data")  # The readers also work without Ray.
-    if data and any(
-        text in str(error) for text in data.DataContext.get_current().retried_io_errors
-    ):
-        return True
-    return not (isinstance(error, _DEFINITE + _MISTAKES) or "ACCESS_DENIED" in str(error))
-
-
-def fsspec_behind(filesystem: pafs.FileSystem) -> Any:
-    """The file system of fsspec that Arrow's wraps, or None."""
-    handler: Any = getattr(filesystem, "handler", None)
-    return handler.fs if type(handler) is pafs.FSSpecHandler else None
+# What fsspec's stores call a hash of a file's content, and what else changes if that is written.
+_VERSION_KEYS = ("ETag", "etag", "blob_id", "sha")
+_TRACE_KEYS = ("Last-Modified", "LastModified", "created", "ino")
 
 
 class Declared(NamedTuple):
@@ -82,10 +24,11 @@ class Declared(NamedTuple):
     field: str | None = None
     dtype: str | None = None
     end_token: int | None = None
+    start_token: int | None = None
 
     @property
     def is_flat(self) -> bool:
-        return not (self.dtype is None and self.end_token is None)
+        return (self.dtype, self.end_token, self.start_token) != (None, None, None)
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value is not None}
@@ -107,11 +50,23 @@ class File:
     version: str = ""  # Such as an ETag, if the store has one and `versioned` has asked for it.
     declared: Declared = UNDECLARED
     index: "File | None" = None  # The file beside it that says where its documents lie.
+    labels: "File | None" = None  # The file beside it that says which of its tokens are scored.
+    trace: str = ""  # What else its store says of the last write, once `versioned` has asked.
+    folder: str = ""  # The folder in which it was found, unless the user has named it.
+    is_largest: bool = True  # Of its source's files.
 
     @property
-    def stamp(self) -> tuple[Any, ...]:
-        """What its store says of it and of its index. While that stays, so does the content."""
-        return self.size, self.mtime_ns, self.version, self.index and self.index.stamp
+    def companions(self) -> list["File"]:
+        return [file for file in (self.index, self.labels) if file]
+
+    @property
+    def stamp(self) -> list[Any] | None:
+        """What its store says of it and its companions. While that stays, so does the content.
+
+        None if the store says nothing that a write would change.
+        """
+        own, others = [self.mtime_ns, self.version, self.trace], [f.stamp for f in self.companions]
+        return [self.size, *own, *others] if any(own) and all(others) else None
 
     @property
     def is_local(self) -> bool:
@@ -123,27 +78,42 @@ class File:
         return pa.PythonFile(_RetryingFile(self), "r")
 
     def loaded(self) -> "File":
+        if self.content is not None:
+            return self
         with self.open() as raw:
             return replace(self, content=raw.read())
 
     def versioned(self) -> "File":
-        if not (store := fsspec_behind(self.filesystem)):
-            return self
-        info = retried(self.name, lambda: store.info(self.path))
-        keys = () if info.get("mtime") else _VERSION_KEYS
-        version = next((str(info[key]) for key in keys if info.get(key)), "")
-        return replace(self, version=version, index=self.index and self.index.versioned())
+        """The file with all that its store can add to its `stamp`."""
+        version, trace, changed_ns = "", "", 0
+        if store := fsspec_behind(self.filesystem):
+            info = retried(self.name, lambda: store.info(self.path))
+            version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+            trace = "".join(f"{info[key]}/" for key in _TRACE_KEYS if info.get(key))
+            changed_ns = int(1e9 * info["created"]) if type(info.get("created")) is float else 0
+        elif path := _on_disk(self.filesystem, self.path):
+            found = retried(self.name, lambda: os.stat(path))
+            # A program can set a file's `mtime` back, but not its `ctime`.
+            trace, changed_ns = f"{found.st_ctime_ns}/{found.st_ino}", found.st_ctime_ns
+        mtime_ns = max(self.mtime_ns or 0, changed_ns) or None
+        return self._with(File.versioned, version=version, trace=trace, mtime_ns=mtime_ns)
 
     def now(self) -> "File | None":
         """The file as its store describes it at this moment, or None if it has gone."""
-        if store := fsspec_behind(self.filesystem):
+        found = self._listed_again()
+        return found and found.versioned()
+
+    def _listed_again(self) -> "File | None":
+        store = fsspec_behind(self.filesystem)
+        if store and not ("hf" in store.protocol and "@" in self.path):  # A commit never changes.
             store.invalidate_cache(self.path)
         info = retried(self.name, lambda: self.filesystem.get_file_info(self.path))
-        index = self.index and self.index.now()
-        if info.type != pafs.FileType.File or (self.index and not index):
-            return None
-        found = replace(self, size=info.size, mtime_ns=info.mtime_ns, index=index)
-        return found.versioned() if self.version else found
+        found = self._with(File._listed_again, size=info.size, mtime_ns=info.mtime_ns)
+        return found if info.is_file and len(found.companions) == len(self.companions) else None
+
+    def _with(self, renew: Callable[["File"], "File | None"], **fields: Any) -> "File":
+        index, labels = (file and renew(file) for file in (self.index, self.labels))
+        return replace(self, index=index, labels=labels, **fields)
 
     def beside(self, suffix: str) -> "File | None":
         """The file whose name is this one's with `suffix` added, if there is one."""
@@ -158,6 +128,12 @@ class File:
             raise
         except (OSError, EOFError, ValueError, pa.ArrowException) as error:
             raise FileError(": ".join(filter(None, (self.name, place, str(error))))) from error
+
+
+def _on_disk(filesystem: pafs.FileSystem, path: str) -> str | None:
+    if isinstance(filesystem, pafs.SubTreeFileSystem):
+        return _on_disk(filesystem.base_fs, filesystem.base_path + path)
+    return path if isinstance(filesystem, pafs.LocalFileSystem) else None
 
 
 class _RetryingFile(io.RawIOBase):
@@ -185,14 +161,21 @@ class _RetryingFile(io.RawIOBase):
         return data
 
     def _fetch(self, size: int) -> bytes:
-        file = self._file
+        file, store = self._file, fsspec_behind(self._file.filesystem)
         stream, self._stream = self._stream, None
-        if stream is None and (store := fsspec_behind(file.filesystem)):
+        if stream is None and store:
             stream = store.open(file.path, "rb", cache_type="none")  # s3fs would read 50 MB ahead.
         elif stream is None:
             stream = file.filesystem.open_input_file(file.path)
-        stream.seek(self._at)
-        parts = [stream.read(size)]
+        try:
+            stream.seek(self._at)
+            parts = [stream.read(size)]
+        except ValueError:  # An HTTP server that sends no parts of a file.
+            if not store or file.size > MOST_DOWNLOAD_BYTES:
+                raise
+            stream = io.BytesIO(store.cat_file(file.path))
+            stream.seek(self._at)
+            parts = [stream.read(size)]
         while (size := size - len(parts[-1])) > 0:
             if not parts[-1]:
                 raise OSError(f"it ended before its {file.size:,} bytes")

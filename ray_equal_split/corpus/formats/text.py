@@ -5,14 +5,15 @@ import contextlib
 import io
 import lzma
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
 import pyarrow as pa
 
 from . import limits
-from .storage import File, FileError
+from .storage import File
+from .stores import FileError
 
 COMPRESSED = {
     ".gz": "gzip",
@@ -74,8 +75,20 @@ def open_text(file: File) -> Iterator[io.TextIOWrapper]:
 
 def read_line(text: io.TextIOBase) -> str | None:
     """The rest of the current line, or None if that is over the limit."""
-    line = text.readline(limits.MOST_ROW_BYTES + 1)
-    return line if len(line) <= limits.MOST_ROW_BYTES else None
+    return read_row(text.readline, ends=("\n", "\r"))
+
+
+def read_row(read: Callable[[int], str], ends: tuple[str, ...] = ()) -> str | None:
+    """All that `read` gives up to one of the `ends`, or None if that is over the limit."""
+    parts, size = [], 0
+    while part := read(BATCH_CHARS):
+        parts.append(part)
+        if (size := size + limits.bytes_in(part)) > limits.MOST_ROW_BYTES:
+            return None
+        # A full part may stop between the two characters of one line end.
+        if part.endswith(ends) and not (len(part) == BATCH_CHARS and part[-1] == "\r"):
+            break
+    return "".join(parts)
 
 
 def count_lines(text: str) -> int:

@@ -33,8 +33,6 @@ def holds_ids(name: str, tokens: str) -> bool:
 def normalize(table: pa.Table, tokens: str) -> pa.Table:
     """Check the token ids, and turn those that were saved as 1.0 into integers."""
     names = table.column_names
-    if len(set(names)) < len(names):
-        raise ValueError(f"some columns share a name: {names}")
     for place, (name, column) in enumerate(zip(names, table.columns, strict=True)):
         if not (holds_ids(name, tokens) and is_list(column.type)):
             continue
