@@ -16,7 +16,8 @@ import pyarrow as pa
 
 from ray_equal_split.corpus import index
 from ray_equal_split.corpus.advice import layout_warnings
-from ray_equal_split.corpus.chunk import KnownFile, Recipe
+from ray_equal_split.corpus.changes import KnownFile
+from ray_equal_split.corpus.chunk import Recipe
 from ray_equal_split.corpus.formats import UNKNOWN, File
 from ray_equal_split.corpus.formats.json import JsonLinesReader
 from ray_equal_split.corpus.formats.parquet import ParquetReader
@@ -39,9 +40,7 @@ def entries(kind: str, files: int = FILES) -> list[index.IndexedFile]:
         reader, units = JsonLinesReader, [(0, 0, UNKNOWN, FILE_BYTES, UNKNOWN, 320)]
     table = np.array(units, index.UNIT)
     found = (File(None, f"/{n}", f"/{n}", FILE_BYTES, 0) for n in range(files))
-    return [
-        index.IndexedFile(KnownFile(f, reader, b"", False, 0), SCHEMA, table, ()) for f in found
-    ]
+    return [index.IndexedFile(KnownFile(f, reader, b""), SCHEMA, table, ()) for f in found]
 
 
 def first_chunk(found: list[index.IndexedFile], share: float) -> tuple[int, Any]:

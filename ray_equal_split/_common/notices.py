@@ -18,9 +18,9 @@ class Notices(TaskTotals):
     If that is a coordinator, it takes the warnings and passes them on to a split.
     """
 
-    def __init__(self, known: Sequence[str] = ()) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._known = set(known)  # The user has been warned of these already.
+        self._known = set[str]()  # The user has been warned of these already.
         self._new: deque[str] = deque()
         self._is_relayed = False
 

@@ -28,6 +28,16 @@ class BegunChunk(NamedTuple):
         return all(saved in (None, now) for saved, now in zip(self, found, strict=True))
 
 
+class Place(NamedTuple):
+    """Which rows of the begun chunks a state has consumed. Rows count from the epoch's start."""
+
+    block: int  # Of the first of those chunks. The blocks before it are consumed.
+    row: int  # That block's first.
+    frontier: int  # Consumed are the rows before this one,
+    pending: list[range]  # except these.
+    step_rows: int  # The fewest that all ranks together take in a step.
+
+
 class Seekable(Protocol):
     """Each epoch is a sequence of chunks, and any chunk can be made without those before it.
 
@@ -44,6 +54,9 @@ class Seekable(Protocol):
     @property
     def summarize(self) -> Callable[[Any], ChunkSummary]:
         """A small function of a chunk's first block."""
+
+    def check(self) -> None:
+        """Raise if it cannot run as it is."""
 
     def warm_up(self) -> None:
         """Have workers begin to load what the chunks' tasks will need. It does not wait."""
@@ -67,7 +80,14 @@ class Seekable(Protocol):
         """As JSON, all that decides the stream from this chunk on."""
 
     def resumed(
-        self, saved: dict[str, Any], epoch: int, begun: int, *, remix: bool, check: bool
+        self,
+        saved: dict[str, Any],
+        epoch: int,
+        begun: int,
+        *,
+        remix: bool,
+        check: bool,
+        place: Place | None = None,
     ) -> "Seekable":
         """The stream that goes on from `saved`, of whose epoch `begun` chunks have been begun.
 

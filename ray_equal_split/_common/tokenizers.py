@@ -1,18 +1,33 @@
 """How a column of token ids says which tokenizer made it.
 
-The tokenizer's name and a hash of its vocabulary lie in the metadata of the column's Arrow field,
-which Parquet and Arrow files keep.
+The tokenizer's name, a hash of its vocabulary and the tokens that were added to that lie in the
+metadata of the column's Arrow field, which Parquet and Arrow files keep.
 """
+
+import json
+from collections.abc import Mapping
 
 import pyarrow as pa
 
 _VOCABULARY, _NAME = b"ray_equal_split.vocabulary", b"ray_equal_split.tokenizer"
+_ADDED = b"ray_equal_split.added_tokens"
 
 Metadata = dict[bytes, bytes]
 
 
-def metadata_for(vocabulary: str, name: str) -> Metadata:
-    return {_VOCABULARY: vocabulary.encode(), _NAME: name.encode()}
+def metadata_for(vocabulary: str, name: str, added: Mapping[int, str]) -> Metadata:
+    return {_VOCABULARY: vocabulary.encode(), _NAME: name.encode()} | _listed(added)
+
+
+def added_tokens(metadata: Metadata | None) -> dict[int, str]:
+    return dict(json.loads((metadata or {}).get(_ADDED, b"[]")))
+
+
+def check_vocabulary(field: pa.Field, other: Metadata) -> None:
+    """Raise if the field names another tokenizer, apart from added tokens."""
+    own = tokenizer_metadata(field)
+    if own and own[_VOCABULARY] != other[_VOCABULARY]:
+        raise _two_meanings(field, f"the tokenizer {_shown(own)}", _shown(other))
 
 
 def tokenizer_metadata(field: pa.Field, other: Metadata | None = None) -> Metadata | None:
@@ -20,14 +35,26 @@ def tokenizer_metadata(field: pa.Field, other: Metadata | None = None) -> Metada
     given = field.metadata or {}
     if _VOCABULARY not in given:
         return other
-    own = {key: given.get(key, b"") for key in (_VOCABULARY, _NAME)}
-    if other and other[_VOCABULARY] != own[_VOCABULARY]:
-        raise ValueError(
-            f"its column {field.name!r} was made by the tokenizer {_shown(own)}, and other tokens "
-            f"by {_shown(other)}, so the same id would mean two things; tokenize all of the text "
-            "with one"
-        )
-    return own
+    own = {key: given[key] for key in (_VOCABULARY, _NAME, _ADDED) if key in given}
+    if not other or own == other:
+        return own
+    check_vocabulary(field, other)
+    ours, theirs = added_tokens(own), added_tokens(other)
+    for number in (number for number in ours if theirs.get(number, ours[number]) != ours[number]):
+        made = f"a tokenizer whose id {number} is {ours[number]!r}"
+        raise _two_meanings(field, made, f"one in which it is {theirs[number]!r}")
+    return own | _listed(theirs | ours)
+
+
+def _listed(added: Mapping[int, str]) -> Metadata:
+    return {_ADDED: json.dumps(sorted(added.items())).encode()} if added else {}
+
+
+def _two_meanings(field: pa.Field, own: str, other: str) -> ValueError:
+    return ValueError(
+        f"its column {field.name!r} was made by {own}, and other tokens by {other}, so the same "
+        "id would mean two things; tokenize all of the text with one"
+    )
 
 
 def with_tokenizer(table: pa.Table, column: str, metadata: Metadata | None) -> pa.Table:
@@ -38,5 +65,7 @@ def with_tokenizer(table: pa.Table, column: str, metadata: Metadata | None) -> p
 
 
 def _shown(metadata: Metadata) -> str:
-    name, vocabulary = (metadata[key].decode(errors="replace") for key in (_NAME, _VOCABULARY))
+    name, vocabulary = (
+        metadata.get(key, b"").decode(errors="replace") for key in (_NAME, _VOCABULARY)
+    )
     return f"{name!r} (vocabulary {vocabulary})"

@@ -99,6 +99,7 @@ class _ChunkFeed(InputDataBuffer):
 
 @internals()
 def _plan_chunk_source(op: ChunkSource, inputs: list[Any], context: DataContext) -> Any:
+    op.stream.check()
     epoch = context._execution_idx
     count = op.stream.count_chunks(epoch, op.first)
     return _ChunkFeed(context, op.stream.chunks(epoch, op.first, op.block), count)

@@ -19,9 +19,9 @@ from ..packing.arrow import sizes_from
 from ..packing.options import ALGORITHMS, BIN_PACKING, OVERLONG, PackOptions
 from ..packing.planning import Estimate, Job, Sizes, cut_to_fit, estimate_windows
 from ..text import ExampleTokenizer
-from ..text.tokenizer import unused_warning
+from ..text.options import TRAIN_ON
 from . import mixture
-from .rows import Rows, as_flags
+from .rows import Rows
 from .show import show
 
 _TEXT_OPTIONS = "train_on", "invalid", "rename", "ignore", "split_special_tokens"
@@ -45,7 +45,7 @@ def add_parser(commands: Any) -> None:
     add = plan.add_argument_group("text, as in tokenize()").add_argument
     add("--tokenizer", help="a Hugging Face name or folder")
     add("--chat-template", type=Path, metavar="FILE", help="in place of the tokenizer's own")
-    add("--train-on", choices=("assistant", "last", "each", "all"), help="default: assistant")
+    add("--train-on", choices=TRAIN_ON, help="default: assistant")
     add("--invalid", choices=("error", "drop"), help="default: error")
     add("--rename", type=_renaming, action="append", metavar="THEIRS=OURS", help="a column or key")
     add("--ignore", action="append", metavar="NAME", help="a column or key to leave out")
@@ -105,8 +105,6 @@ def run(args: argparse.Namespace, progress_every_s: float) -> None:
     )
     for text in rows.damage:
         warnings.warn(f"skipped {text}", stacklevel=1)
-    if examples and examples.unused:
-        warnings.warn(as_flags(unused_warning(examples.unused)), stacklevel=1)
     if not rows.tokens:
         cause = f" ({rows.first_invalid})" if rows.first_invalid else ""
         raise ValueError(f"found no tokens in {', '.join(args.data)}{cause}")

@@ -1,6 +1,8 @@
 """Reads files for the `plan` command, and keeps only the sizes of their rows."""
 
+import ast
 import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
@@ -18,7 +20,7 @@ from .._common.names import (
     SEQ_ALIGN,
     SEQ_LENGTHS,
 )
-from ..corpus import File, Wanted, read_tables
+from ..corpus import File, RowError, Wanted, read_tables
 from ..corpus.formats import without_damage
 from ..packing import Packer, PackOptions
 from ..packing.arrow import columns, sizes_table
@@ -104,7 +106,10 @@ class Rows:
             names = {name.lower() for name in table.column_names}
             if not number and options.column and options.column.lower() not in names:
                 columns.check_present(table.column_names, options.column)
-            tokens, problems = self._examples.encode(table)
+            try:
+                tokens, problems = self._examples.encode(table)
+            except RowError as refusal:
+                raise ValueError(f"row {rows[refusal.row]}: {as_flags(refusal.cause)}") from None
             invalid = {r: e for r, e in problems.items() if not isinstance(e, BlankExample)}
             for row, error in list(invalid.items())[:1]:
                 cause = f"row {rows[row]}: {as_flags(str(error))}"
@@ -128,10 +133,15 @@ class Rows:
 def as_flags(advice: str) -> str:
     """The advice of a library error or warning, in the command's terms."""
     advice = re.sub(r"rename=\{'([^']*)': '([^']*)'\}", r"--rename \1=\2", advice)
+    advice = re.sub(
+        r"ignore=(\[.*?'\])",
+        lambda found: " ".join(f"--ignore {shlex.quote(n)}" for n in ast.literal_eval(found[1])),
+        advice,
+    )
     return re.sub(
         r"""\b(column|chat_template|train_on|rename|ignore)=(?:["']([^"']*)["'])?""",
         lambda found: f"--{found[1].replace('_', '-')} {found[2] or ''}".rstrip(),
-        advice.replace(" pass a column on with keep=,", ""),
+        advice.replace(", or pass a column on with keep=", ""),
     )
 
 

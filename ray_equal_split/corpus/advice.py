@@ -1,11 +1,10 @@
-"""Warnings about a corpus that mixes badly, reads or repeats too much, or misses its weights."""
+"""Warnings about a corpus that mixes badly, or reads or repeats too much."""
 
 import numpy as np
 
 from .index import SourceIndex
 from .mixture import Era
 from .options import CorpusOptions
-from .sample import Measured
 
 _LEAST_PIECES_PER_CHUNK = 8
 _MOST_BYTES_READ = 1.5  # For each byte used.
@@ -40,25 +39,6 @@ def layout_warnings(indexes: dict[str, SourceIndex], options: CorpusOptions) -> 
             f"{_mb(largest)}; {_way_out(largest)}"
         )
     return found
-
-
-def share_warnings(measured: dict[str, Measured], options: CorpusOptions) -> list[str]:
-    """A warning if the samples leave a share in doubt by over a point, at two standard errors."""
-    names = list(options.sources)
-    if not options.weights or any(measured[name].tokens is None for name in names):
-        return []
-    errors = np.array([measured[name].error for name in names])
-    shares = np.array([[given[name] for name in names] for _, given in options.weights])
-    own = (shares * errors) ** 2
-    others = np.maximum(0, own.sum(axis=1, keepdims=True) - own)
-    if (doubt := 2 * np.sqrt(own * (1 - shares) ** 2 + shares**2 * others).max()) <= 0.01:
-        return []
-    worst = int(own.max(axis=0).argmax())
-    return [
-        f"the sources' shares may be off by {100 * doubt:.1f} points, since a sample tells the "
-        f"tokens of source {names[worst]!r} only to within {2 * errors[worst]:.0%}. progress() "
-        "shows the real shares; for exact ones, store the tokens"
-    ]
 
 
 def repeat_warnings(era: Era, unit: str = "tokens") -> dict[str, str]:

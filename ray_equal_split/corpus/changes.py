@@ -27,6 +27,10 @@ class KnownFile(NamedTuple):
     checksum: int | None = None  # Of all of it, in a small source.
     notes: np.ndarray | None = None  # Its reader's.
 
+    @property
+    def short_mark(self) -> str:
+        return f"{zlib.crc32(self.mark, self.sample):08x}"
+
     def open(self, wanted: Wanted) -> Reader:
         """A reader, if the file is still the same."""
         now = self.file.now()

@@ -5,11 +5,11 @@ import functools
 import hashlib
 import itertools
 import json
-import uuid
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,11 +33,14 @@ from .._common.seekable import ChunkSummary
 from .changes import KnownFile
 from .formats import RowError, Wanted, concat, conform, merge_schemas, row_sizes, token_counts
 from .order import permutation
-from .parts import PROVENANCE, PartReader, SourceParts, side_by_side, with_provenance
+from .parts import PROVENANCE, Budget, PartReader, SourceParts, side_by_side, with_provenance
 from .splits import check_one_split
+from .steps import Ending, Step
 
 _SUMMARY_ROWS = 64
 _NOTE = b"ray_equal_split"  # The key of a chunk's note, in the metadata of its first block.
+
+ORIGIN = "__origin__"  # A column that the steps do not see, and that stays with its rows.
 
 NumberedBlock = tuple[int, Callable[[], pa.Table]]  # It is copied out only if it is needed.
 
@@ -51,62 +54,12 @@ class Chunk(NamedTuple):
     first_block: int  # Blocks between the very first and this one are not needed.
     sizing: Wanted  # As for `PartReader`. It also has the version of the order.
     passes: dict[str, float]  # How far each source has come at the chunk's end.
+    kept: dict[str, str]  # See `Step.kept`.
 
     @property
     def files(self) -> list[KnownFile]:
         parts = (part for source in self.sources for part in source.parts)
         return list({part.known.file.name: part.known for part in parts}.values())
-
-
-@dataclass(frozen=True, eq=False)
-class Step:
-    """Work on a source's rows, from table to table. `make` is called once in each process.
-
-    A step that works `by_row` gives at most one row for each, whatever the others are. What `make`
-    returns must then have a method `with_rows`, which also says which rows are left. As the last
-    step it follows the shuffle, so that a chunk's first blocks do not wait for its other rows.
-    """
-
-    name: str
-    make: Callable[[], Any]
-    options: dict[str, Any] = field(default_factory=dict)  # JSON that a resume must find the same.
-    verbatim: tuple[str, ...] = ()  # Columns that it can take as JSON text, and prefers so.
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    as_written: frozenset[str] = frozenset()  # Columns that it turns into text, in lower case.
-    by_row: bool = False
-    preloads: bool = False  # What `make` returns has a method `preload`, for its slow first work.
-    # Whether it leaves the tokens as they are, in rows that have these columns.
-    keeps_tokens: Callable[[pa.Schema], bool] = lambda schema: False
-
-    def __hash__(self) -> int:
-        return hash(self.id)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Step) and other.id == self.id
-
-    def __call__(self, table: pa.Table) -> pa.Table:
-        result = _made(self)(table)
-        if not isinstance(result, pa.Table):
-            raise TypeError(f"{self.name} must return a pyarrow.Table, not {type(result).__name__}")
-        return result
-
-    def preload(self) -> None:
-        _made(self).preload()
-
-
-@functools.lru_cache(16)
-def _made(step: Step) -> Any:
-    return step.make()
-
-
-class Ending(NamedTuple):
-    """The last work on a chunk. It gets the rows and the order to take them in, or None."""
-
-    name: str
-    run: Callable[[pa.Table, np.ndarray | None], Iterable[pa.Table]]
-    options: dict[str, Any]
-    window: int | None = None  # It may be run apart on each multiple of this many rows.
-    preload: Callable[[], object] | None = None  # Does the slow part of a process's first `run`.
 
 
 @dataclass(frozen=True)
@@ -123,40 +76,68 @@ class Recipe:
     report_damage: Callable[[list[str]], Any] | None = None  # By default, each is a warning.
     attempt: Callable[[Chunk], Any] = contextlib.nullcontext  # A task makes each chunk within it.
 
+    @property
+    def kept(self) -> dict[str, str]:
+        return {name: value for step in self.steps for name, value in step.kept.items()}
+
+    def keeping(self, kept: dict[str, str]) -> "Recipe":
+        """This recipe, with those values in the steps that have such."""
+        steps = (
+            replace(step, kept={name: kept.get(name, own) for name, own in step.kept.items()})
+            for step in self.steps
+        )
+        return replace(self, steps=tuple(steps))
+
     def make(self, chunk: Chunk, noted: bool = False) -> Iterator[pa.Table]:
         """The chunk's blocks. If `noted`, the first has what `summarize` needs of the whole."""
-        last = self.steps[-1] if self.steps and chunk.sizing.order > 1 else None
-        late = last if last and last.by_row else None
-        wanted = self.wanted._replace(order=chunk.sizing.order)
-        readers = [
-            PartReader(each, wanted, chunk.sizing, self.provenance) for each in chunk.sources
-        ]
+        readers, tables = self.read(chunk)
+        for number, source in enumerate(chunk.sources):
+            if source.remnant:
+                tables[number] = take_rows(tables[number], source.rows_among(len(tables[number])))
+        note = {_NOTE: self._note(tables)} if noted else None
+        for number, block in self.shuffled(chunk, readers, tables):
+            if not number:
+                yield block().replace_schema_metadata(note) if note else block()
+            elif number >= chunk.first_block:
+                yield block()
+
+    def read(self, chunk: Chunk) -> tuple[list[PartReader], list[pa.Table]]:
+        """A table for each of the chunk's sources, after the steps that precede the shuffle."""
+        wanted, budget = self.wanted._replace(order=chunk.sizing.order), self.wanted.chunk_bytes
+        how = wanted, chunk.sizing, self.provenance, Budget(budget // 2)
+        readers = [PartReader(source, *how) for source in chunk.sources]
         is_local = all(source.is_local for source in chunk.sources)
         tables = side_by_side(PartReader.table, readers, is_local)
         if self.report_passes:
             self.report_passes(chunk.passes)
         self._tell([text for reader in readers for text in reader.damage])
+        steps, _ = self._around_shuffle(chunk)
         for number, reader in enumerate(readers):
-            steps = self.steps[:-1] if late else self.steps
-            tables[number] = self.run_steps(
-                tables[number], reader.source.name, reader.place_of, steps
-            )
-            check_one_split(reader.source.name, [tables[number]])
+            name = reader.source.name
+            tables[number] = self.run_steps(tables[number], name, reader.place_of, steps)
+            check_one_split(name, [tables[number]])
+        return readers, tables
+
+    def shuffled(
+        self, chunk: Chunk, readers: list[PartReader], tables: list[pa.Table]
+    ) -> Iterator[NumberedBlock]:
+        """The blocks that come of what `read` has given."""
+        _, late = self._around_shuffle(chunk)
         if not late:
             self._count(readers, tables)
         if not any(map(len, tables)):
-            return
-        note = {_NOTE: self._note(tables)} if noted else None
+            return iter(())
         order = _order([len(table) for table in tables if len(table)], chunk.key)
         if late:
-            blocks = self._in_rounds(late, chunk, readers, tables, order)
-        else:
-            blocks = self._cut(self._joined(tables, chunk), order, self.blocks)
-        for number, block in blocks:
-            if not number:
-                yield block().replace_schema_metadata(note) if note else block()
-            elif number >= chunk.first_block:
-                yield block()
+            return self._in_rounds(late, chunk, readers, tables, order)
+        return self._cut(self._joined(tables, chunk), order, self.blocks)
+
+    def _around_shuffle(self, chunk: Chunk) -> tuple[tuple[Step, ...], Step | None]:
+        """The steps before the shuffle, and the one after it."""
+        steps = self.keeping(chunk.kept).steps
+        if steps and steps[-1].by_row and chunk.sizing.order > 1:
+            return steps[:-1], steps[-1]
+        return steps, None
 
     def _in_rounds(
         self,
@@ -200,11 +181,17 @@ class Recipe:
     def _by_row(
         self, step: Step, table: pa.Table, rows: np.ndarray, reader: PartReader
     ) -> tuple[pa.Table, np.ndarray]:
+        table, origins = take_rows(table, rows), None
+        if ORIGIN in table.column_names:
+            table, origins = table.drop_columns(ORIGIN), table[ORIGIN]
         try:
-            return _made(step).with_rows(take_rows(table, rows))
+            made, left = step.with_rows(table)
         except RowError as error:
             row, name = int(rows[error.row]), reader.source.name
+            if reader.source.remnant:
+                row = int(reader.source.rows_among(reader.source.remnant.rows)[row])
             raise self._located(error, step, name, lambda: reader.place_of(row)) from None
+        return made if origins is None else made.append_column(ORIGIN, origins.take(left)), left
 
     def _joined(self, tables: list[pa.Table], chunk: Chunk) -> pa.Table:
         """The sources' rows end to end. It empties `tables`, to free each as soon as it can."""
@@ -242,20 +229,23 @@ class Recipe:
 
     def _count(self, readers: Sequence[PartReader], tables: Sequence[pa.Table]) -> None:
         if self.report:
-            counts = (token_counts(table, self.wanted.tokens) for table in tables)
-            sizes = [
-                len(t) if n is None else int(n.sum()) for t, n in zip(tables, counts, strict=True)
-            ]
-            self.report({r.source.name: size for r, size in zip(readers, sizes, strict=True)})
+            totals = Counter[str]()
+            for reader, table in zip(readers, tables, strict=True):
+                tokens = token_counts(table, self.wanted.tokens)
+                totals[reader.source.name] += len(table) if tokens is None else int(tokens.sum())
+            self.report(dict(totals))
 
     def _note(self, tables: Sequence[pa.Table]) -> bytes:
         """How many rows are shuffled together, and a checksum of their lengths."""
         checksum = 0
         for table in tables:
-            tokens = token_counts(table, self.wanted.tokens)
-            sizes = self.sizes_of(table) if tokens is None else tokens
-            checksum = zlib.crc32(sizes.astype("<i8").data, checksum)
+            checksum = zlib.crc32(self.lengths_of(table).astype("<i8").data, checksum)
         return b"%d %08x" % (sum(map(len, tables)), checksum)
+
+    def lengths_of(self, table: pa.Table) -> np.ndarray:
+        """Each row's tokens, or its bytes if it has none."""
+        tokens = token_counts(table, self.wanted.tokens)
+        return self.sizes_of(table) if tokens is None else tokens
 
     def sizes_of(self, table: pa.Table) -> np.ndarray:
         """Each row's bytes, without its provenance, which depends on where the files lie."""
@@ -288,7 +278,7 @@ class Recipe:
     def _located(
         self, error: RowError, step: Step, source: str, place: Callable[[], str]
     ) -> ValueError:
-        if step != self.steps[0]:  # A step before it may have moved the rows.
+        if step.id != self.steps[0].id:  # A step before it may have moved the rows.
             return ValueError(f"source {source!r}, after transform: {error}")
         return ValueError(f"{place()}: {error.cause}")
 

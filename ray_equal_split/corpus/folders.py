@@ -39,6 +39,7 @@ _SPLIT = re.compile(
     r"(?:ing|uation|_?set)?(?![a-z])",
     re.I,
 )
+_DEV_AS_A_WORD = re.compile(r"dev(?=[-_ ][a-z])", re.I)  # As in "dev-tools".
 _TABLE_LOGS = {
     "Delta": re.compile(r"/_delta_log(/|$)"),
     "Hudi": re.compile(r"/\.hoodie(/|$)"),
@@ -50,6 +51,11 @@ _SNAPSHOT = re.compile(r"(?:^|/)snapshots/([0-9a-f]{40})/")
 def split_of(name: str) -> str:
     """The split that a path or a value names. It is "train" if it names none."""
     return ["train", *_SPLIT.findall(name)][-1].lower()
+
+
+def may_be_data(path: str, declared: Declared) -> bool:
+    """Whether an empty file of this name counts. An empty note leaves no doubt."""
+    return suffix_of(path) in _KNOWN_SUFFIXES or bool(declared.format) or declared.is_flat
 
 
 def without_records(paths: Sequence[str]) -> list[str]:
@@ -94,9 +100,8 @@ def data_among(
             )
     if causes:
         more = f". The others are {naming(folder, others, paths)}" if others else ""
-        more += f". {text_to_write(f'{folder}/{others[0]}')}" * (
-            ".txt" in map(suffix_of, others[:1])
-        )
+        if others and suffix_of(others[0]) == ".txt":
+            more += f". {text_to_write(f'{folder}/{others[0]}')}"
         raise refusal(folder, ", and ".join(causes), wanted, data, paths, more)
     return data
 
@@ -121,7 +126,7 @@ def refusal(
 def naming(folder: str, wanted: Sequence[str], paths: Sequence[str]) -> str:
     """As Python, a glob or a list that names the `wanted` ones of the `paths` in a folder."""
     endings = sorted({glob.escape(_ending(path)) for path in wanted})
-    start = glob.escape(os.path.commonprefix(list(wanted)))
+    start = glob.escape(os.path.commonprefix(list(wanted)))  # noqa: RUF071 (a glob's start)
     if len(wanted) == 1:
         return repr(f"{folder}/{wanted[0]}")
     for stem in ("**/*", f"{start}*", f"{start}*/**/*", "**/*train*", "**/*train*/**/*"):
@@ -181,7 +186,13 @@ def _is_labels(path: str) -> bool:
 def _doubts(data: list[str]) -> Iterator[tuple[str, Callable[[str], Any]]]:
     """What a folder may hold several of, and a key whose least value marks the one to advise."""
     yield "several revisions of a dataset", lambda path: _SNAPSHOT.findall(path)[-1:]
-    yield "several splits of a dataset", lambda path: (split_of(path) != "train", split_of(path))
+    names_train = any("train" in map(str.lower, _SPLIT.findall(path)) for path in data)
+
+    def split(path: str) -> tuple[bool, str]:
+        name = split_of(path if names_train else _DEV_AS_A_WORD.sub("", path))
+        return name != "train", name
+
+    yield "several splits of a dataset", split
     endings: dict[str, str] = {}
     for path in data:
         endings.setdefault(_stem(path), _ending(path))

@@ -26,6 +26,7 @@ from .formats import (
     reader_for,
 )
 from .formats.stores import fsspec_behind
+from .formats.text_reader import TextReader
 from .holdout import Runs, held_runs
 from .listing import check_distinct, list_files
 from .options import CorpusOptions
@@ -105,6 +106,13 @@ class SourceIndex:
     def rows(self) -> int | None:
         rows = self.units["rows"]
         return None if (rows == UNKNOWN).any() else int(rows.sum())
+
+    @property
+    def respelled(self) -> list[str]:
+        """The columns whose type forgets how a text file spelled a value, such as 3.10 or TRUE."""
+        if not any(issubclass(known.reader, TextReader) for known in self.files):
+            return []
+        return [field.name for field in self.schema if field.type in (pa.float64(), pa.bool_())]
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:

@@ -89,6 +89,11 @@ def _told_apart(files: list[File]) -> list[File]:
     return [numbered(file) if len(paths[file.name]) > 1 else file for file in files]
 
 
+def _within(root: str, path: str) -> str:
+    """Some stores put a slash before the paths that they list."""
+    return path.lstrip("/")[len(root.lstrip("/")) :].lstrip("/")
+
+
 class _Lister:
     """Lists one file, folder or glob.
 
@@ -125,15 +130,17 @@ class _Lister:
             raise NoSuchFile(f"{name}: no such file or folder")
 
         infos, folder = self._without_bookkeeping(infos), self._place.name_of(root)
-        paths, seen = (
-            [path[len(root) + 1 :] for path in paths]
-            for paths in ([info.path for info in infos], self._seen)
-        )
-        data = folders.data_among(folder, paths, seen, self._declared, is_glob=not is_folder)
+        paths = {
+            _within(root, info.path): info.path
+            for info in infos
+            if info.size != 0 or folders.may_be_data(info.path, self._declared)
+        }
+        seen = [_within(root, path) for path in self._seen]
+        data = folders.data_among(folder, list(paths), seen, self._declared, not is_folder)
         if not data:
             way_out = f". {text_to_write(name)}" if infos else ""
             raise NoSuchFile(f"{name}: found no Parquet, JSON, CSV, Arrow or token files{way_out}")
-        return self._chosen(infos, [f"{root}/{path}" for path in data], folder * is_folder)
+        return self._chosen(infos, [paths[path] for path in data], folder * is_folder)
 
     def _chosen(self, infos: list[pafs.FileInfo], data: list[str], folder: str = "") -> Listing:
         """The files with the paths in `data`, each with its companions, and the other files."""

@@ -14,8 +14,11 @@ from itertools import accumulate, pairwise
 from operator import mul
 from typing import Any, NamedTuple
 
+from .order import Remnant
+
 WeightSchedule = list[tuple[int, dict[str, float]]]
 Positions = dict[str, int]
+Remnants = dict[str, list[Remnant]]  # Those of a source lie end to end.
 Snap = Callable[[str, int], int]  # Moves a position of a source to an edge between its pieces.
 
 _SHARE_BITS = 96  # A share has 12 decimals, so as a float it has no bit below this one.
@@ -56,6 +59,7 @@ class Era:
     left: int
     ends: Positions
     max_passes: dict[str, float] = field(default_factory=dict)  # Of the sources that have a limit.
+    remnants: Remnants = field(default_factory=dict)
 
     @classmethod
     def first(
@@ -89,6 +93,14 @@ class Era:
             sum(Fraction(n * size.tokens, size.length) for n, size in moved)
         )
 
+    @property
+    def counts_bytes(self) -> bool:
+        return all(size.tokens == size.nbytes for size in self.sizes.values())
+
+    def is_used_up(self, name: str) -> bool:
+        """Whether `max_passes` lets a source give nothing in this era."""
+        return self._room.get(list(self.sizes).index(name)) == 0
+
     def passes_in(self, epoch: int) -> dict[str, float]:
         """How many passes an epoch makes over each source."""
         bounds = self._first_chunk(epoch), self.end(epoch)
@@ -119,20 +131,26 @@ class Era:
         snap: Snap,
         restarted: Mapping[str, int] | None = None,
         keeps_counts: bool = True,
+        remnants: Remnants | None = None,
     ) -> "Era":
         """The mixture of `new` from this chunk on, with each source going on from where it is.
 
         The `restarted` sources have other lines in `new`, and so begin a new pass. It has the
-        lengths of their old lines, by which their passes so far are counted.
+        lengths of their old lines, by which their passes so far are counted. A source that has
+        an entry in `remnants` goes back to the start of those, in place of any that it had.
         """
         sizes, restarted = new.sizes, restarted or {}
         if self.weights and keeps_counts:
             sizes = sizes | {
                 n: s for n, s in self.sizes.items() if n in sizes and n not in restarted
             }
-        now = self.positions(epoch, chunk, snap)
+        reached, remnants = self.positions(epoch, chunk, snap), remnants or {}
+        rewound = {name: own[0].start for name, own in remnants.items()}
+        now = {name: rewound.get(name, at) for name, at in reached.items()}
         if self.weights:
             trained = self._token(epoch, chunk - self._first_chunk(epoch))
+            back = ((reached[n] - now[n]) * s.tokens // s.length for n, s in self.sizes.items())
+            trained = max(0, trained - sum(back))
             share_left = Fraction(self._planned_end(epoch) - trained, self.epoch_tokens)
         else:
             known = self.sizes | sizes
@@ -143,7 +161,7 @@ class Era:
             trained = self.trained + int(sum(moved[name] * known[name].tokens for name in now))
             rest = self._bytes_between(now, self._pass_bounds(epoch)[1])
             share_left = rest / sum(size.nbytes for size in self.sizes.values())
-        starts = dict.fromkeys(sizes, 0) | self.starts | now
+        starts = dict.fromkeys(sizes, 0) | self.starts | rewound | now
         for name, old_length in restarted.items():
             starts[name] = -(-starts[name] // old_length) * sizes[name].length
         ends = {
@@ -155,21 +173,31 @@ class Era:
         era = replace(
             new, sizes=sizes, epoch=epoch, chunk=chunk, starts=starts, trained=trained, ends=ends
         )
+        kept = {n: own for n, own in (self.remnants | remnants).items() if n not in restarted}
+        era = replace(era, remnants=kept).without_remnants_before(starts)
         return replace(era, left=round((share_left if chunk else 1) * era.epoch_tokens))
+
+    def without_remnants_before(self, positions: Positions) -> "Era":
+        ahead = {
+            name: [remnant for remnant in own if remnant.stop > positions.get(name, 0)]
+            for name, own in self.remnants.items()
+        }
+        return replace(self, remnants={name: own for name, own in ahead.items() if own})
 
     def to_json(self) -> dict[str, Any]:
         sizes = {name: list(size) for name, size in self.sizes.items()}
         weights = [[start, dict(shares)] for start, shares in self.weights or ()]
         saved = asdict(replace(self, weights=None)) | {"sizes": sizes, "weights": weights or None}
-        if not self.max_passes:
-            del saved["max_passes"]
-        return saved
+        saved["remnants"] = {name: list(map(list, own)) for name, own in self.remnants.items()}
+        return {k: v for k, v in saved.items() if v or k not in ("max_passes", "remnants")}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Era":
         sizes = {name: PassSize(*size) for name, size in sorted(saved["sizes"].items())}
         weights = saved["weights"] and [(start, shares) for start, shares in saved["weights"]]
-        return replace(cls(**saved), sizes=sizes, weights=weights)
+        found = saved.get("remnants", {})
+        remnants = {name: [Remnant(*each) for each in own] for name, own in found.items()}
+        return replace(cls(**saved), sizes=sizes, weights=weights, remnants=remnants)
 
     def _first_chunk(self, epoch: int) -> int:
         return self.chunk if epoch == self.epoch else 0

@@ -37,6 +37,7 @@ class CorpusOptions:
     damaged: str = "error"
     holdout: float | None = None
     part: str = "train"
+    unit: str = "tokens"
 
     def __post_init__(self) -> None:
         sources = _sources(self.sources)
@@ -56,6 +57,7 @@ class CorpusOptions:
             if self.holdout is None:
                 raise ValueError('part="holdout" needs the share that training leaves: holdout=')
             checked |= {"weights": None, "tokens": None}
+        one_of("unit", self.unit, ("tokens", "bytes"))
         one_of("damaged", self.damaged, ("error", "skip"))
         for name, value in checked.items():
             object.__setattr__(self, name, value)

@@ -4,8 +4,10 @@ A source's pieces lie end to end on a *line*, in a new order in each pass, and t
 to end too. A position on that line says exactly what has been read.
 """
 
+import base64
 import functools
 import hashlib
+import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -52,6 +54,38 @@ class Cut(NamedTuple):
         return np.sort(order[slice(*begins[:-1].searchsorted(edges))])
 
 
+class Remnant(NamedTuple):
+    """The rows that a remix has left unread, of a stretch of a line that a begun chunk held.
+
+    They take the place of whatever lies on the line from `start` to `stop`. That has been read, or
+    is in a remnant too.
+    """
+
+    start: int
+    stop: int
+    origin: int  # Where the stretch begins, and
+    end: int  # where it ends.
+    rows: int  # That it has, after a transform.
+    bits: str  # One for each of those, set if it is unread. Compressed, and in base 64.
+
+    @classmethod
+    def of(cls, start: int, stop: int, origin: int, end: int, is_unread: np.ndarray) -> "Remnant":
+        bits = base64.b64encode(zlib.compress(np.packbits(is_unread).tobytes())).decode()
+        return cls(start, stop, origin, end, len(is_unread), bits)
+
+    def cut(self, start: int, stop: int, seed: str | None) -> Cut | None:
+        """Its part between two positions of the line, if it has one."""
+        start, stop = max(start, self.start), min(stop, self.stop)
+        key = None if seed is None else random_key(seed, "remnant", self.origin)
+        size = self.stop - self.start
+        return Cut(start - self.start, stop - self.start, size, key) if start < stop else None
+
+    def rows_in(self, cut: Cut) -> np.ndarray:
+        bits = np.frombuffer(zlib.decompress(base64.b64decode(self.bits)), np.uint8)
+        unread = np.flatnonzero(np.unpackbits(bits))
+        return unread[cut.rows(np.ones_like(unread))]
+
+
 class Stretch(NamedTuple):
     """A piece, or a part of one, as it lies on a line."""
 
@@ -71,7 +105,7 @@ class Line:
         self, sizes: np.ndarray, counts: np.ndarray, seed: str | None, reshuffles: bool = True
     ) -> None:
         self.length, self._reshuffles = int(sizes.sum()), reshuffles
-        self._sizes, self._counts, self._seed = sizes, counts, seed
+        self._sizes, self._counts, self.seed = sizes, counts, seed
         self._first_piece = offsets_of(counts)
         self._pass = functools.lru_cache(2)(self._lay_out)
 
@@ -109,7 +143,7 @@ class Line:
         for unit, piece, low, high in zip(units.tolist(), pieces.tolist(), *spans, strict=True):
             cut = None
             if low < begin or end < high:
-                key = None if self._seed is None else random_key(self._seed, number, unit, piece)
+                key = None if self.seed is None else random_key(self.seed, number, unit, piece)
                 cut = Cut(max(begin, low) - low, min(end, high) - low, high - low, key)
             yield Stretch(unit, piece, cut)
 
@@ -120,10 +154,10 @@ class Line:
     def _lay_out(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         """The pieces of a pass in their order, and the edges between them."""
         count = int(self._first_piece[-1])
-        if self._seed is None:
+        if self.seed is None:
             order = np.arange(count)
         else:
-            order = permutation(count, random_key(self._seed, number))
+            order = permutation(count, random_key(self.seed, number))
         sizes = np.repeat(self._sizes // self._counts, self._counts)
         sizes[ranges(self._first_piece[:-1], self._sizes % self._counts)] += 1
         edges = np.zeros(count + 1, np.int64)

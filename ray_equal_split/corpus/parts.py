@@ -1,5 +1,7 @@
 """Reads the pieces of files that a chunk or a sample names."""
 
+import contextlib
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +24,7 @@ from .formats import (
 )
 from .formats.types import is_plain_value
 from .holdout import Runs, are_held
-from .order import Cut
+from .order import Cut, Remnant
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -51,6 +53,21 @@ class SourceParts(NamedTuple):
     schema: pa.Schema  # Of its files.
     counts_tokens: bool
     parts: list[Part]
+    span: tuple[int, int] = (0, 0)  # Where they lie on its line.
+    remnant: Remnant | None = None  # If a remix has left only some of the parts' rows unread.
+    cut: Cut | None = None  # Which of those the chunk takes.
+
+    def rows_among(self, count: int) -> np.ndarray:
+        """Which to take of the `count` rows that the parts give after a transform."""
+        if not (self.remnant and self.cut):
+            return np.arange(count)
+        if count != self.remnant.rows:
+            raise ValueError(
+                f"some rows of source {self.name!r} that a remix left unread were "
+                f"{self.remnant.rows:,}, and now come out as {count:,}. Use the saved job's "
+                "transform, or pass remix=True to load_state_dict() to give them up"
+            )
+        return self.remnant.rows_in(self.cut)
 
     @property
     def is_local(self) -> bool:
@@ -63,20 +80,46 @@ def side_by_side(function: Callable[[T], U], jobs: Iterable[T], is_local: bool) 
         return list((map if is_local else pool.map)(function, jobs))
 
 
+class Budget:
+    """Lets threads decode about so many bytes at one time. One of them always may."""
+
+    def __init__(self, nbytes: float) -> None:
+        self._most, self._held, self._changed = nbytes, 0, threading.Condition()
+
+    @contextlib.contextmanager
+    def holding(self, nbytes: int) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._held or self._held + nbytes <= self._most)
+            self._held += nbytes
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._held -= nbytes
+                self._changed.notify_all()
+
+
 class PartReader:
     """Reads some parts of one source.
 
     Args:
         sizing: The reading by whose row sizes a piece is cut. It stays the same through all of a
             job's resumes, so that two cuts of a piece never share a row.
+        budget: Of the pieces that it and other readers decode at one time.
 
     Attributes:
         damage: What has been skipped so far.
     """
 
     def __init__(
-        self, source: SourceParts, wanted: Wanted, sizing: Wanted, provenance: bool
+        self,
+        source: SourceParts,
+        wanted: Wanted,
+        sizing: Wanted,
+        provenance: bool,
+        budget: Budget | None = None,
     ) -> None:
+        self._budget = budget or Budget(0)
         self.source, self.damage = source, list[str]()
         self._wanted, self._sizing, self._provenance = wanted, sizing, provenance
         self._readers: dict[str, Reader] = {}
@@ -93,7 +136,8 @@ class PartReader:
             by_unit[part.known.file.name, part.unit.number].append(part)
 
         def read(parts: list[Part]) -> dict[int, pa.Table]:
-            return {id(part): table for part, table in self.of_unit(parts)}
+            with self._budget.holding(parts[0].unit.nbytes // parts[0].pieces):
+                return {id(part): table for part, table in self.of_unit(parts)}
 
         units = side_by_side(read, by_unit.values(), self.source.is_local)
         tables = {key: unit.pop(key) for unit in units for key in list(unit)}
@@ -114,9 +158,10 @@ class PartReader:
     def of_unit(self, parts: Sequence[Part]) -> Iterator[tuple[Part, pa.Table]]:
         """The rows of some parts of one unit, which is decoded once."""
         first = parts[0]
-        if (name := first.known.file.name) not in self._readers:
-            self._readers[name] = first.known.open(self._wanted)
-        reader, numbers = self._readers[name], sorted({part.piece for part in parts})
+        name, numbers = first.known.file.name, sorted({part.piece for part in parts})
+        reader = self._readers.get(name) or first.known.open(self._wanted)
+        if reader.has_footer:  # Any other would hold on to what it has read.
+            self._readers[name] = reader
         pieces = reader.pieces(first.unit, first.pieces, numbers, self.source.schema)
         for number, piece in zip(numbers, pieces, strict=True):
             own = [part for part in parts if part.piece == number]

@@ -2,16 +2,29 @@
 
 import copy
 import functools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from .._common.progress import ProgressLine
-from .._common.seekable import BegunChunk
+from .._common.seekable import BegunChunk, Place
 from .chunk import Chunk, Recipe, summarize
+from .differences import (
+    Identity,
+    differs,
+    files_of,
+    other_files,
+    other_holdout,
+    other_mixture,
+    other_options,
+    twins,
+)
 from .formats import ORDER, StorageError
-from .mixture import Era
+from .mixture import Era, in_force
 from .parallel import map_on_cluster
 from .partition import index_part
+from .remnants import still_fitting, unread_rows
 from .source import Source
 from .urls import location
 
@@ -23,37 +36,40 @@ _LINE_OPTIONS = ("seed", "shuffle", "chunk_bytes", "column", "columns")
 
 
 def resumed(
-    new: "Corpus", saved: dict[str, Any], epoch: int, begun: int, remix: bool, check: bool
+    new: "Corpus",
+    saved: dict[str, Any],
+    epoch: int,
+    begun: int,
+    remix: bool,
+    check: bool,
+    place: Place | None,
 ) -> "Corpus":
     """See `Seekable.resumed`."""
     corpus = _as_saved(new, saved)
     eras = [Era.from_json(era) for era in saved["eras"]]
-    options, files = _other_options(corpus, saved), list(_other_files(corpus, saved))
-    mixture = _other_mixture(corpus.first_era, eras[-1])
-    differences = [*options.values(), *files]
+    options = other_options(corpus, saved["options"])
+    now = corpus.identities
+    then = _saved_sources(saved, corpus, lines_differ=bool(set(options) & set(_LINE_OPTIONS)))
+    mixture = other_mixture(corpus.first_era, eras[-1])
+    differences = [*options.values(), *other_files(now, then)]
     if (differences or (mixture and not remix)) and not (begun or check):
         return new
     if other_part := options.get("holdout") or options.get("part"):
         _refuse(f"{other_part}, since another one would mix held-out and trained rows", begun)
+    if corpus.options.holdout and (moved := next(other_holdout(now, then), None)):
+        raise ValueError(moved)
     if differences and not remix:
         _refuse(f"{differences[0]}. Or {_REMIX} to go on with the change", begun)
     if mixture and not remix:
         _refuse(f"{mixture}; {_REMIX} to go on with the new mixture", begun)
-
-    sources = _saved_sources(saved, corpus, lines_differ=bool(set(options) & set(_LINE_OPTIONS)))
-    restarted = [
-        name
-        for name, now in corpus.identities.items()
-        if name in sources
-        and any(sources[name].get(k, now[k]) != now[k] for k in ("digest", "line"))
-    ]
+    restarted = [n for n in now if differs(now[n], then.get(n, {}), "digest", "sample", "line")]
     if restarted and not remix:
         _refuse(f"source {restarted[0]!r} is cut into other pieces; {_REMIX} to go on", begun)
-    corpus.identities, corpus.eras = sources | corpus.identities, eras
-    earlier = [era for era in eras if (era.epoch, era.chunk) <= (epoch, begun)]
+
+    corpus.identities, corpus.eras = _all_sources(now, then), eras
     under_way = [BegunChunk(*chunk) for chunk in saved.get("begun", ())]
     needed = {name for era in eras if begun for name in era.sizes}
-    cause = ""
+    cause = ""  # For which the begun chunks cannot be finished.
     if options:
         cause = f"{next(iter(options))} has changed"
     elif changed := sorted(needed.intersection(restarted)):
@@ -64,33 +80,86 @@ def resumed(
         if not remix:
             raise ValueError(f"{error}, or {_REMIX}") from None
         cause = cause or error.cause
-    if remix and under_way and not cause:
-        cause = _other_rows(corpus, epoch, under_way)
-    corpus.gave_up = bool(cause and begun)
+    if remix:
+        cause = cause or (_other_rows(corpus, epoch, under_way) if under_way else "")
+        lengths = {name: _old_length(name, then, eras, corpus) for name in restarted}
+        is_new_mixture = bool(mixture or restarted)
+        losses = _remix(corpus, epoch, begun, under_way, place, lengths, cause, is_new_mixture)
+        repeating = [*restarted, *(name for name, _ in twins(now, then))]
+        corpus.warning = _warning(losses, repeating)
+    return corpus
+
+
+def _remix(
+    corpus: "Corpus",
+    epoch: int,
+    begun: int,
+    under_way: list[BegunChunk],
+    place: Place | None,
+    restarted: dict[str, int],
+    cause: str,
+    is_new_mixture: bool,
+) -> list[str]:
+    """Give the corpus its new era, if it needs one. Returns what that gives up."""
+    earlier = [era for era in corpus.eras if (era.epoch, era.chunk) <= (epoch, begun)]
+    old, new, losses = earlier[-1], corpus.first_era, []
+    lines = {name: line for name, line in corpus.lines().items() if name not in restarted}
+
+    def snap(name: str, position: int) -> int:
+        return lines[name].nearest_edge(position) if name in lines else position
+
+    reached = old.positions(epoch, begun, snap)
+    going_on = {name: own for name, own in old.remnants.items() if name not in restarted}
+    ahead = replace(old, remnants=going_on).without_remnants_before(reached)
+    remnants, lost = still_fitting(corpus, ahead)
+    if lost:
+        old = replace(old, remnants=remnants)
+        losses.append(f"up to {lost:,} rows that an earlier remix left unread, which have changed")
+    if cause and under_way:
+        rows = sum(chunk.rows or 0 for chunk in under_way)
+        amount = f"{rows:,} rows" if rows else f"about {len(under_way) * old.chunk_bytes:,} bytes"
+        losses.append(
+            f"the unread part of {len(under_way):,} chunks that were begun, of {amount} in all, "
+            f"because {cause}"
+        )
+    unread = None
+    if is_new_mixture and under_way and place and not cause:
+        numbers = range(under_way[0].number, begun)
+        unread = unread_rows(corpus, epoch, numbers, place, old, reached)
+    if unread and unread.torn:
+        losses.append(
+            f"the rest of {unread.torn:,} sequences that pack has cut, and that were begun"
+        )
 
     # A state of order 1 has counts from another kind of sample. They stay while its rows do.
-    keeps_counts = not (remix and (cause or corpus.sizing.order > 1))
-    recounted = (
-        not keeps_counts and bool(eras[-1].weights) and eras[-1].sizes != corpus.first_era.sizes
-    )
-    if mixture or restarted or cause or recounted:
-        lines = {name: line for name, line in corpus.lines().items() if name not in restarted}
-        era = earlier[-1].remixed(
-            corpus.first_era,
-            epoch,
-            begun,
-            lambda name, at: lines[name].nearest_edge(at) if name in lines else at,
-            {name: _old_length(name, sources, eras, corpus) for name in restarted},
-            keeps_counts,
-        )
-        finishing = begun and not corpus.gave_up
-        corpus.eras = [
-            *(e for e in earlier if finishing and (e.epoch, e.chunk) < (epoch, begun)),
-            era,
-        ]
-    repeating = [*restarted, *(name for name, _ in _twins(corpus, saved))]
-    corpus.warning = _warning(cause if under_way else "", under_way, eras[0], repeating)
-    return corpus
+    keeps_counts = not cause and corpus.sizing.order == 1
+    is_recounted = not keeps_counts and new.weights and corpus.eras[-1].sizes != new.sizes
+    if is_new_mixture or cause or lost or is_recounted:
+        kept = unread.remnants if unread else None
+        era = old.remixed(new, epoch, begun, snap, restarted, keeps_counts, kept)
+        first = under_way[0].number if cause and under_way else begun
+        before = in_force(earlier, epoch, first)[0].positions(epoch, first, snap)
+        lengths = {name: size.length for name, size in old.sizes.items()} | restarted
+        cut_short = (name for name in before if name in restarted or (cause and name in lengths))
+        _check_caps(era, {name: before[name] / lengths[name] for name in cut_short})
+        corpus.gave_up = bool(begun and (cause or unread))
+        finishing = earlier if begun and not corpus.gave_up else []
+        corpus.eras = [*(e for e in finishing if (e.epoch, e.chunk) < (epoch, begun)), era]
+    return losses
+
+
+def _check_caps(era: Era, passes_read: dict[str, float]) -> None:
+    """Refuse a remix by which a source would use up its `max_passes` with rows that it gives up."""
+    for name, read in passes_read.items():
+        has_weight = any(shares.get(name) for _, shares in era.weights or ())
+        if has_weight and era.is_used_up(name) and round(read, 3) < era.max_passes[name]:
+            passes = math.ceil(era.starts[name] / era.sizes[name].length)
+            raise ValueError(
+                f"source {name!r} would give no more rows, since the remix ends its pass early, "
+                f"and that counts toward max_passes={era.max_passes[name]}. To read it again, with "
+                f"the rows that it has given, pass max_passes={passes + 1}. To go on without it, "
+                "give it the weight 0"
+            )
 
 
 def _old_length(name: str, sources: dict[str, Any], eras: list[Era], corpus: "Corpus") -> int:
@@ -108,6 +177,7 @@ def _as_saved(new: "Corpus", saved: dict[str, Any]) -> "Corpus":
         )
     verbatim = tuple(saved.get("verbatim", new.sizing.verbatim))
     corpus.sizing = new.sizing._replace(order=order, verbatim=verbatim)
+    corpus.recipe = new.recipe.keeping(saved.get("kept", {}))
     if order != new.sizing.order:
         sources = new.options.sources.items()
         corpus.start_with(
@@ -127,57 +197,21 @@ def _saved_sources(saved: dict[str, Any], corpus: "Corpus", lines_differ: bool) 
     for name, identity in saved["sources"].items():
         paths = [location(path, corpus.options.filesystem) for path in identity["paths"]]
         sources[name] = ({"line": "other"} if lines_differ else {}) | identity | {"paths": paths}
+        now = corpus.identities.get(name, {})
+        if now.get("read_as") == {"format": "csv"} and "read_as" not in identity:
+            # That only says that a quote may span rows, as it did for the saved job.
+            is_same = not lines_differ and not differs(now, identity, "length")
+            sources[name] |= {key: now[key] for key in ("read_as", "line") if is_same}
     return sources
 
 
-def _other_options(corpus: "Corpus", saved: dict[str, Any]) -> dict[str, str]:
-    now, then = corpus.stream_options(), saved["options"]
-    return {
-        name: f"{name} is {now.get(name)!r}, and the saved job had {then.get(name)!r}; use the "
-        "saved value"
-        for name in now | then
-        if now.get(name) != then.get(name)
-    }
-
-
-def _other_files(corpus: "Corpus", saved: dict[str, Any]) -> Iterator[str]:
-    for name, index in corpus.indexes.items():
-        then, declared = saved["sources"].get(name), index.declared.to_json()
-        if then and then.get("read_as", {}) != declared:
-            yield (
-                f"source {name!r} is read with {declared}, and the saved job had "
-                f"{then.get('read_as', {})}; use the saved options"
-            )
-        elif then and then["digest"] != index.identity["digest"]:
-            yield (
-                f"source {name!r} has other files: {_files(index.identity)}, and the saved job "
-                f"had {_files(then)}; use those, and add new ones as a source of their own"
-            )
-    for name, twin in _twins(corpus, saved):
-        yield (
-            f"source {name!r} has the files of the saved source {twin!r}, whose rows it would "
-            "repeat; keep the saved name"
-        )
-
-
-def _twins(corpus: "Corpus", saved: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """Each new source that is a saved one under another name, and that name."""
-    names = {identity["digest"]: name for name, identity in saved["sources"].items()}
-    for name, index in corpus.indexes.items():
-        if name not in saved["sources"] and index.identity["digest"] in names:
-            yield name, names[index.identity["digest"]]
-
-
-def _other_mixture(new: Era, saved: Era) -> str:
-    if list(saved.sizes) != list(new.sizes):
-        return f"the sources are {list(new.sizes)}, and the saved ones {list(saved.sizes)}"
-    if saved.weights != new.weights:
-        return f"the weights are {_weights(new)}, and the saved ones {_weights(saved)}"
-    if saved.max_passes != new.max_passes:
-        return f"max_passes is {new.max_passes}, and the saved job had {saved.max_passes}"
-    if saved.tokens != new.tokens:
-        return f"tokens is {new.tokens}, and the saved job had {saved.tokens}"
-    return ""
+def _all_sources(now: dict[str, Identity], then: dict[str, Identity]) -> dict[str, Identity]:
+    """The saved sources and today's. Each remembers the marks of all files that it ever had."""
+    sources = then | now
+    for name in (name for name in now if "marks" in now[name] and name in then):
+        marks = {*now[name]["marks"].split(), *then[name].get("marks", "").split()}
+        sources[name] = now[name] | {"marks": " ".join(sorted(marks))}
+    return sources
 
 
 class _Lost(Exception):
@@ -195,8 +229,8 @@ def _bring_back(corpus: "Corpus", names: set[str]) -> None:
         source = Source([path or "/" for path in then["paths"]], **then.get("read_as", {}))
         try:
             index = index_part(name, source, corpus.options, corpus.sizing.order)
-            if index.identity["digest"] != then["digest"]:
-                raise ValueError(f"found {_files(index.identity)} in place of {_files(then)}")
+            if differs(index.identity, then, "digest", "sample"):
+                raise ValueError(f"found {files_of(index.identity)} in place of {files_of(then)}")
             corpus.add_sources({name: index})
         except StorageError:
             raise
@@ -233,25 +267,10 @@ def _begin(recipe: Recipe, chunks: Sequence[tuple[int, Chunk]]) -> list[BegunChu
     ]
 
 
-def _warning(cause: str, under_way: list[BegunChunk], era: Era, repeating: list[str]) -> str:
-    if not (cause or repeating):
+def _warning(losses: list[str], repeating: list[str]) -> str:
+    if not (losses or repeating):
         return ""
-    given_up, repeats = "gives up nothing", "No row repeats"
-    if cause:
-        count, rows = len(under_way), sum(chunk.rows or 0 for chunk in under_way)
-        amount = f"{rows:,} rows" if rows else f"about {count * era.chunk_bytes:,} bytes"
-        given_up = (
-            f"gives up the unread part of {count:,} chunks that were begun, of {amount} in all, "
-            f"because {cause}"
-        )
+    repeats = "No row repeats"
     if repeating:
         repeats = f"The sources {repeating} start a new pass, so rows that they gave may repeat"
-    return f"remix=True {given_up}. {repeats}"
-
-
-def _files(identity: dict[str, Any]) -> str:
-    return f"{identity['files']:,} files of {identity['bytes']:,} bytes (hash {identity['digest']})"
-
-
-def _weights(era: Era) -> object:
-    return era.weights[0][1] if era.weights and len(era.weights) == 1 else era.weights
+    return f"remix=True gives up {', and '.join(losses) or 'nothing'}. {repeats}"

@@ -6,6 +6,7 @@ for each byte are known well enough for each size. A filter on length then costs
 """
 
 import functools
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -16,7 +17,7 @@ import pyarrow as pa
 from .._common.arrow import empty_table, lengths_of, take_rows
 from .._common.progress import ProgressLine
 from .chunk import Recipe
-from .formats import conform, merge_schemas, token_counts
+from .formats import Wanted, conform, merge_schemas, token_counts
 from .index import SourceIndex
 from .options import CorpusOptions
 from .order import Stretch, permutation, random_key
@@ -48,6 +49,26 @@ class Sample(NamedTuple):
     parts: list[Part]
     spread: np.ndarray  # For each draw of a piece, the source's bytes that it stands for, by class.
     read: float  # The share of the source's pieces that were read.
+
+
+class Samples:
+    """The samples of a corpus's sources, kept so that a further step need not read them again."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[str, Wanted, bool], Sample] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Samples, ()
+
+    def of(self, index: SourceIndex, recipe: Recipe, options: CorpusOptions) -> Sample:
+        key = index.name, recipe.wanted, bool(options.weights)
+        sample = self._kept.get(key) or draw(index, recipe, options)
+        with self._lock:
+            kept = {other: each for other, each in self._kept.items() if other[1] == recipe.wanted}
+            nbytes = sum(each.table.nbytes for each in (sample, *kept.values()))
+            self._kept = kept | {key: sample} if nbytes <= _ALL_SAMPLES_BYTES else kept
+        return sample
 
 
 def needs_sample(index: SourceIndex, recipe: Recipe, options: CorpusOptions) -> bool:

@@ -10,13 +10,14 @@ from ray.data import DataContext, Dataset
 from .. import _ray
 from .._common.checks import known_options
 from .building import index_sources, new_corpus, reading_for, with_step
-from .chunk import Ending, Recipe, Step
+from .chunk import Recipe
 from .description import CorpusDescription, describe
 from .formats import merge_schemas
 from .options import CorpusOptions
 from .parallel import connect
 from .preview import Glimpse, preview
 from .source import Paths, Source
+from .steps import Ending, Step
 from .stream import Corpus
 from .totals import Damage, Passes, SourceTotals
 
@@ -39,6 +40,7 @@ def read_corpus(
     damaged: str = "error",
     holdout: float | None = None,
     part: str = "train",
+    unit: str = "tokens",
     **task_options: Any,
 ) -> Dataset:
     """Files as a shuffled, mixed Dataset that is the same on any cluster, and resumes at once.
@@ -69,6 +71,7 @@ def read_corpus(
         holdout: The share of each source's rows that is kept out of training.
         part: With a `holdout`, which rows to read: `"train"`, or the `"holdout"`. That has each of
             its rows once, in the same order in every epoch, whatever the weights.
+        unit: What `weights` and `tokens` count. `"bytes"` is for rows that get no tokens here.
         **task_options: For the reading tasks, such as `num_cpus` or `memory`.
     """
     own = list(inspect.signature(read_corpus).parameters)[:-1]
@@ -91,6 +94,7 @@ def read_corpus(
         damaged,
         holdout,
         part,
+        unit,
     )
     options, indexes = index_sources(options, has_transform=transform is not None)
     steps = []
@@ -148,6 +152,12 @@ def is_corpus(ds: Dataset) -> bool:
     return isinstance(corpus, Corpus) and corpus.recipe.ending is None
 
 
+def source_schemas(ds: Dataset) -> dict[str, pa.Schema]:
+    """The columns of each source after all steps, if `ds` is a corpus that mixes several."""
+    measured = corpus_in(ds).measured if is_corpus(ds) else {}
+    return {name: found.schema for name, found in measured.items() if found.schema is not None}
+
+
 def extend(ds: Dataset, work: Step | Ending, task_options: dict[str, Any]) -> Dataset:
     """A corpus whose reading tasks do `work` too."""
     corpus = corpus_in(ds)
@@ -173,7 +183,7 @@ def rows_for(ds: Dataset, step: Step, sources: Iterable[str]) -> Iterator[Glimps
     """A few of the rows that `step` would get of these sources, if it were to extend `ds`."""
     corpus = corpus_in(ds)
     indexes = [corpus.indexes[name] for name in sources]
-    return preview(indexes, reading_for(step, corpus.recipe), corpus.options)
+    return preview(indexes, reading_for(step, corpus), corpus.options)
 
 
 def _dataset(corpus: Corpus, context: DataContext) -> Dataset:

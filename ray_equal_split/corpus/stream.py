@@ -2,35 +2,32 @@
 
 import copy
 import functools
-import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
-from .._common.seekable import ChunkSummary
-from .advice import repeat_warnings
-from .chunk import Chunk, Ending, Recipe, Step, summarize
-from .formats import Wanted, merge_schemas
+from .._common.seekable import ChunkSummary, Place
+from .chunk import Chunk, Recipe, summarize
+from .counting import count, most_doubtful
+from .formats import merge_schemas
 from .index import SourceIndex
 from .mixture import Era, PassSize, chunk_bounds, in_force
 from .options import CorpusOptions
-from .order import Line, random_key
+from .order import Line, Remnant, random_key
 from .parts import SourceParts, side_by_side
 from .remix import resumed
 from .sample import (
     Measured,
-    Sample,
-    draw,
+    Samples,
     keeps_its_tokens,
     known_without_sample,
     measure,
     needs_sample,
 )
+from .steps import Ending, Step
 from .warming import warm_up
-
-logger = logging.getLogger("ray_equal_split")
 
 
 class Corpus:
@@ -42,7 +39,6 @@ class Corpus:
         identities: What a state holds of each source. Those that a remix has removed stay, so that
             they can come back.
         warned: The topics on which the call that made it, or an earlier one, has warned.
-        samples: Rows of each source, kept so that a further step need not read them again.
     """
 
     gave_up = False
@@ -54,15 +50,12 @@ class Corpus:
         options: CorpusOptions,
         indexes: dict[str, SourceIndex],
         recipe: Recipe,
-        samples: dict[tuple[str, Wanted, bool], Sample] | None = None,
+        samples: Samples | None = None,
     ) -> None:
-        self.options, self.recipe, self.samples = options, recipe, samples or {}
+        self.options, self.recipe, self.samples = options, recipe, samples or Samples()
         self.sizing = recipe.wanted._replace(as_written=frozenset(), rough=True)
         self.measured: dict[str, Measured] = {}
         self.start_with(indexes)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"samples": {}}
 
     def start_with(self, indexes: dict[str, SourceIndex]) -> None:
         """Become a new stream over these sources."""
@@ -81,6 +74,9 @@ class Corpus:
             new = [name for name in self.indexes if name not in self.measured]
             found = side_by_side(lambda name: self._measure(name, self.options), new, len(new) == 1)
             self.measured = self.measured | dict(zip(new, found, strict=True))
+            while name := most_doubtful(self.measured, self.options):
+                tokens, error = count(self.indexes[name], self.recipe, self.options)
+                self.measured[name] = self.measured[name]._replace(tokens=tokens, error=error)
         self.schemas = [m.schema for m in self.measured.values() if m.schema is not None]
         merge_schemas([] if self.recipe.steps else self.schemas)  # A conflict is an error now.
 
@@ -95,9 +91,7 @@ class Corpus:
 
     def _sampled(self, name: str, options: CorpusOptions) -> Measured:
         index, recipe = self.indexes[name], self.recipe
-        if (key := (name, recipe.wanted, bool(options.weights))) not in self.samples:
-            self.samples[key] = draw(index, recipe, options)
-        return measure(self.samples[key], index, recipe, options)
+        return measure(self.samples.of(index, recipe, options), index, recipe, options)
 
     def measure_tokens(self, name: str) -> Measured:
         """What weights would need to know of a source, also if the corpus has none."""
@@ -113,25 +107,19 @@ class Corpus:
         return ended
 
     @property
-    def counts_bytes(self) -> bool:
-        """Whether weights are shares of bytes, because some source has no tokens."""
-        return bool(self.options.weights and self._without_tokens)
-
-    @property
-    def _without_tokens(self) -> list[str]:
-        return [
-            n
-            for n in self.options.sources
-            if n in self.measured and self.measured[n].tokens is None
-        ]
+    def without_tokens(self) -> list[str]:
+        """The sources whose tokens the weights would count, if they had any."""
+        if not self.options.weights or self.options.unit == "bytes":
+            return []
+        return [name for name in self.options.sources if self.measured[name].tokens is None]
 
     def _sizes(self) -> dict[str, PassSize]:
-        sizes = {}
+        sizes, counts_bytes = {}, self.options.unit == "bytes" or bool(self.without_tokens)
         for name in self.options.sources:
             index, tokens = self.indexes[name], 0
             length = int(index.sizes.sum())
             if self.options.weights:
-                tokens = index.nbytes if self._without_tokens else self.measured[name].tokens or 0
+                tokens = index.nbytes if counts_bytes else self.measured[name].tokens or 0
                 if not tokens and any(shares[name] for _, shares in self.options.weights):
                     raise ValueError(
                         f"source {name!r} gave no tokens in a sample of its rows, so it cannot "
@@ -152,6 +140,15 @@ class Corpus:
     def summarize(self) -> Callable[[pa.Table], ChunkSummary]:
         return functools.partial(summarize, self.options.column)
 
+    def check(self) -> None:
+        options = self.options
+        if self.without_tokens and (options.tokens or len(options.sources) > 1):
+            raise ValueError(
+                f"weights and tokens= count tokens, and the sources {self.without_tokens} have "
+                f"none in column {options.column!r}. Let tokenize() follow read_corpus directly, "
+                'or name their column with column=. To count bytes, pass unit="bytes"'
+            )
+
     def warm_up(self) -> None:
         recipe = self.recipe
         loaders: list[Callable[[], object]] = [s.preload for s in recipe.steps if s.preloads]
@@ -169,28 +166,17 @@ class Corpus:
         return max(0, eras[-1].end(epoch) - first)
 
     def chunks(self, epoch: int, first: int, block: int = 0) -> Iterator[Chunk]:
-        if self.counts_bytes and not (epoch or first):
-            logger.warning(
-                "The sources %s have no tokens in column %r, so weights and tokens= count bytes. "
-                "Let tokenize() follow read_corpus directly, or name the column with column=.",
-                self._without_tokens,
-                self.options.column,
-            )
-            for text in repeat_warnings(self.first_era, "bytes").values():
-                logger.warning(text)
         lines, is_holdout = self.lines(), self.options.part == "holdout"
 
         def snap(name: str, position: int) -> int:
             return lines[name].nearest_edge(position)
 
-        for number, before, after in chunk_bounds(
-            self._eras_from(epoch, first), epoch, first, snap
-        ):
-            sources = []
+        eras = self._eras_from(epoch, first)
+        for number, before, after in chunk_bounds(eras, epoch, first, snap):
+            remnants, sources = in_force(eras, epoch, number)[0].remnants, list[SourceParts]()
             for name in sorted(before):
-                index, part = self.indexes[name], functools.cache(self.indexes[name].part)
-                if parts := list(map(part, lines[name].stretches(before[name], after[name]))):
-                    sources.append(SourceParts(name, index.schema, index.counts_tokens, parts))
+                own, start, stop = remnants.get(name, []), before[name], after[name]
+                sources += self.parts_between(name, lines[name], start, stop, own)
             key = random_key(self.options.seed, 0 if is_holdout else epoch, number)
             yield Chunk(
                 sources,
@@ -199,7 +185,24 @@ class Corpus:
                 block if number == first else 0,
                 self.sizing,
                 {name: position / lines[name].length for name, position in after.items()},
+                self.recipe.kept,
             )
+
+    def parts_between(
+        self, name: str, line: Line, start: int, stop: int, remnants: list[Remnant]
+    ) -> Iterator[SourceParts]:
+        """What lies between two positions of a source's line: any remnants, and then the rest."""
+        index = self.indexes[name]
+
+        def stretch(origin: int, end: int) -> SourceParts:
+            parts = list(map(functools.cache(index.part), line.stretches(origin, end)))
+            return SourceParts(name, index.schema, index.counts_tokens, parts, (origin, end))
+
+        for remnant in remnants:
+            if cut := remnant.cut(start, stop, line.seed):
+                yield stretch(remnant.origin, remnant.end)._replace(remnant=remnant, cut=cut)
+        if (start := max([start, *(remnant.stop for remnant in remnants)])) < stop:
+            yield stretch(start, stop)
 
     def check_split(self, method: str, options: dict[str, Any]) -> None:
         """Refuse one of Ray's own splits, if it would put a row on both sides."""
@@ -218,17 +221,28 @@ class Corpus:
             )
 
     def describe(self, epoch: int, first: int) -> dict[str, Any]:
+        era, *later = self._eras_from(epoch, first)
+        if era.remnants:  # Moving an edge to a piece's may move it back, but never this far.
+            era = era.without_remnants_before(era.positions(epoch, first, lambda *_: 0))
         return {
             "options": self.stream_options(),
             "verbatim": list(self.sizing.verbatim),
             "sources": self.identities,
-            "eras": [era.to_json() for era in self._eras_from(epoch, first)],
-        }
+            "eras": [each.to_json() for each in (era, *later)],
+            "transform": any(step.name == "transform" for step in self.recipe.steps),
+        } | ({"kept": self.recipe.kept} if self.recipe.kept else {})
 
     def resumed(
-        self, saved: dict[str, Any], epoch: int, begun: int, *, remix: bool, check: bool
+        self,
+        saved: dict[str, Any],
+        epoch: int,
+        begun: int,
+        *,
+        remix: bool,
+        check: bool,
+        place: Place | None = None,
     ) -> "Corpus":
-        return resumed(self, saved, epoch, begun, remix, check)
+        return resumed(self, saved, epoch, begun, remix, check, place)
 
     def _eras_from(self, epoch: int, first: int) -> list[Era]:
         """A state forgets the eras before it. To go back that far is to start as a new corpus."""
@@ -241,7 +255,7 @@ class Corpus:
 
     def stream_options(self) -> dict[str, Any]:
         """All that decides the rows' order, except the mixture and the user's own transform."""
-        options, recipe = self.options, self.recipe
+        options = self.options
         found = {
             name: getattr(options, name) for name in ("seed", "shuffle", "chunk_bytes", "column")
         }
@@ -250,14 +264,24 @@ class Corpus:
             found |= {"holdout": options.holdout, "part": options.part}
         if self.sizing.order > 1:
             found["order"] = self.sizing.order
-        stages: list[Step | Ending] = [*recipe.steps, *([recipe.ending] if recipe.ending else [])]
-        for stage in stages:
+        for stage in self._stages:
             found |= {f"{stage.name}'s {name}": value for name, value in stage.options.items()}
         return found
+
+    def allows(self, option: str, saved: Any) -> bool:
+        """Whether a job may go on that was saved with another value of one of `stream_options`."""
+        owner, _, name = option.partition("'s ")
+        return any(stage.name == owner and stage.allows(name, saved) for stage in self._stages)
+
+    @property
+    def _stages(self) -> list[Step | Ending]:
+        return [*self.recipe.steps, *([self.recipe.ending] if self.recipe.ending else [])]
 
 
 def _identity(index: SourceIndex, options: CorpusOptions) -> dict[str, Any]:
     """What a state holds of a source. docs/resume.md describes the keys."""
     found = {**index.identity, "paths": index.paths, "line": index.line_digest(options)}
     declared = index.declared.to_json()
+    if options.holdout:
+        found["marks"] = " ".join(sorted({known.short_mark for known in index.files}))
     return found | {"length": int(index.sizes.sum())} | ({"read_as": declared} if declared else {})

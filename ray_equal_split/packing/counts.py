@@ -36,11 +36,8 @@ class Counts(NamedTuple):
     def plus(self, other: "Counts") -> "Counts":
         return Counts(*map(operator.add, self, other))
 
-    def warnings(self, options: PackOptions, is_stream: bool = True) -> list[str]:
-        """A sentence for each thing that the user should know.
-
-        The splitter evens out the end of a stream, and nothing does that for a lone table.
-        """
+    def warnings(self, options: PackOptions) -> list[str]:
+        """A sentence for each thing that the user should know."""
         found = []
         if options.share_prefix and self.packs and not self.shared_tokens:
             found.append(
@@ -87,20 +84,8 @@ class Counts(NamedTuple):
                 f"balance={options.balance}, so later runs straddle steps; make window a multiple "
                 "of balance"
             )
-        if not is_stream and (uneven := self.uneven_ranks(options)):
-            found.append(uneven)
         return found
 
-    def uneven_ranks(self, options: PackOptions) -> str:
-        """A warning if the packs are no whole number of `balance`'s runs."""
-        if not self.packs % (options.balance or 1):
-            return ""
-        return (
-            f"{self.sequences:,} sequences give {self.packs:,} packs, which do not divide among "
-            f"balance={options.balance} ranks, so some would take fewer steps and hang the job; "
-            "for a step whose samples are fixed, use plan_step"
-        )
-
-    def log(self, options: PackOptions, is_stream: bool = True) -> None:
-        if found := self.warnings(options, is_stream):
+    def log(self, options: PackOptions) -> None:
+        if found := self.warnings(options):
             logger.warning("Packing %r: %s.", options.column, "; ".join(found))

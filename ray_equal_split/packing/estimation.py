@@ -45,7 +45,7 @@ def estimate(
     def measure_chunk(table: pa.Table, order: np.ndarray | None) -> list[pa.Table]:
         """One row for each window, since windows start anew in each chunk."""
         sizes = measure(table) if order is None else measure(table).take(order)
-        edges = np.r_[0 : len(sizes) : min(window, len(sizes)), len(sizes)]
+        edges = np.r_[0 : len(sizes) : window, len(sizes)]
         return [
             pa.table(
                 {
@@ -56,7 +56,7 @@ def estimate(
         ]
 
     if corpus.is_corpus(ds):
-        chunks = corpus.extend(ds, corpus.Ending("estimate", measure_chunk, {}), {})
+        chunks = corpus.extend(ds, corpus.Ending("estimate", measure_chunk, {}, window), {})
         rows: Iterable[Any] = _ray.copy_for_epoch(chunks, 0, ordered=True).iter_batches(
             batch_size=1, batch_format="pyarrow"
         )

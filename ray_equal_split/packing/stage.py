@@ -1,5 +1,6 @@
 """Packing as a stage of a Ray Dataset."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
 from typing import Any
@@ -100,7 +101,8 @@ def pack(
     if corpus.is_corpus(ds):
         options = asdict(packer.options) | {"per_sequence": sorted(packer.options.per_sequence)}
         options["share_prefix"] = share_prefix or None  # Which is what older states have.
-        ending = corpus.Ending("pack", pack_chunk, options, window, _load_kernels)
+        allows = functools.partial(_may_be_added, options)
+        ending = corpus.Ending("pack", pack_chunk, options, window, _load_kernels, allows)
         return corpus.extend(ds, ending, map_batches_options)
 
     def pack_windows(blocks: Iterable[Any]) -> Iterator[pa.Table]:
@@ -109,6 +111,13 @@ def pack(
         return totals.counted(map(packer.pack, _ray.rebatch(tables, window)))
 
     return _ray.map_blocks(ds, pack_windows, map_batches_options, rows_per_task=window)
+
+
+def _may_be_added(options: dict[str, Any], name: str, saved: Any) -> bool:
+    """Whether an option differs from the saved one only by what an error may have asked for."""
+    if name == "per_sequence":
+        return set(saved) <= set(options[name])
+    return (name, saved) == ("overlong", "error")
 
 
 def _load_kernels() -> None:
@@ -123,3 +132,9 @@ def check_dataset(ds: Dataset, packer: Packer) -> None:
         packer.check_names(schema.names)
         if isinstance(schema.base_schema, pa.Schema):
             packer.prepare(empty_table(schema.base_schema))
+    for name, source in corpus.source_schemas(ds).items():
+        if packer.options.column not in source.names:
+            raise ValueError(
+                f"source {name!r} has no column {packer.options.column!r}, only {source.names}, so "
+                "its rows would be left out. Pass the corpus through tokenize() first"
+            )

@@ -15,3 +15,7 @@ class UnknownKind(BadExample):
 
 class Refused(BadExample):
     """The chat template raised an error."""
+
+
+class Undecided(ValueError):
+    """An example can be read in two ways. That holds for its like too, so it is never dropped."""

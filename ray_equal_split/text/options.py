@@ -8,6 +8,15 @@ from .._common.checks import column_name, column_names, one_of, true_or_false
 from .._common.names import LABELS, PART_LENGTHS
 from .parse import OUR_NAMES
 
+TRAIN_ON = ("assistant", "last", "each", "all", "chosen")
+
+
+class Unsaid(str):
+    """The default of an option, as against the same value when the user has given it."""
+
+
+UNSAID = Unsaid("assistant")
+
 
 @dataclass(frozen=True)
 class TextOptions:
@@ -15,7 +24,7 @@ class TextOptions:
 
     column: str | None = None
     chat_template: str | None = None
-    train_on: str = "assistant"
+    train_on: str = UNSAID
     keep: Sequence[str] = ()
     invalid: str = "error"
     today: datetime.date | None = None
@@ -26,7 +35,7 @@ class TextOptions:
     def __post_init__(self) -> None:
         if self.column is not None:
             column_name("column", self.column)
-        one_of("train_on", self.train_on, ("assistant", "last", "each", "all"))
+        one_of("train_on", self.train_on, TRAIN_ON)
         one_of("invalid", self.invalid, ("error", "drop"))
         true_or_false("split_special_tokens", self.split_special_tokens)
         object.__setattr__(self, "keep", column_names("keep", self.keep))

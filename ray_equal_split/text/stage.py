@@ -3,7 +3,6 @@
 import datetime
 import functools
 import pickle
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,12 +13,12 @@ from ray.data import Dataset
 
 from .. import _ray, corpus
 from .._common.checks import known_options
-from .._common.notices import Notices
-from ..corpus.formats.text_reader import TextReader
 from ..corpus.stage import corpus_in, rows_for
 from .encode.model import digest
-from .stored import TOKENS, check_tokenizer
-from .tokenizer import ExampleTokenizer, TextOptions, unused_warning
+from .options import UNSAID, TextOptions
+from .parse import is_bookkeeping, is_text
+from .stored import check_tokenizer
+from .tokenizer import ExampleTokenizer
 
 
 def tokenize(
@@ -28,7 +27,7 @@ def tokenize(
     *,
     column: str | None = None,
     chat_template: str | None = None,
-    train_on: str = "assistant",
+    train_on: str = UNSAID,
     keep: Sequence[str] = (),
     invalid: str = "error",
     today: datetime.date | None = None,
@@ -49,11 +48,15 @@ def tokenize(
         chat_template: Jinja text, in place of the tokenizer's own.
         train_on: Score each `"assistant"` turn, only the `"last"`, or `"all"` tokens. `"each"`
             gives a sequence for each turn, as the model saw the conversation when it wrote that.
+            `"chosen"` gives only that side of a pair. It must be given if the template drops the
+            reasoning of earlier turns.
         keep: Columns to pass on.
         invalid: A bad example is an `"error"`, or `"drop"` leaves it out and logs that.
-        today: The date for a template that writes one. By default, that of each run.
+        today: The date for a template that writes one. By default, that of this call, which a
+            corpus keeps over its resumes.
         rename: `{their name: ours}`, to read a column, a message's key or a role as one of ours.
-        ignore: Columns and keys to leave out on purpose. Any other that is not used gets a warning.
+        ignore: Columns and keys to leave out on purpose. Any other that matters and is not used
+            is an error.
         split_special_tokens: A special token's spelling in a document is plain text.
         **task_options: For the tasks, such as `num_cpus` or `memory`.
     """
@@ -72,12 +75,6 @@ def tokenize(
         split_special_tokens=split_special_tokens,
     )
     template = str(chat_template or examples.tokenizer.chat_template)
-    if "strftime_now" in template and today is None:
-        warnings.warn(
-            "the chat template writes today's date into the text, so a resume on another day would "
-            "find other tokens and be refused; pass today=datetime.date(...)",
-            stacklevel=2,
-        )
     examples.log_encoder()
     options = {
         "tokenizer": examples.model.vocabulary_digest(),
@@ -86,7 +83,10 @@ def tokenize(
         "rename": examples.options.rename or None,
         "ignore": sorted(examples.options.ignore) or None,
         "split_special_tokens": split_special_tokens or None,
+        "start token": "".join(examples.tokenizer.convert_ids_to_tokens(examples.model.starts)),
+        "end token": examples.model.end_text,
     }
+    is_dated = "strftime_now" in template and today is None
     step = corpus.Step(
         "tokenize",
         lambda: None,
@@ -94,14 +94,14 @@ def tokenize(
         by_row=True,
         preloads=True,
         keeps_tokens=keeps_tokens(examples),
+        allows=functools.partial(_may_be_added, options),
+        kept={"today": datetime.date.today().isoformat()} if is_dated else {},
         **examples.wanted,
     )
     if corpus.is_corpus(ds):
         _look_at_corpus(ds, step, examples)
-    ds, unused = _ray.private_copy(ds), _Unused(examples.unused)
-    unused.attach(ds.context)
     # As bytes, so that a task unpickles the tokenizer only if its process has not yet.
-    step = replace(step, make=functools.partial(_Work, pickle.dumps((examples, unused))))
+    step = replace(step, make=functools.partial(_Work, pickle.dumps(examples)))
     if corpus.is_corpus(ds):
         return corpus.extend(ds, step, task_options)
 
@@ -117,30 +117,50 @@ def tokenize(
     )
 
 
+def _may_be_added(options: dict[str, Any], name: str, saved: Any) -> bool:
+    """Whether an option differs from the saved one only by what an error may have asked for."""
+    if name == "ignore":
+        return set(saved or ()) <= set(options[name] or ())
+    if name == "rename":
+        return (saved or {}).items() <= (options[name] or {}).items()
+    if name == "train_on":
+        return (saved, options[name]) == ("assistant", "each")
+    return saved is None and name in ("column", "today", "start token", "end token")
+
+
 def _look_at_corpus(ds: Dataset, step: corpus.Step, examples: ExampleTokenizer) -> None:
-    """Warn now of what some first rows show, so that nobody learns it from a job's log."""
+    """Refuse now what some first rows show, so that nobody learns it in the middle of a job."""
     read, parser = corpus_in(ds), examples.parser
-    indexes = read.indexes.items()
-    for name, index in indexes:
-        if _has_only_tokens(parser.columns, index.schema) and not read.recipe.steps:
+    has_transform = bool(read.recipe.steps)
+    for name, index in read.indexes.items():
+        if _has_only_tokens(parser.columns, index.schema) and not has_transform:
             try:
                 check_tokenizer(index.schema, examples.model)
             except ValueError as error:
                 raise ValueError(f"source {name!r}: {error}") from None
-    others = [name for name, index in indexes if not _holds_documents(index.schema, examples)]
-    for glimpse in rows_for(ds, step, others):
-        examples.look(glimpse.table)
+    respelled = [name for index in read.indexes.values() for name in index.respelled]
+    sources = [n for n, i in read.indexes.items() if has_transform or not _is_plain(i.schema)]
+    place = ""
+    for glimpse in rows_for(ds, step, sources):
+        if has_transform and respelled:
+            _check_spelling(glimpse.table.schema, examples)
+        try:
+            examples.look(glimpse.table)
+        except corpus.RowError as error:
+            raise ValueError(f"{glimpse.place_of(error.row)}: {error.cause}") from None
+        if examples.unused and not place:
+            place = glimpse.place_of(examples.leftovers.first_row)
     if examples.unused:
-        warnings.warn(unused_warning(examples.unused), stacklevel=3)
-    for name, index in indexes if read.recipe.steps else ():
-        is_text = any(issubclass(known.reader, TextReader) for known in index.files)
-        typed = (f.name for f in index.schema if f.type in (pa.float64(), pa.bool_()))
-        if is_text and (respelled := list(filter(parser.reads, typed))):
-            warnings.warn(
-                f"the transform gets the columns {respelled} of source {name!r} as numbers or "
-                "booleans, so tokenize learns 4 as 4.0, 3.10 as 3.1 and TRUE as True; save them as "
-                "text in JSON or Parquet, or let tokenize follow read_corpus directly",
-                stacklevel=3,
+        raise ValueError(f"{place}: {examples.leftovers.refusal()}")
+
+
+def _check_spelling(schema: pa.Schema, examples: ExampleTokenizer) -> None:
+    for field in schema:
+        if field.type == pa.float64() and examples.parser.reads(field.name):
+            raise ValueError(
+                f"the transform gives the column {field.name!r} as numbers, so the file's 4 would "
+                "be learned as 4.0, and its 3.10 as 3.1. If it only renames a column, let "
+                "tokenize do that, with rename=. Otherwise make it give text"
             )
 
 
@@ -153,38 +173,25 @@ def _has_only_tokens(readable: frozenset[str], schema: pa.Schema) -> bool:
     return readable.isdisjoint(map(str.lower, schema.names))
 
 
-def _holds_documents(schema: pa.Schema, examples: ExampleTokenizer) -> bool:
-    name = examples.parser.document_column(schema.names)
-    has_tokens = TOKENS in schema.names
-    return (
-        name == "text"
-        and not has_tokens
-        and schema.field(name).type in (pa.string(), pa.large_string())
-    )
-
-
-class _Unused(Notices):
-    """Columns and keys that tasks have found unused."""
-
-    kind = "unused"
-
-    def sentences(self, names: Sequence[str], earlier: int) -> list[str]:
-        return [unused_warning(names)]
+def _is_plain(schema: pa.Schema) -> bool:
+    """Whether its columns alone show that each row is a document with nothing left over."""
+    fields = [field for field in schema if not is_bookkeeping(field.name, "document")]
+    return [(field.name, is_text(field.type)) for field in fields] == [("text", True)]
 
 
 class _Work:
     """The step as one process does it."""
 
-    def __init__(self, pickled: bytes) -> None:
-        self._examples, self._unused = pickle.loads(pickled)
+    def __init__(self, pickled: bytes, today: str | None = None) -> None:
+        self._examples = examples = pickle.loads(pickled)
+        if today:
+            examples.options = replace(examples.options, today=datetime.date.fromisoformat(today))
 
     def preload(self) -> None:
         self._examples.preload()
 
     def __call__(self, table: pa.Table) -> pa.Table:
-        return self.with_rows(table)[0]
+        return self._examples(table)
 
     def with_rows(self, table: pa.Table) -> tuple[pa.Table, np.ndarray]:
-        made = self._examples.valid_tokens(table)
-        self._unused.tell(self._examples.unused)
-        return made
+        return self._examples.valid_tokens(table)

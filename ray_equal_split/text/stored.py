@@ -6,18 +6,19 @@ import pyarrow as pa
 from .._common.arrow import is_list, lengths_of, values_of, whole
 from .._common.names import ATTENTION_MASK, IGNORED, LABELS, LOSS_MASKS, PART_LENGTHS
 from .._common.runs import offsets_of
-from .._common.tokenizers import tokenizer_metadata
+from .._common.tokenizers import added_tokens, check_vocabulary, tokenizer_metadata
 from ..corpus import RowError
 from .encode import Model
 
 TOKENS = "input_ids"
 _MASKS = (*LOSS_MASKS, ATTENTION_MASK)
+STORED_COLUMNS = (TOKENS, LABELS, PART_LENGTHS, *_MASKS)
 
 
 def check_tokenizer(schema: pa.Schema, model: Model) -> None:
     """Raise if the token column says that another tokenizer made it."""
     if TOKENS in schema.names:
-        tokenizer_metadata(schema.field(TOKENS), model.metadata)
+        check_vocabulary(schema.field(TOKENS), model.metadata)
 
 
 def is_known(schema: pa.Schema, model: Model) -> bool:
@@ -27,16 +28,6 @@ def is_known(schema: pa.Schema, model: Model) -> bool:
     except ValueError:
         return False
     return tokenizer_metadata(schema.field(TOKENS)) is not None
-
-
-def unread_columns(table: pa.Table) -> list[str]:
-    """The lists of numbers that `passed_on` leaves out, which may say how to read the tokens."""
-    others = set(table.column_names) - {TOKENS, LABELS, PART_LENGTHS, *_MASKS}
-    lists = (name for name in sorted(others) if is_list(table[name].type))
-    values = {name: values_of(table[name]) for name in lists}
-    return [
-        name for name, found in values.items() if len(found) and pa.types.is_primitive(found.type)
-    ]
 
 
 def passed_on(table: pa.Table, model: Model) -> pa.Table:
@@ -56,6 +47,14 @@ def passed_on(table: pa.Table, model: Model) -> pa.Table:
             f"it has the token id {ids[place]}, and the tokenizer's ids end at {model.size - 1}, "
             "so another tokenizer made it, or its file was read with the wrong dtype",
         )
+    for number, spelling in added_tokens(table.field(TOKENS).metadata).items():
+        if model.added.get(number) != spelling and (places := np.flatnonzero(ids == number)).size:
+            raise RowError(
+                int(offsets.searchsorted(places[0], "right")) - 1,
+                f"its token id {number} is {spelling!r}, which this tokenizer has as "
+                f"{model.tokenizer.convert_ids_to_tokens(number)!r}, so the same id would mean two "
+                "things; tokenize all of the text with one",
+            )
     labels = ids = ids.astype(np.int32, copy=False)
     for name in (name for name in (LABELS, *_MASKS) if name in table.column_names):
         has_it, values = _per_token(table, name, lengths)

@@ -3,7 +3,7 @@
 import functools
 import logging
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -19,12 +19,13 @@ from .._common.tokenizers import with_tokenizer
 from ..corpus import PROVENANCE, RowError
 from ..corpus.formats import concat, row_sizes
 from .encode import Disagreement, Encoder, Model, Tokens, documents_to_tokens, to_tokens, why_slow
-from .errors import BadExample, UnknownKind
+from .errors import BadExample, Undecided, UnknownKind
+from .leftovers import Leftovers
 from .options import TextOptions
-from .parse import NESTED_COLUMNS, Chat, Parser, Text, parsed
+from .parse import NESTED_COLUMNS, Chat, Parser, Text, is_text, matters, parsed
 from .parse.values import python_values
 from .render import Rendered, Renderer, render_text
-from .stored import TOKENS, is_known, passed_on, unread_columns
+from .stored import STORED_COLUMNS, TOKENS, is_known, passed_on
 
 logger = logging.getLogger("ray_equal_split")
 
@@ -38,7 +39,7 @@ class ExampleTokenizer:
 
     Attributes:
         dropped: How many examples `invalid="drop"` has left out.
-        unused: The columns and keys so far that held something which is in no example's tokens.
+        leftovers: What the latest table was refused for, since it is in no example's tokens.
     """
 
     def __init__(self, tokenizer: Any, **options: Any) -> None:
@@ -46,7 +47,7 @@ class ExampleTokenizer:
         self.options = given = TextOptions(**options)
         self.model = Model(tokenizer)
         self.dropped = 0
-        self.unused: list[str] = []
+        self.leftovers = Leftovers(given.ignore)
         own, template = self.tokenizer.chat_template, given.chat_template
         if template and "{" not in template and not (isinstance(own, dict) and template in own):
             raise ValueError(f"chat_template must be the template's text, not a name: {template!r}")
@@ -63,6 +64,11 @@ class ExampleTokenizer:
         return self.model.tokenizer
 
     @property
+    def unused(self) -> list[str]:
+        """The names of the `leftovers`."""
+        return self.leftovers.names
+
+    @property
     def wanted(self) -> dict[str, Any]:
         """In which form it wants the values of a file, as fields of a `Wanted` or a `Step`."""
         verbatim = (*NESTED_COLUMNS, *filter(None, [self.options.column]))
@@ -72,27 +78,25 @@ class ExampleTokenizer:
         return {name: value for name, value in vars(self).items() if name not in _PER_PROCESS}
 
     def __call__(self, table: pa.Table) -> pa.Table:
-        known = len(self.unused)
-        try:
-            return self.valid_tokens(table)[0]
-        finally:
-            if self.unused[known:]:
-                warnings.warn(unused_warning(self.unused[known:]), stacklevel=2)
+        return self.valid_tokens(table)[0]
 
     def valid_tokens(self, table: pa.Table) -> tuple[pa.Table, np.ndarray]:
         """The tokens and their rows. A bad example is raised or logged, as `invalid` says."""
         tokens, problems = self.encode(table)
         for row, error in list(problems.items())[:1]:
-            if self.options.invalid == "error":
-                can_drop = may_be_dropped(error, len(table), len(tokens))
-                way_out = ' Or pass invalid="drop".' if can_drop else ""
-                raise RowError(row, f"{error}.{way_out}", _describe(table, row))
+            self._check_valid(table, problems)
             self.dropped += len(problems)
             logger.warning(
                 f"Tokenizing left out {len(problems):,} of {len(table):,} examples as invalid, "
                 f"such as {_describe(table, row)}: {error}."
             )
         return tokens, np.delete(np.arange(len(table)), list(problems))
+
+    def _check_valid(self, table: pa.Table, problems: dict[int, BadExample]) -> None:
+        for row, error in problems.items() if self.options.invalid == "error" else ():
+            can_drop = may_be_dropped(error, len(table), len(table) - len(problems))
+            way_out = ' Or pass invalid="drop".' if can_drop else ""
+            raise RowError(row, f"{error}.{way_out}", _describe(table, row))
 
     def encode(self, table: pa.Table) -> tuple[pa.Table, dict[int, BadExample]]:
         """The valid examples' tokens, and what is wrong with each other row."""
@@ -101,14 +105,17 @@ class ExampleTokenizer:
                 f"ExampleTokenizer takes a pyarrow.Table, got {type(table).__name__}; use "
                 'tokenize(), or pass batch_format="pyarrow" to map_batches'
             )
-        is_stored = self._are_stored(table)
+        self.leftovers, is_stored = Leftovers(self.options.ignore), self._are_stored(table)
         missing = [name for name in self.options.keep if name not in table.column_names]
         if missing and not (len(table) and is_stored.all()):
             raise ValueError(f"keep names {missing}, but the columns are {table.column_names}")
         if is_stored.any():
             made, problems = self._encode_or_pass_on(table, is_stored)
         else:
-            made, problems = self._encode_examples(table)
+            made, problems = self._encode_examples(table, np.arange(len(table)))
+        if self.unused:
+            row = self.leftovers.first_row
+            raise RowError(row, self.leftovers.refusal(), _describe(table, row))
         names = dict.fromkeys([*self.options.keep, *_provenance(table)])
         kept = table.select([name for name in names if name not in missing])
         if problems:
@@ -119,7 +126,8 @@ class ExampleTokenizer:
     def _are_stored(self, table: pa.Table) -> np.ndarray:
         """For each row, whether it is passed on: it has token ids, and is no example.
 
-        A row that is both is passed on only if its ids are known to be this tokenizer's.
+        A row that is both is passed on only if its ids are known to be this tokenizer's. Otherwise
+        they are left over.
         """
         if TOKENS not in table.column_names or TOKENS in self.options.ignore:
             return np.zeros(len(table), bool)
@@ -132,50 +140,54 @@ class ExampleTokenizer:
         for number, row in zip(both, self.parser.rows(take_rows(readable, both)), strict=True):
             is_stored[number] = not self.parser.is_example(row)
         if not is_stored[both].all():
-            self._note_unused([TOKENS])
+            self.leftovers.beside_tokens += readable.column_names
         return is_stored
 
     def _encode_or_pass_on(
         self, table: pa.Table, is_stored: np.ndarray
     ) -> tuple[pa.Table, dict[int, BadExample]]:
         stored_rows, other_rows = np.flatnonzero(is_stored), np.flatnonzero(~is_stored)
-        stored = take_rows(table, stored_rows) if len(other_rows) else table
-        self._note_unused(unread_columns(stored))
-        try:
-            passed = passed_on(stored, self.model)
-        except RowError as error:
-            row = int(stored_rows[error.row])
-            raise RowError(row, error.cause, _describe(table, row)) from None
+        passed = self._passed_on(table, stored_rows)
         if not len(other_rows):
             return passed, {}
-        made, problems = self._encode_examples(take_rows(table, other_rows))
-        rows = np.r_[stored_rows, np.delete(other_rows, list(problems))]
-        problems = {int(other_rows[row]): error for row, error in problems.items()}
+        made, problems = self._encode_examples(take_rows(table, other_rows), other_rows)
+        rows = np.r_[stored_rows, np.setdiff1d(other_rows, list(problems))]
         return take_rows(concat([passed, made]), rows.argsort()), problems
 
-    def _encode_examples(self, table: pa.Table) -> tuple[pa.Table, dict[int, BadExample]]:
+    def _passed_on(self, table: pa.Table, rows: np.ndarray) -> pa.Table:
+        stored = take_rows(table, rows) if len(rows) < len(table) else table
+        # Text beside its tokens is what they were made of.
+        texts = (f.name for f in table.schema if is_text(f.type) and not matters(f.name, 0))
+        used = *STORED_COLUMNS, *texts, *filter(self.parser.reads, table.column_names)
+        self.leftovers.add(int(rows[0]), "column", self.parser.doubtful(stored, used, "document"))
         try:
-            return self._encode(table, fast=True)
+            return passed_on(stored, self.model)
+        except RowError as error:
+            row = int(rows[error.row])
+            raise RowError(row, error.cause, _describe(table, row)) from None
+
+    def _encode_examples(
+        self, table: pa.Table, rows: np.ndarray
+    ) -> tuple[pa.Table, dict[int, BadExample]]:
+        """`rows` has the numbers by which to name the table's rows."""
+        try:
+            return self._encode(table, rows, fast=True)
         except Disagreement as error:
             warnings.warn(
                 f"fastokens and Transformers gave other ids for {error.args[0]!r:.80}, so "
                 f"Transformers has encoded these {len(table):,} rows",
                 stacklevel=3,
             )
-            return self._encode(table, fast=False)
-
-    def _note_unused(self, columns: Iterable[str]) -> None:
-        left_out = (
-            name for name in columns if name not in (*self.options.keep, *self.options.ignore)
-        )
-        self.unused = list(dict.fromkeys([*self.unused, *(f"column {n!r}" for n in left_out)]))
+            return self._encode(table, rows, fast=False)
 
     def look(self, table: pa.Table) -> None:
-        """Add to `unused` what encoding this table would, but leave bad examples for later."""
+        """Raise what encoding this table would, but only add to the `leftovers`."""
         is_stored = self._are_stored(table)
-        self._note_unused(unread_columns(take_rows(table, np.flatnonzero(is_stored))))
-        examples = take_rows(table, np.flatnonzero(~is_stored))
-        self._render(examples.drop_columns(list(_provenance(table))))
+        if is_stored.any():
+            self._passed_on(table, np.flatnonzero(is_stored))
+        rows = np.flatnonzero(~is_stored)
+        examples = take_rows(table, rows).drop_columns(list(_provenance(table)))
+        self._check_valid(table, self._render(examples, rows)[2])
 
     def preload(self) -> None:
         """Load the encoder now, and the chat template too if a conversation has been seen."""
@@ -196,20 +208,25 @@ class ExampleTokenizer:
 
     @functools.cached_property
     def _renderer(self) -> Renderer:
-        return Renderer(self.tokenizer, self.options)
+        return Renderer(
+            self.tokenizer, self.options, lambda token: self._encoder.can_be_text(token)
+        )
 
-    def _encode(self, table: pa.Table, fast: bool) -> tuple[pa.Table, dict[int, BadExample]]:
+    def _encode(
+        self, table: pa.Table, rows: np.ndarray, fast: bool
+    ) -> tuple[pa.Table, dict[int, BadExample]]:
         table = table.drop_columns(list(_provenance(table)))
-        has_groups = self.parser.has_pairs(table.column_names) or self.options.train_on == "each"
+        has_pairs = self.options.train_on != "chosen" and self.parser.has_pairs(table.column_names)
+        has_groups = has_pairs or self.options.train_on == "each"
         tables, problems = [], dict[int, BadExample]()
         for start, stop in _batches(table):
             batch = table[start:stop]
             if texts := self._documents(batch):
                 tokens, parts = documents_to_tokens(texts, self._encoder, fast), [1] * len(texts)
             else:
-                sequences, parts, bad = self._render(batch)
+                sequences, parts, bad = self._render(batch, rows[start:stop])
                 tokens = to_tokens(sequences, self._encoder, fast)
-                problems |= {start + row: error for row, error in bad.items()}
+                problems |= bad
             tables.append(_table_of(tokens, parts, has_groups))
         return pa.concat_tables(tables), problems
 
@@ -217,23 +234,26 @@ class ExampleTokenizer:
         """The rows' texts, if each row is a plain document. Those need no parsing one by one."""
         if not (name := self.parser.document_column(table.column_names)):
             return None
-        if (column := table[name]).type not in (pa.string(), pa.large_string()):
+        if not is_text((column := table[name]).type) or self.parser.doubtful(
+            table, [name], "document"
+        ):
             return None
         if column.null_count or not pc.min(pc.binary_length(column)).as_py():
             return None
         texts = column.to_numpy().tolist()
         return None if self.parser.may_hold_chats(name, texts) else texts
 
-    def _render(self, table: pa.Table) -> tuple[list[Rendered], list[int], dict[int, BadExample]]:
+    def _render(
+        self, table: pa.Table, rows: np.ndarray
+    ) -> tuple[list[Rendered], list[int], dict[int, BadExample]]:
         """The valid rows' sequences, how many each of them has, and the other rows' faults."""
         sequences, parts, problems = list[Rendered](), [], {}
-        unused = dict.fromkeys(self.unused)
-        for number, row in enumerate(self.parser.rows(table)):
+        most_sides = 1 if self.options.train_on == "chosen" else 2
+        for number, row in zip(rows.tolist(), self.parser.rows(table), strict=True):
             try:
                 example = self.parser.parse(row)
-                for name in example.unused:
-                    unused[f"column {name!r}"] = None
-                found = [self._render_one(sequence, unused) for sequence in example.sequences]
+                self.leftovers.add(number, "column", example.unused)
+                found = [self._render_one(each, number) for each in example.sequences[:most_sides]]
                 if len(found) > 1 and any(len(side) > 1 for side in found):
                     raise BadExample(
                         'under train_on="each" a side of this pair would be several sequences; '
@@ -241,15 +261,16 @@ class ExampleTokenizer:
                     )
             except BadExample as error:
                 problems[number] = error.with_traceback(None)
+            except Undecided as error:
+                raise RowError(number, str(error)) from None
             except RecursionError:
                 problems[number] = BadExample("its values are nested too deeply")
             else:
                 sequences += (rendered for side in found for rendered in side)
                 parts.append(sum(map(len, found)))
-        self.unused = list(unused)
         return sequences, parts, problems
 
-    def _render_one(self, sequence: Text | Chat, unused: dict[str, None]) -> list[Rendered]:
+    def _render_one(self, sequence: Text | Chat, row: int) -> list[Rendered]:
         if isinstance(sequence, Text):
             if not (sequence.answer or (sequence.prompt and self.model.ends)):
                 raise BadExample("it has nothing to score")
@@ -267,9 +288,7 @@ class ExampleTokenizer:
         else:
             self._has_seen_chats = True
             rendered, keys = self._renderer.render(sequence)
-            for key in keys:
-                if key.lower() not in map(str.lower, self.options.ignore):
-                    unused[f"key {key!r}"] = None
+            self.leftovers.add(row, "key", keys)
         try:
             for text, _, _ in rendered:
                 text.isascii() or text.encode()
@@ -282,15 +301,6 @@ class ExampleTokenizer:
 def may_be_dropped(error: BadExample, rows: int, valid: int) -> bool:
     """Whether to advise leaving bad examples out. Where all are bad, that would leave nothing."""
     return bool(valid) or (rows < _FEW_ROWS and not isinstance(error, UnknownKind))
-
-
-def unused_warning(names: Sequence[str]) -> str:
-    anew = ". Rows with both text and input_ids are tokenized anew, unless you ignore the text"
-    return (
-        f"tokenize does not use the {', '.join(names)}, so the model will not see what is there. "
-        "Read such a name as one of ours with rename=, pass a column on with keep=, or leave it "
-        "out on purpose with ignore="
-    ) + anew * (f"column {TOKENS!r}" in names)
 
 
 def _batches(table: pa.Table) -> Iterator[tuple[int, int]]:

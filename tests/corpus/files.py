@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ray_equal_split.corpus import Step
 from ray_equal_split.corpus.building import index_sources
-from ray_equal_split.corpus.chunk import Recipe, Step
+from ray_equal_split.corpus.chunk import Recipe
 from ray_equal_split.corpus.options import CorpusOptions
 from ray_equal_split.corpus.stream import Corpus
 from ray_equal_split.text import ExampleTokenizer

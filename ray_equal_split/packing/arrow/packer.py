@@ -1,6 +1,5 @@
 """Packs an Arrow table."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
@@ -39,9 +38,13 @@ class Packer:
     def __call__(self, table: pa.Table) -> pa.Table:
         """The packs. What was left out or cut is logged as one warning."""
         packs, counts = self.pack(table)
-        counts.log(self.options, is_stream=False)
-        if uneven := counts.uneven_ranks(self.options):  # A log is too easy to miss for this.
-            warnings.warn(uneven, stacklevel=2)
+        if counts.packs % (self.options.balance or 1):
+            raise ValueError(
+                f"{counts.sequences:,} sequences give {counts.packs:,} packs, which do not divide "
+                f"among balance={self.options.balance} ranks, so some would take fewer steps and "
+                "hang the job; for a step whose samples are fixed, use plan_step"
+            )
+        counts.log(self.options)
         return packs
 
     def pack(self, table: pa.Table) -> tuple[pa.Table, Counts]:

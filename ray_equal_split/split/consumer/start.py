@@ -79,6 +79,8 @@ def start_splits(
     """The coordinator's handle, and its splits."""
     _ray.check_dataset(ds)
     _ray.check_fit()
+    for stream in _ray.streams_in(ds):
+        stream.check()
     # The caller owns the actor, so on the caller's node it adds no new way for the job to fail.
     actor_options |= _ray.on_this_node() | new_name()
     actor = _CoordinatorActor.options(**actor_options, max_concurrency=4 * options.n + 1000)

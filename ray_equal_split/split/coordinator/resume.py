@@ -12,7 +12,7 @@ from dataclasses import replace
 from ray.data import Dataset
 
 from ... import _ray
-from ..._common.seekable import Seekable
+from ..._common.seekable import Place, Seekable
 from ..dealing import Layout, Position
 from ..errors import StateError
 from ..resume import Files, Seek, State, check_before_run, identify_files
@@ -39,7 +39,7 @@ class Resumption(ABC):
     Attributes:
         note: What the user's log should say about the state that gave this object, if anything.
         warning: What the user should be warned of about it.
-        gave_up: Whether it leaves out rows that this state had not consumed.
+        gave_up: Whether it goes on after the chunks that this state had begun.
     """
 
     note = warning = ""
@@ -139,18 +139,22 @@ class Seeking(Resumption):
             return state, self
         begun = seek.begun_chunks
         saved = seek.with_chunks(begun).stream  # An older state has no list of them.
-        resume = functools.partial(
-            self._stream.resumed, saved, state.epoch, seek.begun, remix=remix, check=check
-        )
+        position, layout = state.position, state.position.layout
+        pending = [rows for shard in position.pending for rows in shard]
+        step_rows = layout.shards * layout.multiple_of
+        place = Place(seek.block, seek.row, position.frontier, pending, step_rows)
+        resume = functools.partial(self._stream.resumed, saved, state.epoch, seek.begun)
         try:
-            stream = await in_thread(resume)
+            stream = await in_thread(lambda: resume(remix=remix, check=check, place=place))
+        except OSError:  # That says nothing about the stream.
+            raise
         except ValueError as error:
             raise StateError(f"the stream differs from the saved one: {error}") from None
         seeking = Seeking(self._data, stream)
         if stream.gave_up:  # The rows so far stay counted, and the next chunk follows them.
-            rows, chunk = state.position.stream_rows, seek.begun
+            rows, chunk = position.stream_rows, seek.begun
             seek = Seek(chunk, 0, rows, chunk, "", stream.describe(state.epoch, chunk))
-            position = Position(state.position.layout, earlier=rows, frontier=rows)
+            position = Position(layout, earlier=rows, frontier=rows)
             return replace(state, position=position, seek=seek), seeking
         if not check and any(chunk.rows is None for chunk in begun):
             seeking.note = _NO_COUNTS

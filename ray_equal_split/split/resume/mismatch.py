@@ -52,7 +52,8 @@ def other_rows(
             f"override_num_blocks={saved} to the reader. {skip}"
         )
     return StateError(
-        f"{found} Use the same files, seeds and packing options. {skip}. Only if the rows keep "
+        f"{found} Use the same files, seeds and packing options, and give a chat template that "
+        f"writes the date the saved job's as today=. {skip}. Only if the rows keep "
         "their order and just their content changes, as with random augmentation, pass "
         "check_stream=False to load_state_dict()"
     )
@@ -73,15 +74,19 @@ def other_chunks(seek: Seek, found: list[BegunChunk]) -> StateError | None:
         cause = "the chunk at which it resumes came out with other rows"
     else:
         return None
-    upgrade = (
-        " If it is the same, this release may have corrected the tokens of some examples."
-        if "order" not in seek.stream["options"]
-        else ""
+    advice = (
+        "Use the same transform; given the same rows, it must give the same result"
+        if seek.stream.get("transform", True)
+        else "Use the saved job's files, and its options of tokenize and pack"
     )
+    if "tokenize's tokenizer" in seek.stream["options"]:
+        advice += (
+            ". If nothing has changed, a release since then has corrected the tokens of some "
+            "examples, or the chat template writes the date and needs the saved job's as today="
+        )
     return StateError(
-        f"{_DIFFERS}: {cause}. Use the same transform; given the same rows, it must give the same "
-        f"result.{upgrade} To go on after the chunks that were begun, pass remix=True to "
-        "load_state_dict()"
+        f"{_DIFFERS}: {cause}. {advice}. To go on after the chunks that were begun, pass "
+        "remix=True to load_state_dict()"
     )
 
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._common.runs import offsets_of
+from ..render import BREAK, broken
 from .model import Model
 
 _SLOW_BATCH_CHARS = 1 << 18  # Transformers needs over 100 bytes for each character of a batch.
@@ -73,12 +74,11 @@ class Encoder:
         self._backend.encode_special_tokens = split_special_tokens
         self._described = described = json.loads(model.backend)
         self._fast, _ = _fastokens_for(model, described)
-        self._doubtful: re.Pattern[str] | None = None
+        self._traps = [BREAK, "'\u017f"]  # It does not take the long s for an s in another case.
         if described["model"].get("byte_fallback"):
             # It takes the spelling of a byte's token for that token, and so a split special one.
             special = (t["content"] for t in described["added_tokens"] if t["special"])
-            traps = ["<0x", *(special if split_special_tokens else ())]
-            self._doubtful = re.compile("|".join(map(re.escape, traps)))
+            self._traps += ["<0x", *(special if split_special_tokens else ())]
         del described["model"]["vocab"]
         described["model"].pop("merges", None)
 
@@ -87,7 +87,7 @@ class Encoder:
         if not (fast and self._fast):
             return _joined(self._slowly(texts))
         self._compare(texts)
-        if not (self._doubtful and any(map(self._doubtful.search, texts))):
+        if not any(trap in text for trap in self._traps for text in texts):
             try:
                 return self._quickly(texts)
             except ValueError:  # Such as for a byte that the vocabulary lacks.
@@ -131,12 +131,28 @@ class Encoder:
     def _normalizes(self) -> bool:
         return "NFC" in json.dumps(self._described["normalizer"])
 
+    def can_be_text(self, token: str) -> bool:
+        """Whether a special token's spelling gives other ids than its own, once it is `broken`."""
+        if self.model.is_custom:
+            return False
+        return self._backend.token_to_id(token) not in self._encodings([broken(token)])[0].ids
+
+    @functools.cached_property
+    def _mending(self) -> Any:
+        """The backend, taking each `BREAK` out after it has split the text at special tokens."""
+        from tokenizers import Tokenizer, normalizers
+
+        backend = Tokenizer.from_str(self.model.backend)
+        usual = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *usual])
+        return backend
+
     def _quickly(self, texts: Sequence[str]) -> Encoded:
         ids, offsets = self._fast.encode_batch_flat(texts, split_special_tokens=self.splits)
         return Encoded(np.frombuffer(ids, np.int32), np.diff(np.frombuffer(offsets, np.int64)))
 
     def _either_way(self, text: str) -> Any:
-        if not (self._doubtful and self._doubtful.search(text)):
+        if not any(trap in text for trap in self._traps):
             try:
                 return self._quickly([text]).ids
             except ValueError:
@@ -151,7 +167,8 @@ class Encoder:
         if self.model.is_custom:
             options = {"split_special_tokens": self.splits, "verbose": False}
             return self.model.tokenizer(texts, add_special_tokens=False, **options).encodings
-        encode = self._backend.encode_batch if offsets else self._backend.encode_batch_fast
+        backend = self._mending if any(BREAK in text for text in texts) else self._backend
+        encode = backend.encode_batch if offsets else backend.encode_batch_fast
         return encode(texts, add_special_tokens=False)
 
     def _compare(self, texts: Sequence[str]) -> None:

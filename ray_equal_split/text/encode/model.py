@@ -6,11 +6,13 @@ import hashlib
 import json
 import os
 import pickle
+import re
 from typing import Any
 
 from ..._common.tokenizers import metadata_for
 
 _ENCODING_METHODS = ("__call__", "_encode_plus", "_batch_encode_plus")
+_RESERVED = re.compile(r"reserved|unused|dummy|place.?holder|(special|control|extra\w*)_\d+", re.I)
 
 
 class Model:
@@ -25,7 +27,8 @@ class Model:
         starts: The ids that it puts before a document.
         ends: The ids that end a document, and `end_text` their spelling.
         size: One more than its highest id.
-        metadata: What a column of its tokens says of it. Added tokens make no other tokenizer.
+        added: The spelling of each id that was added to its vocabulary, and is not just reserved.
+        metadata: What a column of its tokens says of it.
     """
 
     def __init__(self, given: Any) -> None:
@@ -46,7 +49,12 @@ class Model:
         self.size = 1 + max([*vocabulary.values(), *tokenizer.added_tokens_decoder])
         pieces = json.dumps(sorted(vocabulary, key=vocabulary.__getitem__))
         name = str(tokenizer.name_or_path).rstrip("/").rpartition("/")[2]
-        self.metadata = metadata_for(digest(pieces), name or type(tokenizer).__name__)
+        self.added = {
+            number: token.content
+            for number, token in tokenizer.added_tokens_decoder.items()
+            if vocabulary.get(token.content) != number and not _RESERVED.search(token.content)
+        }
+        self.metadata = metadata_for(digest(pieces), name or type(tokenizer).__name__, self.added)
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -95,7 +103,6 @@ def _loaded(tokenizer: Any) -> Any:
     return tokenizer
 
 
-@functools.lru_cache(4)
 def _from_pretrained(name: str) -> Any:
     try:
         from transformers import AutoTokenizer

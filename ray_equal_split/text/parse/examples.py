@@ -1,16 +1,17 @@
 """Finds the kind of an example from its columns, and says what of it is prompt and what answer."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import product, takewhile
+from itertools import chain, islice, product, takewhile
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from ..._common.arrow import is_list, lengths_of
 from ..errors import BadExample, BlankExample, UnknownKind
 from .fields import Fields
+from .leftovers import matters, may_matter, sketched
 from .messages import ASSISTANT, Key, Message, MessageParser, Turn, texts_of
-from .names import ANSWERS, CHATS, COLUMNS, PAIR, PROMPTS, Names, is_bookkeeping
+from .names import ANSWERS, CHATS, COLUMNS, PAIR, PROMPTS, Names
 from .values import as_text, is_empty, parsed, python_values
 
 Kind = tuple[str, ...]  # The columns that make a row an example of this kind.
@@ -48,7 +49,7 @@ class Example(NamedTuple):
     """A row once it is parsed: what to learn from it, and what was left over."""
 
     sequences: list[Text | Chat]  # One, or the two sides of a pair.
-    unused: list[str]  # Columns that hold something which is in none of the sequences.
+    unused: list[str]  # Columns that hold something which matters, and is in no sequence.
 
 
 class Parser:
@@ -92,6 +93,14 @@ class Parser:
         ours = self._names.get(read[0])
         return read[0] if ours == "text" or (self._column and ours not in CHATS) else None
 
+    def doubtful(self, table: pa.Table, used: Iterable[str], of: str) -> list[str]:
+        """The columns besides the `used` ones that hold something which may matter."""
+        passed = {*used, *self._kept}
+        others = (
+            n for n in table.column_names if n not in passed and not self._names.is_ignored(n)
+        )
+        return [name for name in others if may_matter(name, table[name], of)]
+
     def may_hold_chats(self, column: str, texts: list[str]) -> bool:
         """Whether any of a `document_column`'s texts could be messages that were saved as text."""
         is_text = self._names.get(column) == "text"
@@ -100,7 +109,7 @@ class Parser:
     def rows(self, table: pa.Table) -> Iterator[dict[str, Any]]:
         """The rows as `parse` takes them. Of a column that it cannot use, it needs little."""
         columns = [
-            python_values(column) if self.reads(name) else _sketched(column)
+            python_values(column) if self.reads(name) else sketched(column)
             for name, column in zip(table.column_names, table.columns, strict=True)
         ]
         rows = zip(*columns, strict=True) if columns else [()] * len(table)
@@ -111,13 +120,29 @@ class Parser:
         """Whether the row's columns fit a kind of example, and hold something."""
         try:
             row = Fields(given, self._names)
-            return not all(is_empty(row.peek(name)) for name in self._kind(row))
+            return not all(is_empty(row.peek(name)) for name in self._kinds(row)[0])
         except BadExample:
             return False
 
     def parse(self, given: dict[str, Any]) -> Example:
         row = Fields(given, self._names)
-        kind = self._kind(row)
+        kinds = self._kinds(row)
+        if len(kinds) == 1:
+            return self._example(row, kinds[0])
+        # It is the fullest kind of which the others are only copies.
+        columns = {row.spelling[name] for kind in kinds for name in kind}
+        for kind in sorted(kinds, key=lambda kind: kind == ("text",)):
+            with contextlib.suppress(BadExample):
+                if columns.isdisjoint(
+                    (found := self._example(Fields(given, self._names), kind)).unused
+                ):
+                    return found
+        names = (row.spelling[kind[0 if kind == PAIR else -1]] for kind in kinds)
+        choices = " or ".join(f"column={name!r}" for name in names)
+        raise UnknownKind(f"its columns fit several kinds of example; pass {choices}")
+
+    def _example(self, row: Fields, kind: Kind) -> Example:
+        of = "example"
         if kind == PAIR:
             sequences = self._pair(row)
         elif len(kind) == 2:
@@ -125,42 +150,52 @@ class Parser:
         elif self._holds_chat(kind[0], row.peek(kind[0])):
             sequences = [self._chat(row, self._turns(row, kind[0]), 0)]
         elif text := _text(row, kind[0]):
-            return Example([Text("", text)], [])  # A document's other columns are about it.
+            sequences, of = [Text("", text)], "document"
         else:
             name = row.spelling[kind[0]]
             raise BlankExample(f"column {name!r} is empty, so there is nothing to score")
-        return Example(sequences, self._unused(row, sequences))
-
-    def _unused(self, row: Fields, sequences: list[Text | Chat]) -> list[str]:
         if len(row.taken) == len(row.given):
-            return []
-        left = row.left_over()
-        names = [n for n in left if n not in self._kept and not is_bookkeeping(n)]
-        if not names:
-            return []
-        # A copy of something that was taken loses nothing, such as a `prompt` beside `messages`.
-        used = [row.given[name] for name in row.taken]
-        for chat in (sequence for sequence in sequences if isinstance(sequence, Chat)):
-            used += (text for message in chat.messages for text in texts_of(message))
-        return [name for name in names if left[name] not in used and parsed(left[name]) != []]
+            return Example(sequences, [])
+        left = {n: v for n, v in row.rest().items() if n not in self._kept and matters(n, v, of)}
+        if left and self._column and set(self._kinds_in(row, row.spelling)) - {kind}:
+            # The user has chosen among several kinds, and so left the others out.
+            left = {name: value for name, value in left.items() if not self._names.get(name)}
+        unused = [name for name, value in left.items() if not self._is_copy(value, row, sequences)]
+        return Example(sequences, unused)
+
+    def _is_copy(self, value: Any, row: Fields, sequences: list[Text | Chat]) -> bool:
+        """Whether a value says nothing that the sequences lack, as a `prompt` beside `messages`."""
+        if any(value == row.given[name] for name in row.taken):
+            return True
+        texts = [[text.strip() for text in _texts_in(sequence)] for sequence in sequences]
+        if not self._messages.is_chat(value):
+            if not isinstance(value, str) or value.strip() in chain.from_iterable(texts):
+                return isinstance(value, str)
+            # Or it is the whole example, written out in some template.
+            own = [line for text in texts[0] for line in text.splitlines()]
+            return len(texts[0]) > 1 and all(line in value for line in own)
+        try:
+            said = (
+                text for turn in self._messages.turns(value, "") for text in texts_of(turn.message)
+            )
+            return {text.strip() for text in said} - {""} <= set(chain.from_iterable(texts))
+        except BadExample:
+            return False
 
     # The kind of a row
 
-    def _kind(self, row: Fields) -> Kind:
+    def _kinds(self, row: Fields) -> list[Kind]:
+        """Those that the row may be meant as. There is at least one."""
         kinds = self._kinds_in(row, row.spelling)
         if self._column is not None:
-            return self._chosen_kind(row, self._column, kinds)
+            return [self._chosen_kind(row, self._column, kinds)]
         if len(kinds) > 1:  # Perhaps only through an empty cell, or a name in another letter case.
             exact = [ours for ours, name in row.spelling.items() if self._names.is_exact(name)]
             kinds = self._kinds_in(row, exact) or kinds
             kinds = [k for k in kinds if not all(is_empty(row.peek(n)) for n in k)] or kinds[:1]
-        if len(kinds) > 1:
-            names = (row.spelling[kind[0 if kind == PAIR else -1]] for kind in kinds)
-            choices = " or ".join(f"column={name!r}" for name in names)
-            raise UnknownKind(f"its columns fit several kinds of example; pass {choices}")
         others = (kind for kind in product(PROMPTS, ANSWERS) if all(name in row for name in kind))
-        if kind := kinds[0] if kinds else next(others, None):
-            return kind
+        if kinds := kinds or list(islice(others, 1)):
+            return kinds
         if self._messages.is_chat(row.given):
             raise UnknownKind(
                 "it is one message, and a row must hold a whole conversation; save each as an "
@@ -207,7 +242,7 @@ class Parser:
         """A column's messages. With a `role`, it may also be text, which is one message of that."""
         if role is None or name in CHATS or self._messages.is_chat(row.peek(name)):
             return self._messages.turns(row.take(name), row.spelling[name])
-        text = _prompt(row, name) if role == "user" else _text(row, name)
+        text = _question(row, name) if role == "user" else _text(row, name)
         return [Turn({"role": role, "content": text})]
 
     def _history(self, row: Fields) -> list[Turn]:
@@ -236,7 +271,8 @@ class Parser:
             after = self._turns(row, answer, ASSISTANT)
             begun = _join_if_begun(before, after)
             return self._chat(row, before + after, len(before))._replace(begun=begun)
-        text = "\n\n".join(filter(None, [_text(row, "system"), _prompt(row, prompt)]))
+        asked = _text(row, prompt) if prompt == "prompt" else _question(row, prompt)
+        text = "\n\n".join(filter(None, [_text(row, "system"), asked]))
         return Text(text if prompt == "prompt" else f"{text}\n\n", _text(row, answer))
 
     def _pair(self, row: Fields) -> list[Text | Chat]:
@@ -270,23 +306,22 @@ class Parser:
         return Chat(messages, scored, _tools(row), options, unknown)
 
 
-def _sketched(column: pa.ChunkedArray) -> list[Any]:
-    """Enough of a column's values to tell which are empty, and which are copies of a text."""
-    if column.type in (pa.string(), pa.large_string()) or isinstance(column.type, pa.JsonType):
-        return python_values(column)
-    if is_list(column.type):
-        return [... if length else None for length in lengths_of(column).tolist()]
-    return [None if null else ... for null in column.is_null(nan_is_null=True).to_pylist()]
-
-
 def _text(row: Fields, name: str) -> str:
     return as_text(row.take(name), f"column {row.spelling[name]!r}") if name in row else ""
 
 
-def _prompt(row: Fields, name: str) -> str:
-    """The text of a prompt. What an instruction or a question is about comes after it."""
+def _question(row: Fields, name: str) -> str:
+    """What a user asks. What an instruction or a question is about comes after it."""
     parts = (name, "input", "context") if name in ("instruction", "question") else (name,)
-    return "\n\n".join(filter(None, (_text(row, part) for part in parts)))
+    if not (text := "\n\n".join(filter(None, (_text(row, part) for part in parts)))).strip():
+        raise BadExample(f"column {row.spelling[name]!r} is empty, so its answer has no question")
+    return text
+
+
+def _texts_in(sequence: Text | Chat) -> list[str]:
+    if isinstance(sequence, Text):
+        return list(filter(None, sequence))
+    return [text for message in sequence.messages for text in texts_of(message)]
 
 
 def _tools(row: Fields) -> list[Any] | None:

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from ..errors import BadExample
 from . import names
 from .fields import Fields
-from .names import REASONING_KEYS, Names, is_bookkeeping
+from .leftovers import is_bookkeeping, matters
+from .names import REASONING_KEYS, Names
 from .values import as_text, parsed
 
 Message = dict[str, Any]
@@ -50,7 +51,7 @@ class Turn:
 
     def pass_on(self, fields: Fields, of: str) -> dict[str, Any]:
         """Record the keys that are left in `fields`, and return them for the template."""
-        left = (name for name in fields.left_over() if not is_bookkeeping(name))
+        left = (name for name, value in fields.rest().items() if matters(name, value, "message"))
         self.unknown += (Key(name, self.role, of) for name in left)
         return fields.rest()
 

@@ -1,6 +1,5 @@
 """Every name that the parser knows, with its other spellings. All match in any letter case."""
 
-import re
 from collections.abc import Collection, Iterable, Mapping
 
 Table = Mapping[str, tuple[str, ...]]  # Our name, and what other tools call the same thing.
@@ -13,6 +12,7 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 COLUMNS: Table = {
     **dict.fromkeys(("text", *CHATS, *PROMPTS, *ANSWERS, *PAIR, "context", "history"), ()),
+    "question": ("query",),
     "system": ("system_prompt",),
     "tools": (),
     "functions": (),
@@ -45,21 +45,14 @@ PART_TYPES: Table = {
 CALL_KEYS: Table = {"function": (), "name": (), "arguments": ("parameters", "input", "args")}
 
 
-def _spelled(table: Table) -> dict[str, str]:
+def spelled(table: Table) -> dict[str, str]:
     """Our name for each spelling."""
     return {spelling: ours for ours, others in table.items() for spelling in (ours, *others)}
 
 
 _TABLES = COLUMNS, MESSAGE_KEYS, ROLES, PART_KEYS, PART_TYPES, CALL_KEYS
-OUR_NAMES = tuple(dict.fromkeys(name for table in _TABLES for name in _spelled(table)))
+OUR_NAMES = tuple(dict.fromkeys(name for table in _TABLES for name in spelled(table)))
 NESTED_COLUMNS = (*CHATS, *PAIR, "prompt", "completion", "tools", "chat_template_kwargs")
-
-# What says where a row came from, and nothing that a model should learn. pandas writes the last 3.
-_BOOKKEEPING = re.compile(
-    r"(.*_)?(id|uid|uuid)|idx|index|source|url|dataset|split|category|license|timestamp|created_at"
-    r"|__index_level_\d+__|unnamed: 0|column_0",
-    re.IGNORECASE,
-)
 
 
 class Names:
@@ -71,7 +64,7 @@ class Names:
     def __init__(
         self, table: Table, rename: Mapping[str, str], ignore: Iterable[str], *needed: str
     ) -> None:
-        self._ours = _spelled(table)
+        self._ours = spelled(table)
         renamed = {theirs.lower(): self._ours.get(ours.lower()) for theirs, ours in rename.items()}
         self._renamed = {theirs: ours for theirs, ours in renamed.items() if ours}
         self._ignored = {n.lower() for n in ignore if self._ours.get(n.lower()) not in needed}
@@ -104,7 +97,3 @@ class Names:
     def _rank(self, name: str) -> tuple[int, bool]:
         lower = name.lower()
         return -1 if lower in self._renamed else list(self._ours).index(lower), name != lower
-
-
-def is_bookkeeping(name: str) -> bool:
-    return bool(_BOOKKEEPING.fullmatch(name))

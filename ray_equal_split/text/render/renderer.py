@@ -2,11 +2,14 @@
 
 import functools
 import json
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..errors import BadExample, Refused
-from ..options import TextOptions
-from ..parse import Chat, Key, Message, Text, is_parts
+from ..errors import BadExample, Refused, Undecided
+from ..options import TextOptions, Unsaid
+from ..parse import ASSISTANT, Chat, Key, Message, Text, is_parts, matters
+from .guard import Guard
+from .shown import shows_reasoning
 from .template import Template, marker, with_date
 from .turns import ChatText, TextRange, TurnFinder, is_plain
 
@@ -26,10 +29,16 @@ def render_text(sequence: Text, train_on: str) -> Rendered:
 
 
 class Renderer:
-    """Renders conversations with the templates of a Transformers tokenizer."""
+    """Renders conversations with the templates of a Transformers tokenizer.
 
-    def __init__(self, tokenizer: Any, options: TextOptions) -> None:
-        self._tokenizer, self._options = tokenizer, options
+    `can_be_text` says whether the encoder can take a special token's spelling for plain text.
+    """
+
+    def __init__(
+        self, tokenizer: Any, options: TextOptions, can_be_text: Callable[[str], bool]
+    ) -> None:
+        self._tokenizer, self._options, self._can_be_text = tokenizer, options, can_be_text
+        self._guard = functools.lru_cache(256)(self._make_guard)
         self._source = functools.cache(self._find_source)
         self._finder = functools.lru_cache(256)(self._make_finder)
         self._is_read: dict[tuple[TurnFinder, Key], bool] = {}
@@ -42,21 +51,75 @@ class Renderer:
         finder = self._finder(
             source, json.dumps(chat.options, default=str) if chat.options else "{}"
         )
+        chat = self._guard(finder)(chat)
         layout = finder.lay_out(chat.messages, chat.tools, find=train_on != "all")
         unread = layout.lost
         if chat.unknown or chat.options:
             unread += (
                 key.name for key in chat.unknown if not self._reads(finder, chat, key, layout)
             )
-            unread += (name for name in chat.options if name not in source)
+            options = chat.options.items()
+            unread += (
+                name for name, value in options if name not in source and matters(name, value)
+            )
+        layout = self._with_stops(finder.template, chat.messages, layout)
         if train_on == "all":
             return [Rendered(layout.text, None, False)], unread
         scored = [_turn(chat, layout, number) for number in chat.scored]
         scored = scored[-1:] if train_on == "last" else scored
         if not any(start < stop for start, stop in scored):
             raise BadExample('it has no assistant turn to score; add one, or pass train_on="all"')
+        if isinstance(train_on, Unsaid):
+            _check_reasoning(chat, layout)
         whole = Rendered(layout.text, scored, False)
-        return _by_turn(finder, chat, whole) if train_on == "each" else [whole], unread
+        return self._by_turn(finder, chat, whole) if train_on == "each" else [whole], unread
+
+    def _with_stops(
+        self, template: Template, messages: list[Message], layout: ChatText
+    ) -> ChatText:
+        """The layout, with the token at which the model is to stop if no turn has an end."""
+        if template.closing(False, None).end_of_turn:
+            return layout
+        text, turns = layout.text, dict(layout.turns)
+        for number, (start, end) in layout.turns.items():
+            role = messages[number + 1]["role"] if number + 1 < len(messages) else None
+            stop = (
+                "" if role == ASSISTANT else template.stop("tool_calls" in messages[number], role)
+            )
+            if role is None:
+                stop = stop or self._tokenizer.eos_token or ""
+                text = text[:end] + stop if stop else text
+            turns[number] = start, end + len(stop) * text.startswith(stop, end)
+        return layout._replace(text=text, turns=turns)
+
+    def _by_turn(self, finder: TurnFinder, chat: Chat, whole: Rendered) -> list[Rendered]:
+        """A sequence that ends with each scored turn, unless the `whole` shows each just so."""
+        parts, is_rewritten = [], False
+        for number, in_whole in zip(chat.scored, whole.scored or (), strict=True):
+            messages = chat.messages[: number + 1]
+            layout = self._with_stops(
+                finder.template, messages, finder.lay_out(messages, chat.tools)
+            )
+            start, stop = _turn(chat, layout, number)
+            is_rewritten |= (start, stop) != in_whole or not whole.text.startswith(
+                layout.text[:stop]
+            )
+            parts.append(Rendered(layout.text, [(start, stop)], False))
+        return parts if is_rewritten else [whole]
+
+    def _make_guard(self, finder: TurnFinder) -> Guard:
+        """A think tag or an image's placeholder in a message is meant as that token."""
+        tokenizer, template = self._tokenizer, finder.template
+        ends = [template.closing(False, "user").end_of_turn, tokenizer.eos_token]
+        frame = template.between_messages() + "".join(filter(None, [*ends, tokenizer.bos_token]))
+        before_results = template.closing(True, "tool").rest
+        tokens = [
+            token.content
+            for token in tokenizer.added_tokens_decoder.values()
+            if token.content in frame or (token.special and token.content in before_results)
+            if token.content.strip() and "think" not in token.content.lower()
+        ]
+        return Guard(tokens, ends, self._can_be_text)
 
     def _reads(self, finder: TurnFinder, chat: Chat, key: Key, layout: ChatText) -> bool:
         """Whether another value under `key` would change the text. The first case settles it."""
@@ -130,15 +193,14 @@ def _turn(chat: Chat, layout: ChatText, number: int) -> TextRange:
     )
 
 
-def _by_turn(finder: TurnFinder, chat: Chat, whole: Rendered) -> list[Rendered]:
-    """A sequence that ends with each scored turn, unless the `whole` shows each turn just so."""
-    parts, is_rewritten = [], False
-    for number, in_whole in zip(chat.scored, whole.scored or (), strict=True):
-        layout = finder.lay_out(chat.messages[: number + 1], chat.tools)
-        start, stop = _turn(chat, layout, number)
-        is_rewritten |= (start, stop) != in_whole or not whole.text.startswith(layout.text[:stop])
-        parts.append(Rendered(layout.text, [(start, stop)], False))
-    return parts if is_rewritten else [whole]
+def _check_reasoning(chat: Chat, layout: ChatText) -> None:
+    for number in chat.scored:
+        if not shows_reasoning(layout.text[slice(*layout.turns[number])], chat.messages[number]):
+            raise Undecided(
+                f"the chat template leaves out the reasoning of message {number}, since it is not "
+                'the last answer. To learn each answer with its reasoning, pass train_on="each". '
+                'To learn the earlier ones without, pass train_on="assistant"'
+            )
 
 
 def _after(begun: str, text: str, start: int, stop: int) -> TextRange:

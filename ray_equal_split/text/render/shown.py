@@ -22,9 +22,7 @@ def left_out(what: str) -> BadExample:
     )
 
 
-def check_answer(turn: str, messages: list[Message], number: int) -> None:
-    """Raise if `turn` lacks a part of the assistant's message with this number."""
-    message = messages[number]
+def _said_and_thought(message: Message) -> tuple[list[str], list[str]]:
     texts, reasoning = list[str](), list(set(reasoning_of(message)))
     for text in texts_of(message):
         thought, _, said = text.rpartition("</think>")
@@ -33,10 +31,22 @@ def check_answer(turn: str, messages: list[Message], number: int) -> None:
         )
         texts += before, said
         reasoning += _THINK_TAG.split(thought)
-    if not _shows(turn, (text.strip() for text in texts)):
+    return [text.strip() for text in texts], [text.strip() for text in reasoning]
+
+
+def shows_reasoning(turn: str, message: Message) -> bool:
+    content = message["content"]
+    is_bare = len(message) == 2 and isinstance(content, str) and "</think>" not in content
+    return is_bare or _shows(turn, _said_and_thought(message)[1])
+
+
+def check_answer(turn: str, messages: list[Message], number: int) -> None:
+    """Raise if `turn` lacks a part of the assistant's message with this number."""
+    message = messages[number]
+    if not _shows(turn, _said_and_thought(message)[0]):
         raise left_out(f"the text of message {number}")
     # Templates drop the reasoning of earlier turns on purpose: the model never sees it again.
-    if reasoning and not _shows(turn, (text.strip() for text in reasoning)):
+    if not shows_reasoning(turn, message):
         later = (messages[n]["role"] for n in range(number + 1, len(messages)))
         if ASSISTANT not in later:
             raise left_out(f"the reasoning of message {number}")

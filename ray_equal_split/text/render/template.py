@@ -16,6 +16,7 @@ from .spellings import other_spellings
 _SECRET = f"Qz{secrets.token_hex(6)}m"  # No text in the data can hold it.
 MARKER = re.compile(rf"{_SECRET}(\d+)x")
 _ATOM = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]|\w+|.", re.DOTALL)  # A tag, a word, a character.
+_TAG = re.compile(r"\s*(<[^<>\s]+>|\[[^\[\]\s]+\])")
 _OPENS = re.compile(r"\s|.*(start|begin).*", re.IGNORECASE)
 
 Render = Callable[..., str]
@@ -80,6 +81,17 @@ class Template:
         if kinds == {"text"} and not self._shows(role, "text"):
             return message | {"content": "".join(texts_of(message))}
         return message
+
+    def stop(self, calls: bool, next_role: str | None) -> str:
+        """With no end of turn, an answer stops at the tag of the message after it, if it has one."""
+        tag = _TAG.match(self.closing(calls, next_role or ("tool" if calls else "user")).rest)
+        return tag[0] if tag else ""
+
+    def between_messages(self) -> str:
+        """All that it writes around the texts of a conversation."""
+        turns = [self._probe("user", 0), self._answer(1, False), self._probe("user", 2)]
+        texts = (self._try(lead + turns, marker(1)) for lead in ([], [self._probe("system", 3)]))
+        return "".join(filter(None, texts))
 
     def _shows_part(self, role: str, kind: str) -> bool:
         text = {"type": "text", "text": marker(9)}

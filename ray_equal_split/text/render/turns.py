@@ -45,18 +45,18 @@ class TurnFinder:
     """Renders conversations with one template, and checks that nothing of them is lost."""
 
     def __init__(self, template: Template) -> None:
-        self._template = template
+        self.template = template
         self._plain_skeleton = functools.lru_cache(1024)(self._render_plain_skeleton)
         self._frame = functools.lru_cache(1024)(self._find_frame)
 
     def lay_out(self, messages: list[Message], tools: Any, find: bool = True) -> ChatText:
         """Without `find`, a turn's range is all that lies between the other messages."""
-        if not tools and self._template.takes_text and is_plain(messages):
-            text = self._template.render(messages)
+        if not tools and self.template.takes_text and is_plain(messages):
+            text = self.template.render(messages)
             frame = self._frame(tuple([message["role"] for message in messages]))
             if frame and (turns := _in_frame(text, messages, frame)):
                 return ChatText(text, turns, [])
-        messages = list(map(self._template.adapted, messages))
+        messages = list(map(self.template.adapted, messages))
         errors = []
         for spelled_tools in tool_spellings(tools):
             for spelling in itertools.chain([messages], other_spellings(messages)):
@@ -68,7 +68,7 @@ class TurnFinder:
         raise min(errors, key=lambda error: isinstance(error, Refused))
 
     def _lay_out(self, messages: list[Message], tools: Any, find: bool) -> ChatText:
-        text = self._template.render(messages, tools)
+        text = self.template.render(messages, tools)
         others = self._others(text, messages, tools)
         starts = sorted(start for found in others.values() for start, _ in found)
         turns: dict[int, TextRange] = {}
@@ -104,7 +104,7 @@ class TurnFinder:
             before, _, after = text[start:stop].partition(marker(number))
             margins[number] = len(before), len(after)
             after_tool = number > 0 and roles[number - 1] in _TOOLS
-            prompted.add(self._template.opening(after_tool, False).prompted[:1])
+            prompted.add(self.template.opening(after_tool, False).prompted[:1])
         return _Frame(skeleton[::2], margins, tuple(prompted - {""}))
 
     # Where the messages of others are
@@ -118,7 +118,7 @@ class TurnFinder:
             found = _align(text, skeleton, [(i, m["content"]) for i, m in enumerate(messages)])
         if found is None:
             marked, slots = _marked(messages, numbers)
-            found = _align(text, MARKER.split(self._template.render(marked, tools)), slots)
+            found = _align(text, MARKER.split(self.template.render(marked, tools)), slots)
         rewritten = found is None
         if found is None:  # The template rewrites some content, so compare one message at a time.
             found = {i: self._by_difference(text, messages, tools, i) for i in numbers}
@@ -130,17 +130,17 @@ class TurnFinder:
             if rewritten and ranges:
                 # The comparison can take some of a content's own edges for the template's.
                 shown = text[max(0, ranges[0][0] - _EDGE) : ranges[0][1] + _EDGE]
-                check_rewritten(shown, message, number, self._template.source)
+                check_rewritten(shown, message, number, self.template.source)
         return {number: found[number] for number in numbers if found.get(number)}
 
     def _render_plain_skeleton(self, roles: tuple[str, ...]) -> list[str]:
-        return MARKER.split(self._template.render(_markers(roles)))
+        return MARKER.split(self.template.render(_markers(roles)))
 
     def _by_difference(
         self, text: str, messages: list[Message], tools: Any, number: int
     ) -> list[TextRange]:
         marked, slots = _marked(messages, [number])
-        pieces = MARKER.split(self._template.render(marked, tools))
+        pieces = MARKER.split(self.template.render(marked, tools))
         if len(set(pieces[1::2])) < len(slots):
             return []
         start = _common_length(text, pieces[0])
@@ -156,7 +156,7 @@ class TurnFinder:
         for number in numbers:
             calls = "tool_calls" in messages[number]
             after_tool = number > 0 and messages[number - 1]["role"] in _TOOLS
-            header, prompted = self._template.opening(after_tool, calls)
+            header, prompted = self.template.opening(after_tool, calls)
             start = _end_of_first(text, endings_of(header), begin, end)
             if start is None and (header.strip() or not text.startswith(header, begin)):
                 raise _unclear(number, "starts")
@@ -164,7 +164,7 @@ class TurnFinder:
             start += len(prompted) * text.startswith(prompted, start, end)
 
             role = messages[number + 1]["role"] if number + 1 < len(messages) else None
-            end_of_turn, rest = self._template.closing(calls, role)
+            end_of_turn, rest = self.template.closing(calls, role)
             if role == ASSISTANT:
                 stop = _end_of_first(text, [end_of_turn] if end_of_turn else [], start, end)
                 stop = text.find(rest, start, end) if stop is None and rest else stop
