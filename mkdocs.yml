@@ -26,4 +26,5 @@ nav:
   - Data: [corpus.md, formats.md, text.md, packing.md, cli.md, splitting.md, resume.md]
   - Training: [feeding-a-model.md, preferences-and-rl.md, long-rows.md, stacks.md, monitoring.md, troubleshooting.md]
   - Reference: [api.md, glossary.md, migration.md, guarantees.md, performance.md, design.md]
+  - CHANGELOG.md
   - CONTRIBUTING.md

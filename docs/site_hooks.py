@@ -13,7 +13,8 @@ ROOT = Path(__file__).parents[1]
 
 
 def on_files(files: Any, config: Any) -> None:
-    outside = {"index.md": ROOT / "README.md", "CONTRIBUTING.md": ROOT / "CONTRIBUTING.md"}
+    outside = {"index.md": ROOT / "README.md"}
+    outside |= {name: ROOT / name for name in ("CHANGELOG.md", "CONTRIBUTING.md")}
     outside |= {f"examples/{path.name}": path for path in ROOT.glob("examples/*.py")}
     for name, path in outside.items():
         files.append(File.generated(config, name, abs_src_path=str(path)))

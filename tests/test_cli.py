@@ -94,7 +94,8 @@ def test_a_folder_is_read_in_sorted_order(sample, plan, capsys):
     report, expected = plan(folder, "--window=2"), plan(sample, "--window=2")
     expected["input"]["files"] = 2
     assert report == expected
-    cli.main(["plan", str(folder), "--max-length=10"])
+    (folder / "notes.txt").write_text("Perhaps data.")
+    assert cli.main(["plan", str(folder), "--max-length=10"]) == 1
     assert "notes.txt" in capsys.readouterr().err
 
 
@@ -156,12 +157,14 @@ def test_an_invalid_example_is_named_or_dropped(chats, capsys):
 
 
 def test_unused_columns_are_named_renamed_or_ignored(chats, capsys):
-    Path(chats[1]).write_text(json.dumps([{"query": "a", "completion": "b", "score": 1}]))
-    assert cli.main([*chats, "--rename", "query=prompt", "--show=1"]) == 0
+    row = {"ask": "a", "completion": "b", "score": 1, "label": 0, "my hint": ["c"]}
+    Path(chats[1]).write_text(json.dumps([row]))
+    flags = [*chats, "--rename", "ask=prompt", "--show=1"]
+    assert cli.main(flags) == 1
+    assert "pass --ignore label --ignore 'my hint'. Or" in capsys.readouterr().err
+    assert cli.main([*flags, "--ignore", "label", "--ignore", "my hint"]) == 0
     out, err = capsys.readouterr()
-    assert "a[[b<|end|>]]" in out and "warning: tokenize does not use the column 'score'" in err
-    assert cli.main([*chats, "--rename", "query=prompt", "--ignore", "score"]) == 0
-    assert "warning" not in capsys.readouterr().err
+    assert "a[[b<|end|>]]" in out and "warning" not in err
 
 
 def test_special_tokens_are_split_on_request(chats, plan):

@@ -28,7 +28,7 @@ class BegunChunk(NamedTuple):
         return all(saved in (None, now) for saved, now in zip(self, found, strict=True))
 
 
-class Place(NamedTuple):
+class Consumed(NamedTuple):
     """Which rows of the begun chunks a state has consumed. Rows count from the epoch's start."""
 
     block: int  # Of the first of those chunks. The blocks before it are consumed.
@@ -87,7 +87,7 @@ class Seekable(Protocol):
         *,
         remix: bool,
         check: bool,
-        place: Place | None = None,
+        consumed: Consumed | None = None,
     ) -> "Seekable":
         """The stream that goes on from `saved`, of whose epoch `begun` chunks have been begun.
 

@@ -33,7 +33,7 @@ from .._common.seekable import ChunkSummary
 from .changes import KnownFile
 from .formats import RowError, Wanted, concat, conform, merge_schemas, row_sizes, token_counts
 from .order import permutation
-from .parts import PROVENANCE, Budget, PartReader, SourceParts, side_by_side, with_provenance
+from .parts import PROVENANCE, Allowance, PartReader, SourceParts, side_by_side, with_provenance
 from .splits import check_one_split
 from .steps import Ending, Step
 
@@ -103,8 +103,8 @@ class Recipe:
 
     def read(self, chunk: Chunk) -> tuple[list[PartReader], list[pa.Table]]:
         """A table for each of the chunk's sources, after the steps that precede the shuffle."""
-        wanted, budget = self.wanted._replace(order=chunk.sizing.order), self.wanted.chunk_bytes
-        how = wanted, chunk.sizing, self.provenance, Budget(budget // 2)
+        wanted = self.wanted._replace(order=chunk.sizing.order)
+        how = wanted, chunk.sizing, self.provenance, Allowance(wanted.chunk_bytes // 2)
         readers = [PartReader(source, *how) for source in chunk.sources]
         is_local = all(source.is_local for source in chunk.sources)
         tables = side_by_side(PartReader.table, readers, is_local)

@@ -65,11 +65,16 @@ def other_holdout(now: dict[str, Identity], then: dict[str, Identity]) -> Iterat
             is_rewritten = bool(marks - known and known - marks)
         else:
             is_rewritten = new["digest"] != old["digest"] and new["files"] == old["files"]
-        if is_rewritten or (name in then and new.get("read_as") != old.get("read_as")):
+        if name in then and (saved := old.get("read_as", {})) != new.get("read_as", {}):
             yield (
-                f"a file of source {name!r} has changed or is read in another way, which would mix "
-                "its held-out and trained rows. Put it back as it was, or leave it out. New rows "
-                "can be added as a source of their own"
+                f"source {name!r} is read with {new.get('read_as', {})}, and the saved job had "
+                f"{saved}; use the saved options, since others would mix held-out and trained rows"
+            )
+        elif is_rewritten:
+            yield (
+                f"a file of source {name!r} has changed, which would mix its held-out and trained "
+                "rows. Put it back as it was, or leave it out. New rows can be added as a source "
+                "of their own"
             )
 
 

@@ -80,7 +80,7 @@ def side_by_side(function: Callable[[T], U], jobs: Iterable[T], is_local: bool) 
         return list((map if is_local else pool.map)(function, jobs))
 
 
-class Budget:
+class Allowance:
     """Lets threads decode about so many bytes at one time. One of them always may."""
 
     def __init__(self, nbytes: float) -> None:
@@ -105,7 +105,7 @@ class PartReader:
     Args:
         sizing: The reading by whose row sizes a piece is cut. It stays the same through all of a
             job's resumes, so that two cuts of a piece never share a row.
-        budget: Of the pieces that it and other readers decode at one time.
+        allowance: Of the pieces that it and other readers decode at one time.
 
     Attributes:
         damage: What has been skipped so far.
@@ -117,9 +117,9 @@ class PartReader:
         wanted: Wanted,
         sizing: Wanted,
         provenance: bool,
-        budget: Budget | None = None,
+        allowance: Allowance | None = None,
     ) -> None:
-        self._budget = budget or Budget(0)
+        self._allowance = allowance or Allowance(0)
         self.source, self.damage = source, list[str]()
         self._wanted, self._sizing, self._provenance = wanted, sizing, provenance
         self._readers: dict[str, Reader] = {}
@@ -136,7 +136,7 @@ class PartReader:
             by_unit[part.known.file.name, part.unit.number].append(part)
 
         def read(parts: list[Part]) -> dict[int, pa.Table]:
-            with self._budget.holding(parts[0].unit.nbytes // parts[0].pieces):
+            with self._allowance.holding(parts[0].unit.nbytes // parts[0].pieces):
                 return {id(part): table for part, table in self.of_unit(parts)}
 
         units = side_by_side(read, by_unit.values(), self.source.is_local)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from .._common.progress import ProgressLine
-from .._common.seekable import BegunChunk, Place
+from .._common.seekable import BegunChunk, Consumed
 from .chunk import Chunk, Recipe, summarize
 from .differences import (
     Identity,
@@ -42,7 +42,7 @@ def resumed(
     begun: int,
     remix: bool,
     check: bool,
-    place: Place | None,
+    consumed: Consumed | None,
 ) -> "Corpus":
     """See `Seekable.resumed`."""
     corpus = _as_saved(new, saved)
@@ -84,7 +84,7 @@ def resumed(
         cause = cause or (_other_rows(corpus, epoch, under_way) if under_way else "")
         lengths = {name: _old_length(name, then, eras, corpus) for name in restarted}
         is_new_mixture = bool(mixture or restarted)
-        losses = _remix(corpus, epoch, begun, under_way, place, lengths, cause, is_new_mixture)
+        losses = _remix(corpus, epoch, begun, under_way, consumed, lengths, cause, is_new_mixture)
         repeating = [*restarted, *(name for name, _ in twins(now, then))]
         corpus.warning = _warning(losses, repeating)
     return corpus
@@ -95,7 +95,7 @@ def _remix(
     epoch: int,
     begun: int,
     under_way: list[BegunChunk],
-    place: Place | None,
+    consumed: Consumed | None,
     restarted: dict[str, int],
     cause: str,
     is_new_mixture: bool,
@@ -114,7 +114,7 @@ def _remix(
     remnants, lost = still_fitting(corpus, ahead)
     if lost:
         old = replace(old, remnants=remnants)
-        losses.append(f"up to {lost:,} rows that an earlier remix left unread, which have changed")
+        losses.append(f"at most {lost:,} rows that an earlier remix left unread, and that changed")
     if cause and under_way:
         rows = sum(chunk.rows or 0 for chunk in under_way)
         amount = f"{rows:,} rows" if rows else f"about {len(under_way) * old.chunk_bytes:,} bytes"
@@ -123,9 +123,9 @@ def _remix(
             f"because {cause}"
         )
     unread = None
-    if is_new_mixture and under_way and place and not cause:
+    if is_new_mixture and under_way and consumed and not cause:
         numbers = range(under_way[0].number, begun)
-        unread = unread_rows(corpus, epoch, numbers, place, old, reached)
+        unread = unread_rows(corpus, epoch, numbers, consumed, old, reached)
     if unread and unread.torn:
         losses.append(
             f"the rest of {unread.torn:,} sequences that pack has cut, and that were begun"

@@ -14,7 +14,7 @@ import pyarrow as pa
 from .._common.arrow import is_list, lengths_of, take_rows, values_of
 from .._common.progress import ProgressLine
 from .._common.runs import offsets_of
-from .._common.seekable import Place
+from .._common.seekable import Consumed
 from .chunk import ORIGIN, Chunk, Recipe
 from .mixture import Era, Positions, Remnants
 from .order import Remnant
@@ -52,7 +52,7 @@ class _Stretch(NamedTuple):
 
 
 def unread_rows(
-    corpus: "Corpus", epoch: int, numbers: range, place: Place, era: Era, reached: Positions
+    corpus: "Corpus", epoch: int, numbers: range, consumed: Consumed, era: Era, reached: Positions
 ) -> Unread | None:
     """None if so little is left of these chunks that they may finish as they are.
 
@@ -69,14 +69,14 @@ def unread_rows(
         ProgressLine(f"Found the unread rows of {{}} of {len(chunks)} chunks."),
         lambda failed: (known.file.name for chunk in failed for known in chunk.files),
     )
-    first_row = place.row - sum(traces[0].block_rows[: place.block])
+    first_row = consumed.row - sum(traces[0].block_rows[: consumed.block])
     edges = first_row + offsets_of(np.array([len(trace.counts) for trace in traces]))
-    is_left = np.arange(edges[0], edges[-1]) >= place.frontier
-    for rows in place.pending:
+    is_left = np.arange(edges[0], edges[-1]) >= consumed.frontier
+    for rows in consumed.pending:
         is_left[rows.start - first_row : rows.stop - first_row] = True
     by_chunk = np.split(is_left, edges[1:-1] - first_row)
     chunks_left = sum(left.mean() for left in by_chunk if len(left))
-    if is_left.sum() <= _STEPS * place.step_rows or chunks_left <= few_chunks:
+    if is_left.sum() <= _STEPS * consumed.step_rows or chunks_left <= few_chunks:
         return None
 
     found, torn = defaultdict[str, list[tuple[tuple[int, int], _Stretch]]](list), 0

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from .._common.seekable import ChunkSummary, Place
+from .._common.seekable import ChunkSummary, Consumed
 from .chunk import Chunk, Recipe, summarize
 from .counting import count, most_doubtful
 from .formats import merge_schemas
@@ -213,7 +213,10 @@ class Corpus:
         elif options.get("split_type") == "hash":
             leaks, cause = varies and bool(self.recipe.ending), "each epoch has other packs"
         else:
-            leaks, cause = varies, "it chooses rows by their place, which changes with each epoch"
+            leaks, cause = (
+                varies,
+                "it chooses rows by their consumed, which changes with each epoch",
+            )
         if leaks:
             raise ValueError(
                 f"{method} would leak test rows into training, since {cause}. Read the corpus "
@@ -240,9 +243,9 @@ class Corpus:
         *,
         remix: bool,
         check: bool,
-        place: Place | None = None,
+        consumed: Consumed | None = None,
     ) -> "Corpus":
-        return resumed(self, saved, epoch, begun, remix, check, place)
+        return resumed(self, saved, epoch, begun, remix, check, consumed)
 
     def _eras_from(self, epoch: int, first: int) -> list[Era]:
         """A state forgets the eras before it. To go back that far is to start as a new corpus."""

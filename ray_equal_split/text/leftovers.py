@@ -31,7 +31,7 @@ class Leftovers:
             f"tokenize does not use the {shown}, so the model would not see what is there. If that "
             f"is meant, pass ignore={[*self._ignore, *self._kinds]}"
         )
-        if not self.beside_tokens:
-            return f"{text}. Or read a name as one of ours with rename=, or pass a column on with keep="
-        stored = [*self._ignore, *dict.fromkeys(self.beside_tokens)]
-        return f"{text}, and the text is tokenized anew. To train on the stored tokens, pass ignore={stored}"
+        if self.beside_tokens:
+            stored = [*self._ignore, *dict.fromkeys(self.beside_tokens)]
+            return f"{text} to tokenize anew. To train on the stored tokens, pass ignore={stored}"
+        return f"{text}. Or read a name as one of ours with rename=, or pass a column on with keep="

@@ -139,7 +139,10 @@ def _look_at_corpus(ds: Dataset, step: corpus.Step, examples: ExampleTokenizer) 
             except ValueError as error:
                 raise ValueError(f"source {name!r}: {error}") from None
     respelled = [name for index in read.indexes.values() for name in index.respelled]
-    sources = [n for n, i in read.indexes.items() if has_transform or not _is_plain(i.schema)]
+    schemas = {name: index.schema for name, index in read.indexes.items()}
+    # What a transform makes of a source is known only if it has been sampled.
+    schemas = corpus.source_schemas(ds) if has_transform else schemas
+    sources = [name for name in read.indexes if name not in schemas or not _is_plain(schemas[name])]
     place = ""
     for glimpse in rows_for(ds, step, sources):
         if has_transform and respelled:

@@ -105,7 +105,8 @@ class ExampleTokenizer:
                 f"ExampleTokenizer takes a pyarrow.Table, got {type(table).__name__}; use "
                 'tokenize(), or pass batch_format="pyarrow" to map_batches'
             )
-        self.leftovers, is_stored = Leftovers(self.options.ignore), self._are_stored(table)
+        self.leftovers = Leftovers(self.options.ignore)
+        is_stored = self._are_stored(table)
         missing = [name for name in self.options.keep if name not in table.column_names]
         if missing and not (len(table) and is_stored.all()):
             raise ValueError(f"keep names {missing}, but the columns are {table.column_names}")

@@ -170,8 +170,7 @@ def test_files_of_one_source_may_differ_too(write, tmp_path):
     }
     assert read(tmp_path, columns=["score"]) == [{"score": x} for x in (None, 1, 0.25, None)]
     write("d.jsonl", "")
-    with pytest.warns(UserWarning, match=r"1 files have no rows, such as .*d\.jsonl"):
-        assert len(read(tmp_path)) == 4
+    assert len(read(tmp_path)) == 4
 
 
 def damaged_group():
@@ -262,8 +261,7 @@ def test_folders_globs_and_lists(write, tmp_path):
         with pytest.raises(FileNotFoundError, match=re.escape(missing)):
             ids(tmp_path / missing)
     write("b/README.md", "")
-    with pytest.warns(UserWarning, match=r"passed over 1 files.*README\.md"):
-        assert ids(tmp_path / "b") == [0, 1]
+    assert ids(tmp_path / "b") == [0, 1]
     (tmp_path / "c[1]/4.jsonl").symlink_to(tmp_path / "gone")
     with pytest.raises(FileNotFoundError, match=r"4\.jsonl: no such file, or a broken link"):
         ids(tmp_path / "c[1]")

@@ -1,14 +1,18 @@
 """A folder gives its training rows once, a URL the files that it names, and the index is cached."""
 
+import ast
 import json
 import os
 import re
 from types import SimpleNamespace
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from ray_equal_split.corpus import index, list_files
+from ray_equal_split import Source
+from ray_equal_split.corpus import index, list_files, preview
 from ray_equal_split.corpus.cache import SETTING, cache_folder
 from ray_equal_split.corpus.urls import location
 from tests.corpus.files import corpus_of, ids_of, rows_of, write_source
@@ -27,25 +31,38 @@ def ids(sources, **options):
     return ids_of(corpus_of(sources, shuffle=False, **options))
 
 
+def advised(error):
+    """The globs and lists that an error tells its reader to pass, in order."""
+    found = re.findall(r"(?:pass|others are) ('[^']*'|\[.*?'\])", str(error.value))
+    return list(map(ast.literal_eval, found))
+
+
 @pytest.mark.parametrize(
     "names",
     [
         ("data/train-00000-of-00001.jsonl", "data/test-00000-of-00001.jsonl"),
+        ("train-00000-of-00001.jsonl", "data_test.jsonl"),
         ("train/a.jsonl", "validation/a.jsonl"),
         ("gsm_Train.jsonl", "gsm_dev.jsonl"),
         ("en/train.jsonl", "en/val.jsonl", "fr/train.jsonl"),
+        ("train_sft.jsonl", "dev_sft.jsonl"),
+        ("web.jsonl", "web-dev.jsonl"),
+        ("a.jsonl", "a.ndjson"),
     ],
 )
-def test_other_splits_are_named_with_the_glob_to_use(names, tmp_path):
-    with pytest.warns(UserWarning, match="holds several splits") as caught:
+def test_other_splits_and_copies_are_refused_with_a_way_to_read_one_or_both(names, tmp_path):
+    with pytest.raises(ValueError, match=r"several splits|same name in two formats") as error:
         ids(write(tmp_path, *names))
-    glob = re.search(r"alone, read (.*)", str(caught[0].message))[1]
-    assert ids(glob) == [0, 2][: len(names) - 1]
+    one, both = advised(error)
+    assert ids(one) == [0, 2][: len(names) - 1]
+    assert sorted(ids(both)) == list(range(len(names)))
 
 
-def test_a_clean_folder_gets_no_warning(tmp_path):
-    names = "latest.jsonl", "contest.jsonl", "dev-tools.jsonl", "train_of_thought/x.jsonl"
-    assert sorted(ids(write(tmp_path / "a", *names[:3], "dataset_infos.json"))) == [0, 1, 2]
+def test_a_clean_folder_needs_no_option(tmp_path):
+    names = "latest.jsonl", "contest.jsonl", "dev-tools.jsonl"
+    papers = "dataset_infos.json", "README.md", "LICENSE", "make.py", "SHA256SUMS", "a.jsonl.md5"
+    folder = write(tmp_path / "a", *names, *papers, "cache-0123456789abcdef.arrow")
+    assert sorted(ids(folder)) == [0, 1, 2]
     assert len(ids(write(tmp_path / "test", "test-0.jsonl", "test-1.jsonl"))) == 2
 
 
@@ -55,22 +72,54 @@ def test_a_clean_folder_gets_no_warning(tmp_path):
         ("_delta_log/0.json", "Delta"),
         (".hoodie/hoodie.properties", "Hudi"),
         ("metadata/v1.metadata.json", "Iceberg"),
-        ("cache-0123456789abcdef.arrow", "library has cached"),
+        ("b.txt", "another kind"),
+        ("a.jsonl.1", "another kind"),
+        ("b.ds", "another kind"),
     ],
 )
-def test_a_log_or_a_cache_is_named(other, message, tmp_path):
-    with pytest.warns(UserWarning, match=message):
-        assert ids(write(tmp_path, "a.jsonl", other)) == [0]
+def test_a_file_that_may_be_data_or_may_remove_some_is_refused(other, message, tmp_path):
+    with pytest.raises(ValueError, match=message) as error:
+        ids(write(tmp_path, "a.jsonl", other))
+    assert ids(advised(error)[0]) == [0]
+
+
+@pytest.mark.parametrize("name", ["b.parquet", "sub/copy.jsonl"])
+def test_the_same_rows_twice_are_refused(name, tmp_path):
+    rows = [{"id": number} for number in range(40)]
+    (tmp_path / "sub").mkdir()
+    for path in (tmp_path / "a.jsonl", tmp_path / name):
+        path.write_text("\n".join(map(json.dumps, rows)))
+    if name.endswith("parquet"):
+        pq.write_table(pa.Table.from_pylist(rows), tmp_path / name)
+    with pytest.raises(ValueError, match="the same rows twice") as error:
+        ids(tmp_path)
+    assert ids(advised(error)[0]) == list(range(40))
+
+
+@pytest.mark.parametrize("first_test_row", [1, 2999])
+def test_a_column_that_names_two_splits_is_refused(first_test_row, tmp_path, monkeypatch):
+    monkeypatch.setattr(preview, "_BYTES", 1)
+    splits = ["train"] * first_test_row + ["test"] * (3000 - first_test_row)
+    table = pa.table({"id": range(3000), "split": splits})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=100)
+    with pytest.raises(ValueError, match=r"column 'split' has \['test', 'train'\].*transform="):
+        ids(tmp_path)
+
+
+def test_files_that_each_wrap_their_rows_are_refused(tmp_path):
+    for number in range(2):
+        (tmp_path / f"{number}.json").write_text(json.dumps({"data": [{"id": number}] * 2}))
+    with pytest.raises(ValueError, match="field='data'"):
+        ids(tmp_path)
+    assert ids(Source(tmp_path, field="data")) == [0, 0, 1, 1]
 
 
 def test_links_give_no_row_twice(tmp_path):
     (write(tmp_path, "v2/a.jsonl") / "latest").symlink_to("v2")
-    with pytest.warns(UserWarning, match=r"links to others, such as .*latest/a\.jsonl"):
-        corpus = corpus_of(tmp_path, provenance=True)
+    corpus = corpus_of(tmp_path, provenance=True)
     assert [row["source_file"] for row in rows_of(corpus)] == [f"{tmp_path}/v2/a.jsonl"]
     (tmp_path / "v2/again").symlink_to(tmp_path)
-    with pytest.warns(UserWarning, match="again is a link back to"):
-        assert ids(tmp_path / "v2") == [0]
+    assert ids(tmp_path / "v2") == [0]
 
 
 def test_a_url_names_its_files(tmp_path):
@@ -117,6 +166,16 @@ def test_the_hub_is_read_at_one_commit(monkeypatch):
     Hub().pipe({f"datasets/a/b{at}/d/x.jsonl": b"{}" for at in ("", "@1234")})
     (file,) = list_files(["hf://datasets/a/b/d"], Hub()).files
     assert file.path.endswith("datasets/a/b@1234/d/x.jsonl")
+
+
+def test_the_hub_is_listed_once(monkeypatch):
+    monkeypatch.setattr(
+        "huggingface_hub.HfApi.repo_info", lambda *_, **__: SimpleNamespace(sha="56")
+    )
+    Hub().pipe({f"datasets/a/b@56/d/{n}.jsonl": b'{"id": %d}' % n for n in range(8)})
+    corpus, forgotten = corpus_of("hf://datasets/a/b/d", filesystem=Hub()), []
+    monkeypatch.setattr(Hub, "invalidate_cache", lambda _, path=None: forgotten.append(path))
+    assert (len(ids_of(corpus)), forgotten) == (8, [])
 
 
 @pytest.fixture

@@ -167,7 +167,9 @@ def test_a_remix_with_no_change_keeps_the_count(sources):
 def test_a_load_that_has_failed_is_tried_again(sources, tmp_path):
     gone = shutil.copytree(sources["b"], tmp_path / "b")
     both = read_corpus({"a": sources["a"], "b": gone}, chunk_bytes=CHUNK)
-    state = record(splits_of(both, 1), 50)[1][1]
+    # So little of its chunk is left that the remix lets that finish.
+    first = chunks_of(corpus_of({"a": sources["a"], "b": gone}, chunk_bytes=CHUNK))[0]
+    state = record(splits_of(both, 1), len(first) - 3)[1][1]
     (split,) = splits_of(both, 1)
     split.load_state_dict(state)
     expected = ids(split)

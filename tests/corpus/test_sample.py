@@ -50,13 +50,12 @@ def test_a_filter_on_length_does_not_bias_it(documents, seed):
     )
 
 
-def test_shares_that_stay_in_doubt_get_a_warning(documents):
+def test_shares_that_stay_in_doubt_are_counted_further(documents):
     path, lengths = documents
     sources, rare = dict.fromkeys("ab", path), tokens_of(lambda ids, _: ids % 97 == 0)
-    with pytest.warns(UserWarning, match=r"shares may be off by \d+\.\d points"):
-        ds = read_corpus(sources, weights=dict.fromkeys("ab", 1), transform=rare)
+    ds = read_corpus(sources, weights=dict.fromkeys("ab", 1), transform=rare)
     found = corpus_in(ds).measured["a"]
-    assert found.tokens == pytest.approx(lengths[::97].sum(), rel=3 * found.error)
+    assert found.tokens == pytest.approx(lengths[::97].sum(), rel=0.01)
 
 
 def test_it_decodes_no_file_twice(tmp_path, monkeypatch):

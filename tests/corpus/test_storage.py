@@ -8,16 +8,20 @@ import threading
 import traceback
 from itertools import cycle
 
+import pyarrow as pa
 import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
-from ray_equal_split.corpus import index
+from ray_equal_split import Source
+from ray_equal_split.corpus import index, urls
 from ray_equal_split.corpus.formats import StorageError, storage, stores
-from tests.corpus.files import corpus_of, ids_of, sequences, write_source
+from tests.corpus.files import corpus_of, ids_of, rows_of, sequences, write_source
+from tests.corpus.token_files import END, write_flat, write_megatron
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -161,12 +165,125 @@ def test_a_file_of_the_same_size_is_told_by_its_etag(tmp_path, monkeypatch):
         ids_of(corpus)
 
 
+def write_one(kind, folder, first):
+    """A source of one file, whose size does not depend on `first`."""
+    folder.mkdir(exist_ok=True)
+    docs = [[first + number, END] for number in range(3000)]
+    if kind == "parquet":
+        table = pa.table({"input_ids": docs})
+        pq.write_table(table, folder / "a.parquet", compression="none", use_dictionary=False)
+    elif kind == "jsonl":
+        (folder / "a.jsonl").write_text("".join(f'{{"input_ids": {doc}}}\n' for doc in docs))
+    elif kind == "megatron":
+        write_megatron(folder / "a", docs)
+    else:
+        return Source(write_flat(folder / "a.bin", docs), dtype="uint16", end_token=END)
+    return folder
+
+
+@pytest.mark.parametrize("store", [None, LocalFileSystem()], ids=["arrow", "fsspec"])
 @pytest.mark.parametrize("small_bytes", [0, 1 << 20])
-def test_touching_a_parquet_file_changes_nothing(tmp_path, monkeypatch, small_bytes):
+@pytest.mark.parametrize("kind", ["parquet", "jsonl", "megatron", "flat"])
+def test_a_touched_file_is_the_same_and_a_rewritten_one_is_not(
+    kind, small_bytes, store, tmp_path, monkeypatch
+):
     monkeypatch.setattr(index, "_SMALL_SOURCE_BYTES", small_bytes)
-    corpus = corpus_of(folder := write_source(tmp_path / "a", 0, 1, 50))
-    os.utime(folder / "0000.parquet", (2**32, 2**32))
-    assert len(ids_of(corpus)) == 50
+    source = write_one(kind, tmp_path / "a", 10_000)
+    corpus = corpus_of(source, filesystem=store, holdout=0.1)
+    expected, before = rows_of(corpus), {path: path.stat() for path in (tmp_path / "a").iterdir()}
+    for path in before:
+        os.utime(path, (2**31, 2**31))
+    assert rows_of(corpus) == expected
+    write_one(kind, tmp_path / "a", 20_000)
+    for path, old in before.items():
+        assert path.stat().st_size == old.st_size
+        os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
+    with pytest.raises(ValueError, match="the file has changed"):
+        rows_of(corpus)
+    cached = rows_of(corpus_of(source, filesystem=store, holdout=0.1))
+    monkeypatch.setenv("RAY_EQUAL_SPLIT_CACHE", "off")
+    assert cached == rows_of(corpus_of(source, filesystem=store, holdout=0.1))
+
+
+@pytest.fixture
+def web():
+    """A server whose files are named by their query. It takes a status from `faults` first."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        faults, says_length = iter(()), True
+
+        def do_HEAD(self):
+            content = b'{"id": %b}\n' % self.path.rpartition("=")[2].encode()
+            self.send_response(next(Handler.faults, 200))
+            if self.says_length:
+                self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            return content
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def log_message(self, *_):
+            pass
+
+    server = serving(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+    Handler.url = f"http://127.0.0.1:{server.server_port}/a.jsonl"
+    yield Handler
+    server.shutdown()
+
+
+@pytest.mark.parametrize("status", [503, 429])
+def test_a_busy_server_is_not_taken_for_a_missing_file(web, status):
+    web.faults = iter([status] * 6)
+    corpus = corpus_of(f"{web.url}?n=1")
+    web.faults = iter([status] * 6)
+    assert ids_of(corpus) == [1]
+    web.faults = cycle([404])
+    with pytest.raises(FileNotFoundError):
+        corpus_of(f"{web.url}?n=1")
+
+
+@pytest.mark.parametrize("says_length", [True, False])
+def test_urls_that_differ_in_their_query_are_two_files(web, says_length):
+    web.says_length = says_length
+    assert sorted(ids_of(corpus_of([f"{web.url}?n=1", f"{web.url}?n=2"]))) == [1, 2]
+
+
+def test_a_subfolder_that_cannot_be_listed_is_an_error(tmp_path):
+    class Denying(LocalFileSystem):
+        def ls(self, path, **options):
+            if path.endswith("/b"):
+                raise PermissionError(path)
+            return super().ls(path, **options)
+
+    for name in "ab":
+        write_source(tmp_path / name, 0, 1, 5)
+    with pytest.raises(StorageError, match="/b"):
+        corpus_of(str(tmp_path), filesystem=Denying())
+
+
+def test_google_storage_gives_up_when_we_do(web, monkeypatch):
+    monkeypatch.setattr(stores, "PATIENCE_S", 0.3)
+    monkeypatch.setattr(urls, "PATIENCE_S", 0.4)
+    web.faults = cycle([503])
+    where = f"endpoint_override={web.url.split('/')[2]}&scheme=http"
+    with pytest.raises(StorageError, match="kept failing"):
+        corpus_of(f"gs://anonymous@bucket/a.jsonl?{where}")
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "abfs://box@account.dfs.core.windows.net/a/b",
+        "abfs://account.blob.core.windows.net/box/a/b",
+        "abfss://account:a2V5@127.0.0.1:10000/box/a/b",
+    ],
+)
+def test_each_form_of_azures_urls_names_the_container_first(url):
+    (place,) = urls.resolve(
+        [f"{url}?credential_kind=anonymous" if "a2V5" not in url else url], None
+    )
+    assert place.path == "box/a/b"
 
 
 def test_a_chunk_reads_its_sources_side_by_side(tmp_path, monkeypatch):

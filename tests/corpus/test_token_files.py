@@ -1,8 +1,11 @@
 """Megatron's files and flat tokens give their documents, and a file that is wrong says so."""
 
+import gzip
 import os
 import pickle
 import shutil
+import struct
+from itertools import accumulate, pairwise
 
 import numpy as np
 import pytest
@@ -101,13 +104,12 @@ def test_megatron_is_named_by_either_file_their_prefix_or_their_folder(tmp_path,
     assert tokens_of(paths) == tokens_of(Source(paths, format="megatron")) == DOCS
 
 
-def test_a_folder_with_tables_gives_those_unless_the_format_is_named(tmp_path):
+def test_a_folder_with_tokens_and_tables_is_refused_unless_the_format_is_named(tmp_path):
     write_megatron(tmp_path / "a", DOCS)
     (tmp_path / "raw.jsonl").write_text('{"input_ids": [7]}')
-    with pytest.warns(match=r"passed over 2 files.*Source\(\)"):
-        assert tokens_of(tmp_path) == [[7]]
-    with pytest.warns(match="passed over 1 files.*raw.jsonl"):
-        assert tokens_of(Source(tmp_path, format="megatron")) == DOCS
+    with pytest.raises(ValueError, match=r"a\.bin beside raw\.jsonl"):
+        tokens_of(tmp_path)
+    assert tokens_of(Source(tmp_path, format="megatron")) == DOCS
 
 
 def test_empty_documents_and_a_last_one_with_no_end_are_kept(tmp_path):
@@ -188,8 +190,8 @@ def test_an_end_token_that_stops_coming_is_an_error(tmp_path, monkeypatch):
         tokens_of(Source(path, dtype="uint16", end_token=END), chunk_bytes=20_000)
 
 
-def test_wide_tokens_that_are_read_as_narrow_ones_get_a_warning(tmp_path):
-    with pytest.warns(match="ids of 32 bits are read as uint16"):
+def test_wide_tokens_that_are_read_as_narrow_ones_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="ids of 32 bits are read as uint16"):
         corpus_of(Source(write_flat(tmp_path / "a", DOCS, "<u4"), dtype="uint16", end_token=END))
 
 
@@ -202,3 +204,80 @@ def test_the_index_reads_no_tokens_and_a_chunk_little_more_than_its_own(tmp_path
         store.fetched = 0
         used = 2 * len(next(corpus.recipe.make(chunk))["input_ids"].combine_chunks().values)
         assert used <= store.fetched <= 1.2 * used
+
+
+@pytest.mark.parametrize(
+    ("tokens", "options", "expected"),
+    [
+        ([1, 5, 6, 1, 7, 8], {"start_token": 1}, [[1, 5, 6], [1, 7, 8]]),
+        (
+            [9, 1, 5, 2, 1, 7, 1, 8],
+            {"start_token": 1, "end_token": 2},
+            [[9], [1, 5, 2], [1, 7], [1, 8]],
+        ),
+        ([1, 5, 1, 1, 7, 1], {"start_token": 1, "end_token": 1}, [[1, 5, 1], [1, 7, 1]]),
+    ],
+)
+def test_a_document_keeps_its_start_token(tokens, options, expected, tmp_path):
+    path = write_flat(tmp_path / "a.bin", [tokens] * 400)
+    found = tokens_of(Source(path, dtype="uint16", **options), chunk_bytes=300)
+    assert flat(found).tolist() == tokens * 400
+    assert found[: len(expected) - 1] == expected[:-1] and found[-1] == expected[-1]
+    assert found == tokens_of(Source(path, dtype="uint16", **options))
+
+
+@pytest.mark.parametrize("option", ["start_token", "end_token"])
+def test_llama_3_in_the_layout_of_llm_c_begins_each_document_with_its_token(option, tmp_path):
+    docs = [[128_000, 5, 6], [128_000, 7, 8]]
+    path = write_llm_c(tmp_path / "a.bin", docs, "<u4")
+    assert tokens_of(Source(path, **{option: 128_000})) == docs
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "uint16", "end_token": END}])
+def test_dolmas_bounds_are_used(options, tmp_path):
+    docs = [doc[:-1] if number % 50 == 7 else doc for number, doc in enumerate(DOCS)]
+    write_flat(tmp_path / "part-0.npy", docs)
+    edges = pairwise(accumulate(map(len, docs), initial=0))
+    rows = "".join(f"{start},{stop},id,path,1\n" for start, stop in edges)
+    (tmp_path / "part-0.csv.gz").write_bytes(gzip.compress(rows.encode()))
+    for chunk_bytes in (3000, 3000, 1 << 20):  # The second index comes from the cache.
+        assert tokens_of(Source(tmp_path, **options), chunk_bytes=chunk_bytes) == docs
+
+
+def test_labels_and_masks_in_a_second_file_are_used(tmp_path):
+    labels = [[-100, -100, *doc[2:]] for doc in DOCS]
+    for name in ("neox", "olmo"):
+        (tmp_path / name).mkdir()
+    write_megatron(tmp_path / "neox/a_messages_document", DOCS)
+    write_megatron(tmp_path / "neox/a_messages_label_document", labels, "<i4")
+    write_flat(tmp_path / "olmo/token_ids_part_0.npy", DOCS)
+    (flat(labels, "<i4") != -100).tofile(tmp_path / "olmo/labels_mask_part_0.npy")
+    olmo = Source(tmp_path / "olmo", dtype="uint16", end_token=END)
+    for source in (tmp_path / "neox", tmp_path / "neox/a_messages_document", olmo):
+        rows = rows_of(corpus_of(source, shuffle=False, chunk_bytes=9000))
+        assert rows == [
+            {"input_ids": d, "labels": own} for d, own in zip(DOCS, labels, strict=True)
+        ]
+    write_megatron(tmp_path / "neox/a_messages_label_document", labels[::-1], "<i4")
+    with pytest.raises(ValueError, match=r"label_document\.bin does not fit"):
+        tokens_of(tmp_path / "neox")
+
+
+def test_a_merged_index_with_no_list_of_documents_gives_its_sequences(tmp_path):
+    write_megatron(tmp_path / "a", DOCS)
+    index = (tmp_path / "a.idx").read_bytes()
+    (tmp_path / "a.idx").write_bytes(index[:26] + struct.pack("<Q", 1) + index[34 : -8 * len(DOCS)])
+    assert tokens_of(tmp_path) == DOCS
+
+
+def test_megatrons_own_cache_is_no_data(tmp_path):
+    write_megatron(tmp_path / "web", DOCS)
+    (cache := tmp_path / "web/cache/GPTDataset_indices").mkdir(parents=True)
+    np.save(cache / "0f-GPTDataset-train-document_index.npy", np.arange(9))
+    assert tokens_of(tmp_path / "web") == tokens_of(tmp_path) == DOCS
+
+
+def test_a_last_shard_with_no_end_token_is_a_document(tmp_path):
+    write_flat(tmp_path / "0.bin", DOCS)
+    write_flat(tmp_path / "1.bin", [[9] * 10])
+    assert tokens_of(Source(tmp_path, dtype="uint16", end_token=END)) == [*DOCS, [9] * 10]

@@ -6,12 +6,14 @@ import json
 import random
 import subprocess
 import sys
+import uuid
 from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from ray_equal_split import Source
 from ray_equal_split.corpus import index
 from ray_equal_split.corpus.formats import limits, row_sizes
 from tests.corpus.files import chunks_of, corpus_of, rows_of
@@ -201,9 +203,9 @@ def test_ten_times_the_usual_size_reads_under_a_cap_on_memory(case, tmp_path):
 
 def test_quotes_that_join_rows_of_a_tsv_are_named(tmp_path):
     (path := tmp_path / "a.tsv").write_text('id\ttext\n1\t"Hi\n2\tthere\n3\tyou"\n')
-    for _ in range(2):  # The second time, the index comes from the cache.
-        with pytest.warns(UserWarning, match=r"a\.tsv: lines 2 to 4 are read as one row.*quote"):
-            corpus_of(path)
+    with pytest.raises(ValueError, match=r"a\.tsv: line 2: a quote opens .* format='csv'"):
+        corpus_of(path)
+    assert read(Source(path, format="csv")) == [{"id": 1, "text": "Hi\n2\tthere\n3\tyou"}]
     path.write_text('id\ttext\n1\t"Hi\nthere"\n')
     assert read(path) == [{"id": 1, "text": "Hi\nthere"}]
 
@@ -228,7 +230,7 @@ def test_a_space_after_the_delimiter_is_text_unless_the_header_has_it(header, va
 
 def test_a_title_above_two_columns_is_named(tmp_path):
     (path := tmp_path / "a.csv").write_text("Report,\nquestion,answer\na,b\n")
-    with pytest.warns(UserWarning, match="If that line is a title"):
+    with pytest.raises(ValueError, match="If the first line is a title"):
         corpus_of(path)
 
 
@@ -239,3 +241,55 @@ def test_a_long_window_of_zstd_is_explained(tmp_path):
     (tmp_path / "a.jsonl.zst").write_bytes(frame + line)
     with pytest.raises(ValueError, match=r"zstd --long.*convert it with: zstd -dc --long=31"):
         read(tmp_path, damaged="skip")
+
+
+def test_a_whole_number_beside_a_fraction_is_not_rounded(tmp_path):
+    (path := tmp_path / "a.csv").write_text("x\n9007199254740993\n0.5\n")
+    assert read(path) == [{"x": "9007199254740993"}, {"x": "0.5"}]
+
+
+def test_narrow_labels_widen_for_the_tokens_of_another_source(tmp_path):
+    narrow = pa.array([[1]], pa.list_(pa.int16()))
+    pq.write_table(pa.table({"input_ids": narrow, "labels": narrow}), tmp_path / "a.parquet")
+    pq.write_table(pa.table({"input_ids": [[40_000]]}), tmp_path / "b.parquet")
+    rows = read({name: tmp_path / f"{name}.parquet" for name in "ab"})
+    assert [row["labels"] for row in rows] == [[1], [40_000]]
+
+
+def test_parquets_own_uuid_type_is_read(tmp_path):
+    ids = [uuid.UUID(int=number) for number in range(300)]
+    table = pa.table({"id": pa.array([each.bytes for each in ids], pa.uuid())})
+    pq.write_table(table, tmp_path / "a.parquet", store_schema=False, row_group_size=100)
+    rows = rows_of(corpus_of(tmp_path, chunk_bytes=2000, weights={"data": 1}))
+    assert sorted(row["id"] for row in rows) == ids
+
+
+def test_two_columns_of_one_name_are_refused_with_the_file(tmp_path):
+    table = pa.table([[1], [2]], names=["a", "a"])
+    with pa.ipc.new_file(tmp_path / "twice.arrow", table.schema) as writer:
+        writer.write_table(table)
+    with pytest.raises(ValueError, match=r"twice\.arrow.*'a'"):
+        read(tmp_path)
+
+
+def test_each_line_that_is_a_list_of_messages_is_a_chat(tmp_path):
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    (tmp_path / "a.jsonl").write_text(f"{json.dumps(messages)}\n" * 128)
+    assert read(tmp_path, chunk_bytes=2000) == [{"messages": messages}] * 128
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "options"),
+    [
+        ("a.txt.gz", "{}", {"format": "text"}),
+        ("a.txt.gz", "{}\n", {"format": "lines"}),
+        ("a.jsonl.gz", '{{"text": "{}"}}\n', {}),
+        ("a.json.gz", '[{{"text": "{}"}}]', {}),
+        ("a.csv.gz", "text\n{}\n", {}),
+    ],
+)
+def test_the_limit_on_a_row_counts_bytes(name, form, options, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MOST_ROW_BYTES", 4 << 20)
+    (tmp_path / name).write_bytes(gzip.compress(form.format("字" * (3 << 20)).encode(), 1))
+    with pytest.raises(ValueError, match=rf"{name}.*over 4 MB"):
+        read(Source(tmp_path / name, **options))

@@ -1,8 +1,9 @@
-"""Token files of each layout, written from their specifications, and a store that counts bytes."""
+"""Token files of each layout, written from their specifications, and stores that count or fail."""
 
 import struct
 import threading
 from itertools import chain, islice
+from pathlib import Path
 
 import numpy as np
 from fsspec.implementations.local import LocalFileSystem
@@ -76,3 +77,12 @@ class CountingStore(LocalFileSystem):
 
         file.read = read
         return file
+
+
+class Flaky(LocalFileSystem):
+    """It fails while a file called "down" lies in a folder above."""
+
+    def info(self, path, **options):
+        if any((folder / "down").exists() for folder in Path(path).parents):
+            raise ConnectionError("no route")
+        return super().info(path, **options)

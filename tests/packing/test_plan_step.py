@@ -35,9 +35,11 @@ def test_the_busiest_rank_is_within_a_percent_of_the_mean(seed, max_tokens):
     assert checked(lengths, 16, max_tokens) < 1.01
 
 
-def test_long_rollouts_give_equal_counts_where_the_packer_warns():
+def test_long_rollouts_give_equal_counts_where_the_packer_refuses():
     assert [len(rank) for rank in plan_step([900] * 20, 8, 1000)] == [3] * 8
-    with pytest.warns(match="20 packs, which do not divide among balance=8 .* plan_step"):
+    with pytest.raises(
+        ValueError, match=r"20 packs, which do not divide among balance=8 .* plan_step"
+    ):
         Packer(1000, balance=8)(pa.table({"input_ids": [[1] * 900] * 20}))
 
 

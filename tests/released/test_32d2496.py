@@ -63,6 +63,26 @@ def test_a_state_gives_the_same_batches(name, cluster):
     assert two_epochs(splits_of(dataset(**case["dataset"]), 2, later)) == case["digest"]
 
 
+@pytest.mark.parametrize(
+    ("name", "shown", "added"),
+    [
+        ("a folder with a test file", "To train on both, pass .*splits/\\*\\*/\\*.jsonl", "files"),
+        ("a column that is left over", r"ignore=\['images'\]", {"text": {"ignore": ["images"]}}),
+        ("weights of bytes", 'unit="bytes"', {"options": {"unit": "bytes"}}),
+    ],
+)
+def test_a_state_over_refused_input_goes_on_with_the_argument_shown(name, shown, added, cluster):
+    case = RELEASE["refused"][name]
+    given = case["dataset"]
+    with pytest.raises(ValueError, match=shown):
+        splits_of(dataset(**given), 2, case["state"])
+    if added == "files":
+        ds = read_corpus({"splits": f"{FOLDER}/splits/**/*.jsonl"}, **given["options"])
+    else:
+        ds = dataset(**given | {key: given[key] | more for key, more in added.items()})
+    assert two_epochs(splits_of(ds, 2, case["state"])) == case["digest"]
+
+
 @pytest.mark.parametrize("case", RELEASE["packs"], ids=lambda case: str(case["options"]))
 def test_packs_share_the_same_prefixes(case):
     assert shared_packs(case["options"]) == case["digest"]

@@ -1,8 +1,9 @@
 """Examples in other tools' formats: everything is used, or named. No cluster."""
 
+import copy
 import json
 import random
-import warnings
+from dataclasses import replace
 
 import pyarrow as pa
 import pytest
@@ -129,25 +130,6 @@ def test_an_answer_that_is_json_is_text():
     assert scored(TOKENIZER, row) == ['{"from": "Oslo"}<|end|>']
 
 
-@pytest.mark.parametrize(
-    ("example", "name"),
-    [
-        ({"prompt": "a", "completion": "b", "label": False}, "label"),
-        (chat(U, A, images=["a.png"]), "images"),
-        (chat(U, A, rejected_response="No"), "rejected_response"),
-        ({"query": "a", "chosen": "b c", "rejected": "b d"}, "query"),
-        ({"context": "a", "chosen": "b c", "rejected": "b d"}, "context"),
-        (chat(U, A | {"mood": "glad"}), "mood"),
-    ],
-)
-def test_what_is_not_used_is_named_once(example, name):
-    examples = ExampleTokenizer(TOKENIZER)
-    with pytest.warns(UserWarning, match=rf"'{name}'.*rename=.*keep=.*ignore="):
-        first = examples(table_of(example))
-    assert examples(table_of(example)) == first
-    assert one(example, ignore=[name.upper()]) == first.to_pylist()[0]
-
-
 def test_rename_meets_a_dialect():
     pair = {"chosen": "b", "rejected": "c"}
     assert one({"query": "a", **pair}, rename={"query": "prompt"}) == one({"prompt": "a", **pair})
@@ -244,16 +226,16 @@ class Words:
         key = self.rng.choice(["text", "value", "content"])
         parts = [{"type": "text", key: self("content")} for _ in range(self.rng.randint(1, 3))]
         if self.maybe():
-            parts[0]["note"] = self("note")
+            parts[0]["note"] = [self("note")]
         if self.maybe(0.1):
-            parts.append({"type": "poem", "verse": self("verse")})
+            parts.append({"type": "poem", "verse": [self("verse")]})
         return parts
 
     def message(self, role):
         return {"role": role, "content": self.content()} | self.extra("mood")
 
     def extra(self, name):
-        return {name: self(name)} if self.maybe() else {}
+        return {name: f"It is {self(name)}."} if self.maybe() else {}
 
     def calls(self):
         def made():
@@ -282,16 +264,21 @@ def test_each_word_is_in_the_tokens_or_its_field_is_named(name):
     examples, valid = examples_for(name), 0
     for seed in range(30):
         words = Words(f"{name}/{seed}")
-        examples.unused = []
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+        example, said = words.example(), ""
+        try:
             try:
-                (row,) = examples(table_of(words.example())).to_pylist()
+                (row,) = examples(table_of(example)).to_pylist()
             except ValueError as error:
-                assert "template" in str(error), seed
-                continue
+                if not examples.unused:
+                    raise
+                said, told = str(error), copy.copy(examples)
+                vars(told).update(options=replace(examples.options, ignore=examples.unused))
+                (row,) = told(table_of(example)).to_pylist()
+        except ValueError as error:
+            assert "template" in str(error), seed
+            continue
         valid += 1
-        text, said = TOKENIZER.decode(row["input_ids"]), " ".join(str(w.message) for w in caught)
+        text = TOKENIZER.decode(row["input_ids"])
         for word, field in words.fields.items():
             is_shown = word in text or json.dumps(word)[1:-1] in text
             assert is_shown or repr(field) in said, (seed, word, field)

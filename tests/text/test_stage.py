@@ -1,8 +1,10 @@
 """`tokenize` on a cluster, behind a corpus and behind any other Dataset."""
 
+import datetime
 import json
-import warnings
 from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
@@ -11,7 +13,8 @@ from byte_tokenizer import byte_tokenizer
 
 from ray_equal_split import StateError, estimate, pack, read_corpus
 from ray_equal_split.corpus.stage import corpus_in
-from ray_equal_split.text import tokenize
+from ray_equal_split.split.resume import State
+from ray_equal_split.text import stage, tokenize
 from tests.helpers import load, record, splits_of
 from tests.text.scoring import scored
 
@@ -89,46 +92,110 @@ def test_a_bad_example_is_named_by_its_file_and_row(tmp_path):
     with pytest.raises(Exception, match=r"a\.jsonl: row 321: it has no assistant turn"):
         tokenize(corpus, TOKENIZER).take_all()
     assert tokenize(corpus, TOKENIZER, invalid="drop").count() == 399
-    with pytest.warns(UserWarning, match="today's date.*today="):
-        tokenize(corpus, TOKENIZER, chat_template="{{ strftime_now('%Y') }}")
-
-
-def caught_in(run):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        result = run()
-    return result, [str(w.message) for w in caught if w.category is UserWarning]
 
 
 @pytest.mark.parametrize("transform", [None, lambda table: table])
-def test_an_unused_column_is_named_at_the_call_and_a_key_once_a_job(tmp_path, transform):
+def test_what_is_left_over_is_refused_at_the_call(tmp_path, transform):
     rows = [chat("q", f"a{n}") for n in range(3000)]
-    rows[-1] |= {"hint": "x"}
-    rows[1111] = rows[2222] = chat("q", "a", mood="glad")
-    path = write(tmp_path / "a.jsonl", rows)
-    corpus = read_corpus(path, chunk_bytes=60_000, transform=transform)
-    ds, (said,) = caught_in(lambda: tokenize(corpus, TOKENIZER))
-    assert "the column 'hint', so" in said
-    splits = splits_of(ds, 2)
-    _, (said,) = caught_in(lambda: [record(splits, 500) for _ in range(2)])
-    assert "the key 'mood', so" in said
-    assert caught_in(ds.count) == (3000, [said])
-    assert caught_in(lambda: tokenize(corpus, TOKENIZER, ignore=["hint", "mood"]).count()) == (
-        3000,
-        [],
+    rows[-1] |= {"label": False}
+    corpus = read_corpus(write(tmp_path / "a.jsonl", rows), chunk_bytes=60_000, transform=transform)
+    with pytest.raises(ValueError, match=r"a\.jsonl.*the column 'label'.*ignore=\['label'\]"):
+        tokenize(corpus, TOKENIZER)
+    assert tokenize(corpus, TOKENIZER, ignore=["label"]).count() == 3000
+
+
+def test_behind_any_dataset_it_is_refused_by_the_job():
+    ds = ray.data.from_items([chat("q", "a") | {"images": ["x"]}])
+    with pytest.raises(Exception, match=r"ignore=\['images'\]"):
+        tokenize(ds, TOKENIZER).count()
+
+
+@pytest.mark.parametrize(
+    ("late", "text", "packing"),
+    [
+        (chat("q", "a", mask=[0]), {"ignore": ["mask"]}, {}),
+        (chat("q", "a" * 600), {}, {"overlong": "truncate"}),
+    ],
+)
+def test_the_argument_of_a_refusal_in_mid_job_can_be_added_at_the_resume(
+    tmp_path, late, text, packing
+):
+    rows = [chat("q", f"a{n}") for n in range(1200)]
+    rows[1111] = late
+    corpus = read_corpus(write(tmp_path / "a.jsonl", rows), chunk_bytes=20_000, shuffle=False)
+    advised = pack(tokenize(corpus, TOKENIZER, **text), 512, **packing)
+    steps, states = record(splits_of(advised, 1), 4)
+    plain = pack(tokenize(corpus, TOKENIZER), 512)
+    with pytest.raises(Exception, match=f"{next(iter(text | packing))}="):
+        plain.count()
+    options = corpus_in(plain).stream_options()
+    state = State.from_dict(states[2])
+    state = replace(
+        state, seek=state.seek._replace(stream=state.seek.stream | {"options": options})
     )
+    assert record(splits_of(advised, 1, state.to_dict()), 4)[0] == steps[2:]
 
 
-def test_behind_any_dataset_the_warning_comes_once():
-    ds = ray.data.from_items([chat("q", "a") | {"hint": "x"}] * 8, override_num_blocks=4)
-    _, (said,) = caught_in(tokenize(ds, TOKENIZER).count)
-    assert "column 'hint'" in said
+def test_a_state_keeps_the_templates_date_and_knows_the_end_token(sources, monkeypatch):
+    template = "{{ strftime_now('%d %b %Y') }}" + TOKENIZER.chat_template
+
+    def packs(tokenizer=TOKENIZER):
+        corpus = read_corpus(sources["chat"], chunk_bytes=60_000)
+        return pack(tokenize(corpus, tokenizer, chat_template=template), 2048)
+
+    steps, states = record(splits_of(packs(), 1), 8)
+
+    class Later(datetime.date):
+        today = classmethod(lambda _: datetime.date(2040, 1, 1))
+
+    monkeypatch.setattr(stage, "datetime", SimpleNamespace(date=Later))
+    assert "01 Jan 2040" in TOKENIZER.decode(packs().take(1)[0]["input_ids"])
+    assert record(splits_of(packs(), 1, states[2]), 8) == (steps[2:], states[2:])
+    (other := byte_tokenizer()).eos_token = "<|turn|>"
+    with pytest.raises(StateError, match=r"end token is '<\|turn\|>'.* had '<\|end\|>'"):
+        splits_of(packs(other), 1, states[2])
 
 
-def test_numbers_that_a_transform_respells_are_named(tmp_path):
-    path = write(tmp_path / "a.jsonl", ({"question": "q", "answer": a} for a in (4, 0.5)))
-    with pytest.warns(UserWarning, match=r"\['answer'\].*4 as 4\.0"):
-        tokenize(read_corpus(path, transform=lambda table: table), TOKENIZER)
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_numbers_keep_their_spelling_behind_a_transform(name, tmp_path):
+    form = '{{"question": "q", "{}": {}}}\n' if name == "a.jsonl" else "q,{1}\n"
+
+    def corpus(column, transform):
+        header = f"question,{column}\n" * (name == "a.csv")
+        (tmp_path / name).write_text(header + "".join(form.format(column, n) for n in ("3.10", 4)))
+        return read_corpus(tmp_path / name, transform=transform, shuffle=False)
+
+    rows = tokenize(corpus("answer", lambda table: table), TOKENIZER).take_all()
+    assert [scored(TOKENIZER, row) for row in rows] == [["3.10<|end|>"], ["4<|end|>"]]
+    renamed = corpus("gold", lambda table: table.rename_columns({"gold": "answer"}))
+    with pytest.raises(ValueError, match=r"'answer' as numbers.*rename="):
+        tokenize(renamed, TOKENIZER)
+
+
+def test_text_that_was_never_tokenized_is_neither_weighted_nor_packed(sources, tmp_path):
+    mixed = {
+        "web": sources["web"],
+        "ids": write(tmp_path / "ids.jsonl", [{"input_ids": [1]}] * 900),
+    }
+    with pytest.raises(ValueError, match=r"source 'web' has no column 'input_ids'.*tokenize"):
+        pack(read_corpus(mixed), 64)
+    weights = {"weights": {"web": 1, "ids": 1}, "tokens": 5000}
+    for run in (lambda ds: ds.count(), lambda ds: splits_of(ds, 1)):
+        with pytest.raises(ValueError, match=r"\['web'\] have none.*unit=\"bytes\""):
+            run(read_corpus(mixed, **weights))
+    assert read_corpus(mixed, **weights, unit="bytes").count()
+    both = write(tmp_path / "both.jsonl", [{"input_ids": [1]}, {"text": "Never tokenized"}])
+    with pytest.raises(Exception, match=r"'text' and no tokens.*tokenize"):
+        pack(read_corpus(both), 64).count()
+
+
+def test_an_estimate_is_exact_where_examples_are_dropped(tmp_path):
+    rows = [
+        {"text": "" if n % 3 == 0 or 300 < n < 900 else "a" * (n % 40 + 1)} for n in range(1500)
+    ]
+    corpus = read_corpus(write(tmp_path / "a.jsonl", rows), chunk_bytes=4000, shuffle=False)
+    tokens = tokenize(corpus, TOKENIZER, invalid="drop")
+    assert estimate(tokens, 128, window=30).packs == pack(tokens, 128, window=30).count()
 
 
 def test_the_name_of_a_corpus_is_kept(sources):

@@ -38,8 +38,8 @@ def test_stored_rows_keep_their_place_labels_and_masks():
     }
 
 
-def test_a_stored_column_that_is_left_out_is_named():
-    with pytest.warns(match="does not use the column 'seq_lengths'"):
+def test_a_stored_column_that_is_left_out_is_refused():
+    with pytest.raises(ValueError, match="does not use the column 'seq_lengths'"):
         ExampleTokenizer(TOKENIZER)(pa.table({"input_ids": [[1, 2]], "seq_lengths": [[1, 1]]}))
 
 
@@ -49,10 +49,11 @@ def test_an_id_beyond_the_vocabulary_is_an_error(token):
         ExampleTokenizer(TOKENIZER, invalid="drop")(pa.table({"input_ids": [[1], [2, token]]}))
 
 
-def test_text_beside_ids_of_unknown_origin_is_tokenized_anew():
+def test_text_beside_ids_of_unknown_origin_is_refused():
     table = pa.table({"input_ids": [[1, 2]], "text": ["Hi"]})
-    with pytest.warns(match="tokenized anew, unless you ignore the text"):
-        assert ExampleTokenizer(TOKENIZER)(table)["input_ids"].to_pylist() == [HI]
+    with pytest.raises(ValueError, match=r"ignore=\['input_ids'\] to tokenize .*=\['text'\]"):
+        ExampleTokenizer(TOKENIZER, invalid="drop")(table)
+    assert ExampleTokenizer(TOKENIZER, ignore=["input_ids"])(table)["input_ids"].to_pylist() == [HI]
     assert ExampleTokenizer(TOKENIZER, ignore=["text"])(table)["input_ids"].to_pylist() == [[1, 2]]
     ours = ExampleTokenizer(TOKENIZER, keep=["text"])(table.select(["text"]))
     ours = ours.set_column(2, "text", [["Changed"]])
@@ -73,6 +74,24 @@ def test_files_of_two_tokenizers_do_not_mix(tmp_path):
     with_pad = byte_tokenizer()
     with_pad.add_tokens(["<more>"])
     assert ExampleTokenizer(with_pad)(pq.read_table(tmp_path / "a.parquet")).num_rows == 1
+
+
+def test_an_added_id_must_mean_the_same_token(tmp_path):
+    def with_token(token):
+        (tokenizer := byte_tokenizer()).add_tokens([token])
+        tokenizer.save_pretrained(tmp_path / "tokenizer")  # Always to the same folder.
+        return ExampleTokenizer(tmp_path / "tokenizer")
+
+    for name in ("note", "image"):
+        made = with_token(f"<{name}>")(pa.table({"text": ["Hi", f"<{name}>"]}))
+        assert made["input_ids"][1].as_py()[0] == len(TOKENIZER)
+        pq.write_table(made, tmp_path / f"{name}.parquet")
+    stored = pq.read_table(tmp_path / "note.parquet")
+    assert len(with_token("<image>")(stored[:1])) == 1
+    with pytest.raises(ValueError, match=r"row 1 .* is '<note>', which this tokenizer has as '<im"):
+        with_token("<image>")(stored)
+    with pytest.raises(ValueError, match="the same id would mean two things"):
+        corpus_of(f"{tmp_path}/*.parquet")
 
 
 def test_a_mixture_holds_stored_tokens_and_text_and_what_it_writes_says_so(cluster, tmp_path):

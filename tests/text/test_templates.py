@@ -92,7 +92,7 @@ CASES = {
 @functools.cache
 def examples_for(name):
     template = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
-    examples = ExampleTokenizer(TOKENIZER, chat_template=template)
+    examples = ExampleTokenizer(TOKENIZER, chat_template=template, train_on="assistant")
     examples._encoder = ENCODER
     return examples
 
@@ -133,10 +133,21 @@ def test_the_answers_are_scored_and_nothing_else(name):
         assert re.search(".*".join(expected), found, re.DOTALL), (case, found)
         assert "UNSEEN" not in found, (case, found)
         assert len(scored(TOKENIZER, row)) >= len(example["messages"]) // 2, (case, found)
-    assert (
-        row_of(name, {"messages": PLAIN})["input_ids"]
-        == render(name, as_shown(name, PLAIN))["input_ids"]
-    )
+    stop = TOKENIZER("<|user|>")["input_ids"] * name.startswith("glm")  # It has no end of turn.
+    expected = render(name, as_shown(name, PLAIN))["input_ids"] + stop
+    assert row_of(name, {"messages": PLAIN})["input_ids"] == expected
+
+
+@pytest.mark.parametrize("name", [name for name in STOCK if name.startswith("glm")])
+def test_a_template_with_no_end_of_turn_teaches_the_tag_at_which_to_stop(name):
+    found = scored(TOKENIZER, row_of(name, CASES["tools"][0]))
+    assert [text[text.rindex("<|") :] for text in found] == ["<|observation|>", *["<|user|>"] * 2]
+
+
+def test_a_template_with_no_tag_at_all_ends_in_the_end_token():
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}"
+    made = ExampleTokenizer(TOKENIZER, chat_template=template)(table_of({"messages": PLAIN}))
+    assert scored(TOKENIZER, made.to_pylist()[0])[-1].endswith("second answer<|end|>")
 
 
 @pytest.mark.parametrize("name", STOCK)
@@ -159,7 +170,8 @@ def test_text_stays_text(name):
         assert name.startswith("mistral") and "refuses" in str(error)
     else:
         *first, second = scored(TOKENIZER, row)
-        assert second == usual[1] and "".join(first).strip() in usual[0].replace("one", "")
+        assert second == usual[1]
+        assert "".join("".join(first).split()) in "".join(usual[0].replace("one", "").split())
 
 
 @pytest.mark.parametrize("name", [n for n in STOCK if (FOLDER / f"{n}_training.jinja").exists()])
@@ -177,6 +189,6 @@ def test_the_training_twin_agrees(name):
 
     def plain(text):
         """The twins differ among themselves on empty think tags, and on a last end token."""
-        return re.sub(r"</?think>|(?<=<\|end\|>)\s*<\|end\|>", "", text).strip()
+        return re.sub(r"</?think>|<\|user\|>|(?<=<\|end\|>)\s*<\|end\|>", "", text).strip()
 
     assert list(map(plain, ours)) == list(map(plain, theirs))

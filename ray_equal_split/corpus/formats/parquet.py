@@ -54,7 +54,7 @@ class ParquetReader(Reader):
     def survey(self) -> Survey:
         metadata = self._metadata
         with self.file.reporting():
-            every = metadata.schema.to_arrow_schema()
+            every = pq.ParquetFile(pa.BufferReader(b""), metadata=metadata).schema_arrow
             empty = self._checked(empty_table(every), 0)
         leaves = self._leaves(empty.column_names)
         has_ids = token_counts(empty, self.wanted.tokens) is not None

@@ -9,6 +9,17 @@ import pyarrow.compute as pc
 from ..._common.arrow import as_lists, is_list, is_mask, lengths_of
 from ..._common.names import IGNORED, LABELS, SEQ_ALIGN, SEQ_LENGTHS
 
+_EXAMPLES = (
+    "text",
+    "messages",
+    "conversations",
+    "completion",
+    "output",
+    "response",
+    "answer",
+    "chosen",
+)
+
 
 def tokens_of(table: pa.Table, name: str) -> pa.ChunkedArray:
     """The token column as plain lists of integers."""
@@ -24,6 +35,18 @@ def tokens_of(table: pa.Table, name: str) -> pa.ChunkedArray:
         f"column {name!r} must hold lists of integer token ids, but its type is {column.type}; "
         "tokenize first, or name the token column with column="
     )
+
+
+def check_tokenized(table: pa.Table, name: str) -> None:
+    """Refuse a row that has text and no tokens at all, which would be left out as empty."""
+    if table[name].null_count:
+        bare = table.filter(table[name].is_null())
+        for other in (other for other in _EXAMPLES if other in table.column_names):
+            if any(bare[other].to_pylist()):
+                raise ValueError(
+                    f"a row has {other!r} and no tokens in {name!r}, so it would be left out. Pass "
+                    "the rows through tokenize() first"
+                )
 
 
 def check_present(names: list[str], name: str) -> None:

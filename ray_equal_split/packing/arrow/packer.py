@@ -84,6 +84,7 @@ class Packer:
     def prepare(self, table: pa.Table) -> pa.Table:
         """The table with each per-token column as plain lists, whatever form it came in."""
         self.check_names(table.column_names)
+        columns.check_tokenized(table, self.options.column)
         prepared = {
             name: as_lists(column) if is_per_token(name, column, self.options) else column
             for name, column in zip(table.column_names, table.columns, strict=True)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from ray.data import Dataset
 
 from ... import _ray
-from ..._common.seekable import Place, Seekable
+from ..._common.seekable import Consumed, Seekable
 from ..dealing import Layout, Position
 from ..errors import StateError
 from ..resume import Files, Seek, State, check_before_run, identify_files
@@ -142,10 +142,10 @@ class Seeking(Resumption):
         position, layout = state.position, state.position.layout
         pending = [rows for shard in position.pending for rows in shard]
         step_rows = layout.shards * layout.multiple_of
-        place = Place(seek.block, seek.row, position.frontier, pending, step_rows)
+        consumed = Consumed(seek.block, seek.row, position.frontier, pending, step_rows)
         resume = functools.partial(self._stream.resumed, saved, state.epoch, seek.begun)
         try:
-            stream = await in_thread(lambda: resume(remix=remix, check=check, place=place))
+            stream = await in_thread(lambda: resume(remix=remix, check=check, consumed=consumed))
         except OSError:  # That says nothing about the stream.
             raise
         except ValueError as error:

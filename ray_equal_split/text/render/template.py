@@ -83,7 +83,7 @@ class Template:
         return message
 
     def stop(self, calls: bool, next_role: str | None) -> str:
-        """With no end of turn, an answer stops at the tag of the message after it, if it has one."""
+        """The tag that opens the message after an answer, if there is one."""
         tag = _TAG.match(self.closing(calls, next_role or ("tool" if calls else "user")).rest)
         return tag[0] if tag else ""
 
