@@ -79,7 +79,7 @@ def tokenize(
     options = {
         "tokenizer": examples.model.vocabulary_digest(),
         "chat_template": digest(template),
-        **{"column": column, "train_on": train_on, "today": today and today.isoformat()},
+        **{"column": column, "train_on": str(train_on), "today": today and today.isoformat()},
         "rename": examples.options.rename or None,
         "ignore": sorted(examples.options.ignore) or None,
         "split_special_tokens": split_special_tokens or None,

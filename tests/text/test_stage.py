@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import pickle
 from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
@@ -70,6 +71,7 @@ def test_on_a_corpus_weights_are_tokens_and_a_resume_seeks(sources):
     assert shares["chat"] / shares.total() == pytest.approx(0.3, abs=0.02)
     assert estimate(examples, 512).tokens == shares.total()
     assert states[-2]["seek"]["chunk"] > 1
+    assert b"ray_equal_split" not in pickle.dumps(states[-2])  # Or `torch.load` would refuse it.
     assert record(splits_of(packs, 1, states[-2]), 32)[0] == steps[-1:]
     with pytest.raises(StateError, match="tokenize's train_on is 'all'"):
         splits_of(pack(tokens(train_on="all"), 512), 1, states[-2])
