@@ -25,7 +25,7 @@ def packs_from(path):
 
 
 def packed(model, packs):
-    batch = PackedCollator(plain_scalars=True)(packs)
+    batch = PackedCollator.for_model(model)(packs)
     return model(**batch, num_items_in_batch=1).loss, scored_tokens(batch)
 
 

@@ -50,7 +50,7 @@ def summed_loss(model, batch, pixels):
 
 
 def packed(model, packs):
-    batch = PackedCollator(sequence_columns=["pixel_values"], plain_scalars=True)(packs)
+    batch = PackedCollator.for_model(model)(packs)
     pixels = batch.pop("pixel_values")
     assert len(pixels) <= MOST_IMAGES * len(packs)
     return summed_loss(model, batch, pixels), scored_tokens(batch)

@@ -18,11 +18,11 @@ def train(config: dict[str, Any]) -> dict[str, int]:
         step_scheduler_with_optimizer=False,
     )
     split = ray.train.get_dataset_shard("train")
-    collator = PackedCollator(plain_scalars=True)
-    loader = data_loader(split, BATCH_SIZE, collate_fn=collator, device=accelerator.device)
     model = tiny_llama(config["log"])
+    collator = PackedCollator.for_model(model)
+    loader = data_loader(split, BATCH_SIZE, collate_fn=collator, device=accelerator.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    steps = EPOCHS * len(loader) // GRAD_ACCUM
+    steps = sum(loader.lengths(EPOCHS)) // GRAD_ACCUM
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=steps)
     model, optimizer, loader, schedule = accelerator.prepare(model, optimizer, loader, schedule)
 

@@ -12,9 +12,9 @@ from ray_equal_split.torch import PackedCollator, data_loader, scored_tokens
 
 
 class LanguageModel(lightning.LightningModule):
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, steps: int) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.steps = model, steps
 
     def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         # Dividing by the mean count over ranks gives all tokens of a batch the same weight.
@@ -23,14 +23,17 @@ class LanguageModel(lightning.LightningModule):
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.AdamW(self.parameters(), lr=3e-3)
-        steps = int(self.trainer.estimated_stepping_batches)
-        self.schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=steps)
+        self.schedule = torch.optim.lr_scheduler.LinearLR(
+            optimizer, 1.0, 0.0, total_iters=self.steps
+        )
         return [optimizer], [{"scheduler": self.schedule, "interval": "step"}]
 
 
 def train(config: dict[str, Any]) -> dict[str, int]:
     split = ray.train.get_dataset_shard("train")
-    module = LanguageModel(tiny_llama(config["log"]))
+    model = tiny_llama(config["log"])
+    loader = data_loader(split, BATCH_SIZE, collate_fn=PackedCollator.for_model(model))
+    module = LanguageModel(model, steps=sum(loader.lengths(EPOCHS)) // GRAD_ACCUM)
     trainer = lightning.Trainer(
         max_epochs=EPOCHS,
         accumulate_grad_batches=GRAD_ACCUM,
@@ -41,8 +44,7 @@ def train(config: dict[str, Any]) -> dict[str, int]:
         enable_checkpointing=False,  # The callback saves them.
         logger=False,
     )
-    collator = PackedCollator(plain_scalars=True)
-    trainer.fit(module, data_loader(split, BATCH_SIZE, collate_fn=collator))
+    trainer.fit(module, loader)
     return {"scheduled": module.schedule.total_iters, "taken": module.schedule.last_epoch}
 
 

@@ -31,6 +31,8 @@ def packs() -> ray.data.Dataset:
 def main() -> None:
     on_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpus else "cpu")
+    if on_gpus:
+        torch.cuda.set_device(device)  # Or every rank would send its objects through GPU 0.
     dist.init_process_group("nccl" if on_gpus else "gloo", device_id=device if on_gpus else None)
     is_first = dist.get_rank() == 0
     with local_ray(cluster_arguments().address) if is_first else contextlib.nullcontext():

@@ -40,7 +40,7 @@ def source_rows(
         "remainder": layout.remainder,
         "padding_column": _REPEAT if layout.remainder == "pad" else None,
         "rows_per_split": layout.rows_per_split,
-        "epoch_rows": "count" if layout.counted else layout.epoch_rows,
+        "epoch_rows": layout.epoch_rows,
         "interleave": layout.interleave,
     }
     splits = streaming_split(ds, layout.shards, deterministic=True, **options)

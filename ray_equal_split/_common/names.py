@@ -5,6 +5,8 @@ ATTENTION_MASK = "attention_mask"
 POSITION_IDS = "position_ids"
 PART_LENGTHS = "part_lengths"  # Of a row that holds a group of sequences.
 LOSS_MASKS = ("assistant_masks", "completion_mask", "loss_mask")  # 0 where a token is not scored.
+# These say so too, but `pack` shares no prefix by them, since that would change its packs.
+SCORE_MASKS = (*LOSS_MASKS, "response_mask")
 
 # What `pack` adds. docs/packing.md has the format.
 SEQ_LENGTHS = "seq_lengths"

@@ -64,6 +64,9 @@ class Seekable(Protocol):
     def file_hashes(self) -> list[bytes]:
         """One for each file that it reads, in order."""
 
+    def is_remixed(self, epoch: int) -> bool:
+        """Whether the epoch began with another mixture than it ends with."""
+
     def count_chunks(self, epoch: int, first: int) -> int:
         """How many chunks the epoch has from chunk `first` on."""
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 _VOCABULARY, _NAME = b"ray_equal_split.vocabulary", b"ray_equal_split.tokenizer"
 _ADDED = b"ray_equal_split.added_tokens"
+PAIRS = b"ray_equal_split.pairs"  # Some rows hold a chosen and a rejected answer.
 
 Metadata = dict[bytes, bytes]
 
@@ -21,6 +22,10 @@ def metadata_for(vocabulary: str, name: str, added: Mapping[int, str]) -> Metada
 
 def added_tokens(metadata: Metadata | None) -> dict[int, str]:
     return dict(json.loads((metadata or {}).get(_ADDED, b"[]")))
+
+
+def holds_pairs(schema: pa.Schema, column: str) -> bool:
+    return column in schema.names and PAIRS in (schema.field(column).metadata or {})
 
 
 def check_vocabulary(field: pa.Field, other: Metadata) -> None:
@@ -35,7 +40,7 @@ def tokenizer_metadata(field: pa.Field, other: Metadata | None = None) -> Metada
     given = field.metadata or {}
     if _VOCABULARY not in given:
         return other
-    own = {key: given[key] for key in (_VOCABULARY, _NAME, _ADDED) if key in given}
+    own = {key: given[key] for key in (_VOCABULARY, _NAME, _ADDED, PAIRS) if key in given}
     if not other or own == other:
         return own
     check_vocabulary(field, other)
@@ -43,7 +48,7 @@ def tokenizer_metadata(field: pa.Field, other: Metadata | None = None) -> Metada
     for number in (number for number in ours if theirs.get(number, ours[number]) != ours[number]):
         made = f"a tokenizer whose id {number} is {ours[number]!r}"
         raise _two_meanings(field, made, f"one in which it is {theirs[number]!r}")
-    return own | _listed(theirs | ours)
+    return other | own | _listed(theirs | ours)
 
 
 def _listed(added: Mapping[int, str]) -> Metadata:

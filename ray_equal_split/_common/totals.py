@@ -31,6 +31,7 @@ class TaskTotals(_ray.ExecutionCallback):
     """The stage holds one, for its tasks to `send` to. Each execution gets a copy of its own."""
 
     kind = ""  # Its name in `SplitIterator.progress()`.
+    needs_interleave = False  # Its stage puts rows side by side that are meant for one step.
 
     def __init__(self) -> None:
         self.totals: dict[str, int] = {}  # It is replaced whole, so any thread may read it.
@@ -108,6 +109,12 @@ class TaskTotals(_ray.ExecutionCallback):
             _ray.delete_key(key)
         self.export(more, self._dataset)
         self._collected_at = time.monotonic()
+
+
+def needs_interleave(context: DataContext) -> bool:
+    """Whether some stage of a Dataset with this context does."""
+    attached = (getattr(each, "args", ()) for each in context.custom_execution_callback_classes)
+    return any(getattr(totals, "needs_interleave", False) for args in attached for totals in args)
 
 
 def _report_in(key: str) -> Any:

@@ -117,7 +117,6 @@ def _plan_block_map(op: Any, inputs: list[Any], context: DataContext) -> Any:
         compute_strategy=get_compute(op.compute),
         ref_bundler=op.rows_per_task and RebundleQueue(ExactMultipleSize(op.rows_per_task)),
         supports_fusion=False,  # A fused operator would bundle and cut blocks in Ray's way.
-        ray_remote_args_fn=op.ray_remote_args_fn,
         # Its output is no larger than what it has in memory, so it need not wait to pass it on.
         ray_remote_args={"_generator_backpressure_num_objects": -1, **op.ray_remote_args},
     )

@@ -56,7 +56,8 @@ def task_number() -> int:
 def task_option_names() -> list[str]:
     """The keywords of `map_batches` that say how its tasks run."""
     ours = {"self", "fn", "batch_size", "batch_format", "udf_modifying_row_count"}
-    named = set(inspect.signature(Dataset.map_batches).parameters) - {"ray_remote_args"}
+    named = set(inspect.signature(Dataset.map_batches).parameters)
+    named -= {"ray_remote_args", "ray_remote_args_fn"}
     return sorted((named | (_core_options() or _USUAL_OPTIONS)) - ours)
 
 

@@ -161,6 +161,9 @@ class Corpus:
     def file_hashes(self) -> list[bytes]:
         return [known.mark for name in self.options.sources for known in self.indexes[name].files]
 
+    def is_remixed(self, epoch: int) -> bool:
+        return any(era.epoch == epoch and (era.chunk or era.remnants) for era in self.eras)
+
     def count_chunks(self, epoch: int, first: int) -> int:
         eras = [era for era in self._eras_from(epoch, first) if era.epoch <= epoch]
         return max(0, eras[-1].end(epoch) - first)

@@ -26,7 +26,7 @@ class Totals(TaskTotals):
 
     def __init__(self, options: PackOptions) -> None:
         super().__init__()
-        self.options = options
+        self.options, self.needs_interleave = options, (options.balance or 1) > 1
 
     def counted(self, windows: Iterable[tuple[pa.Table, Counts]]) -> Iterator[pa.Table]:
         """In a task: the packs of each window. Their counts go to the executor."""

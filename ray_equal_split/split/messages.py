@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 REPORT_EVERY_S = 1.0
 
+Changes = dict[str, Any]  # Of the options, for one epoch. Every split asks for the same.
+
 
 def report_every_s(n: int) -> float:
     """Reports from many splits come more rarely, or they would fill the coordinator's time."""
@@ -41,12 +43,20 @@ class Loop(NamedTuple):
 Claim = Loop  # It was released under this name.
 
 
+class Overlap(NamedTuple):
+    """A peer has left the epoch after so many `rows`, and is reading a later one."""
+
+    rows: int
+    error: str  # For a split that reads further.
+
+
 class Reply(NamedTuple):
     """A split's next spans, and whether they are its last."""
 
     spans: list[Span]
     last: bool
     warnings: list[str]
+    overlap: Overlap | None = None
 
 
 class Activity(NamedTuple):
@@ -67,6 +77,7 @@ class Outcome(NamedTuple):
     activity: Activity
     read_all: bool = True
     only_looked: bool = False  # It was left after one batch.
+    stateless: str = ""  # Why no state can say where it ended.
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,6 @@ class SplitOptions:
 
     @property
     def layout(self) -> Layout:
-        """Under `epoch_rows="count"` it lacks the count, which only the coordinator has."""
         return Layout(
             self.n // self.replicas,
             self.multiple_of,
@@ -102,6 +101,11 @@ class SplitOptions:
             self.interleave,
             None if isinstance(self.epoch_rows, str) else self.epoch_rows,
         )
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether its pipelines keep their order. A count holds only for a run that repeats it."""
+        return self.deterministic or self.epoch_rows == "count"
 
     @property
     def nodes(self) -> Sequence[str]:

@@ -4,15 +4,14 @@ import numpy as np
 import pyarrow as pa
 
 from .._common.arrow import is_list, lengths_of, values_of, whole
-from .._common.names import ATTENTION_MASK, IGNORED, LABELS, LOSS_MASKS, PART_LENGTHS
+from .._common.names import ATTENTION_MASK, IGNORED, LABELS, PART_LENGTHS, SCORE_MASKS
 from .._common.runs import offsets_of
 from .._common.tokenizers import added_tokens, check_vocabulary, tokenizer_metadata
 from ..corpus import RowError
 from .encode import Model
 
 TOKENS = "input_ids"
-_MASKS = (*LOSS_MASKS, ATTENTION_MASK)
-STORED_COLUMNS = (TOKENS, LABELS, PART_LENGTHS, *_MASKS)
+STORED_COLUMNS = (TOKENS, LABELS, PART_LENGTHS, ATTENTION_MASK, *SCORE_MASKS)
 
 
 def check_tokenizer(schema: pa.Schema, model: Model) -> None:
@@ -31,7 +30,10 @@ def is_known(schema: pa.Schema, model: Model) -> bool:
 
 
 def passed_on(table: pa.Table, model: Model) -> pa.Table:
-    """The rows' ids, and labels that are their own or the ids, less what their masks rule out."""
+    """The rows' ids, and labels that are their own or the ids, less what their masks rule out.
+
+    Padding, whose `attention_mask` is 0, is taken out.
+    """
     check_tokenizer(table.schema, model)
     column = table[TOKENS]
     kind = values_of(column).type if is_list(column.type) else column.type
@@ -56,17 +58,30 @@ def passed_on(table: pa.Table, model: Model) -> pa.Table:
                 "things; tokenize all of the text with one",
             )
     labels = ids = ids.astype(np.int32, copy=False)
-    for name in (name for name in (LABELS, *_MASKS) if name in table.column_names):
+    for name in (name for name in (LABELS, *SCORE_MASKS) if name in table.column_names):
         has_it, values = _per_token(table, name, lengths)
         labels = labels.copy()
         labels[has_it] = values if name == LABELS else np.where(values, labels[has_it], IGNORED)
+    is_real = np.ones(len(ids), bool)
+    if ATTENTION_MASK in table.column_names:
+        has_it, values = _per_token(table, ATTENTION_MASK, lengths)
+        is_real[has_it] = values != 0
+    parts = (
+        table[PART_LENGTHS].cast(pa.list_(pa.int32()))
+        if PART_LENGTHS in table.column_names
+        else None
+    )
+    if not is_real.all():
+        if parts is not None and parts.null_count < len(parts):
+            raise RowError(0, f"rows with {PART_LENGTHS!r} cannot have padding; remove it first")
+        ids, labels, offsets = ids[is_real], labels[is_real], offsets_of(is_real)[offsets]
     edges = pa.array(offsets, pa.int32())
     made = {
         TOKENS: pa.ListArray.from_arrays(edges, ids),
         LABELS: pa.ListArray.from_arrays(edges, labels),
     }
-    if PART_LENGTHS in table.column_names:
-        made[PART_LENGTHS] = table[PART_LENGTHS].cast(pa.list_(pa.int32()))
+    if parts is not None:
+        made[PART_LENGTHS] = parts
     return pa.table(made)
 
 

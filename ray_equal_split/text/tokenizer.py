@@ -15,7 +15,7 @@ from .._common.arrow import take_rows
 from .._common.checks import known_options
 from .._common.names import LABELS, PART_LENGTHS
 from .._common.runs import offsets_of
-from .._common.tokenizers import with_tokenizer
+from .._common.tokenizers import PAIRS, holds_pairs, with_tokenizer
 from ..corpus import PROVENANCE, RowError
 from ..corpus.formats import concat, row_sizes
 from .encode import Disagreement, Encoder, Model, Tokens, documents_to_tokens, to_tokens, why_slow
@@ -122,7 +122,14 @@ class ExampleTokenizer:
         if problems:
             kept = take_rows(kept, np.delete(np.arange(len(table)), list(problems)))
         both = pa.table([*made.columns, *kept.columns], made.column_names + kept.column_names)
-        return with_tokenizer(both, TOKENS, self.model.metadata), problems
+        has_pairs = self._gives_pairs(table) or (
+            is_stored.any() and holds_pairs(table.schema, TOKENS)
+        )
+        metadata = self.model.metadata | ({PAIRS: b""} if has_pairs else {})
+        return with_tokenizer(both, TOKENS, metadata), problems
+
+    def _gives_pairs(self, table: pa.Table) -> bool:
+        return self.options.train_on != "chosen" and self.parser.has_pairs(table.column_names)
 
     def _are_stored(self, table: pa.Table) -> np.ndarray:
         """For each row, whether it is passed on: it has token ids, and is no example.
@@ -217,8 +224,7 @@ class ExampleTokenizer:
         self, table: pa.Table, rows: np.ndarray, fast: bool
     ) -> tuple[pa.Table, dict[int, BadExample]]:
         table = table.drop_columns(list(_provenance(table)))
-        has_pairs = self.options.train_on != "chosen" and self.parser.has_pairs(table.column_names)
-        has_groups = has_pairs or self.options.train_on == "each"
+        has_groups = self._gives_pairs(table) or self.options.train_on == "each"
         tables, problems = [], dict[int, BadExample]()
         for start, stop in _batches(table):
             batch = table[start:stop]

@@ -64,18 +64,37 @@ class FitLoop:
     Attributes:
         load_states: Has Lightning load its loaders' states now, if it has not yet.
         has_unloaded_states: Whether there are such states.
-        batches_left: How many batches Lightning will ask for, if it resumes within a whole epoch.
+        batches_done: Of the epoch, if Lightning resumes within it.
     """
 
     def __init__(self, loop: Any) -> None:
         check_hooks(type(loop), "_load_combined_loader_states")
+        self._loop = loop
         self.load_states: Callable[[], None] = loop._load_combined_loader_states
         unloaded = private_attribute(loop, "_combined_loader_states_to_load", "lightning")
         self.has_unloaded_states = loop.restarting and bool(unloaded)
         progress = loop.epoch_loop.batch_progress
-        done = progress.current.processed if loop.restarting and not progress.is_last_batch else 0
-        is_whole = repr(loop.trainer.limit_train_batches) == "1.0"  # The integer 1 is one batch.
-        self.batches_left: int | None = loop.max_batches - done if done and is_whole else None
+        is_within = loop.restarting and not progress.is_last_batch
+        is_ended = loop.epoch_progress.current.processed >= loop.epoch_progress.current.started
+        self.batches_done: int = progress.current.processed if is_within and not is_ended else 0
+
+    def set_length(self, batches: int) -> None:
+        """Lightning asks for a loader's length once, and ends every epoch by that count."""
+        loop, trainer = self._loop, self._loop.trainer
+        limit = trainer.limit_train_batches
+        batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+        loaders = private_attribute(loop, "_combined_loader", "lightning")
+        if not batches or len(loaders.flattened) > 1:  # Several share one length.
+            return
+        loop.max_batches = loaders.limits[0] = batches
+        private_attribute(loop, "_data_fetcher", "lightning").length = batches
+        if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch:
+            trainer.val_check_batch = max(1, int(batches * trainer.val_check_interval))
+
+
+def is_called_by(modules: tuple[str, ...]) -> bool:
+    """Whether the caller of the function that asks lies in one of these modules or packages."""
+    return sys._getframe(2).f_globals.get("__name__", "").startswith(modules)
 
 
 def calling_fit_loop() -> FitLoop | None:

@@ -1,6 +1,5 @@
 """Turns a table of packs into the tensors that a language model takes."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -12,25 +11,19 @@ from ray.data.collate_fn import ArrowBatchCollateFn
 
 from .._common.checks import column_names, true_or_false, whole_number
 from .._common.names import ATTENTION_MASK, GROUP_SIZES, IGNORED, LABELS, POSITION_IDS
+from .._common.tokenizers import holds_pairs
 from .._lazy import lazy_names
 from .collating.attention import MaskForm, bounds_of, for_shared_prefixes
-from .collating.choice import Choice
+from .collating.choice import MEDIA_INPUTS, Choice
 from .collating.columns import is_per_token, per_sequence, per_token
 from .collating.layout import Grid, PackedSequences
 from .collating.rope import GRIDS, RopeIndex
 from .collating.scoring import Scoring
+from .labels import PAIRS, UNSHIFTED, marked
 from .masks import Visibility, segment_ids
+from .scores import shows_its_sequences
 
-# Without one of these a model runs all the same, on other input.
-_MODEL_INPUTS = (
-    "pixel_values",
-    "pixel_values_videos",
-    *GRIDS,
-    "image_sizes",
-    "input_features",
-    "input_values",
-)
-_MOST_UNSCORED_BATCHES = 5  # In a row.
+_MOST_UNSCORED_BATCHES = 5  # In a row, or half as many as have scored something.
 
 __getattr__ = lazy_names(__name__, {"scored_tokens": "torch.scores"})  # Released from here.
 
@@ -39,7 +32,7 @@ __getattr__ = lazy_names(__name__, {"scored_tokens": "torch.scores"})  # Release
 class PackedCollator(ArrowBatchCollateFn):
     """A `collate_fn` for packs. `model(**batch)` gives the loss of the sequences run one by one.
 
-    `for_model` chooses the options that a model needs. The defaults suit most causal models.
+    A Transformers model needs `for_model`. The defaults are for a causal model of your own.
 
     >>> packs = pa.table({"input_ids": [[5, 6, 7, 8, 9]], "seq_lengths": [[3, 2]]})
     >>> batch = PackedCollator(pad_to=7)(packs)
@@ -52,15 +45,15 @@ class PackedCollator(ArrowBatchCollateFn):
         flatten: Lay all packs end to end in one row, so that there is no padding.
         column: The column of token ids. It becomes `input_ids`.
         mask_column: A per-token column that is 0 or false where a token must not be scored,
-            or a list of them. A token whose `attention_mask` is 0 is never scored.
-        padding_column: The splitter's `padding_column`: packs marked in it are not scored. `"auto"`
-            finds it.
+            or a list of them. By default, the known masks that the packs have.
+        padding_column: A boolean column of your own that marks packs which are not scored. The
+            splitter's repeats need none.
         extra_columns: Per-token columns to add to the batch, padded with zeros.
         sequence_columns: Per-sequence columns to add, in the order of the sequences. Entries that
             are arrays, such as a row's `pixel_values`, are concatenated along their first axis.
         unpack: One sequence a row, padded, with an `attention_mask`. It suits any model.
-        seq_starts: Add where each sequence starts, for `sequence_logprobs`. By default only for
-            packs of groups.
+        seq_starts: Add where each sequence starts, for `sequence_logprobs`. By default for
+            packs of groups, and wherever a batch would not show that otherwise.
         seq_idx: Add each token's sequence number, for convolution and state-space kernels.
         plain_scalars: Give `use_cache` and `max_length_*` as Python values, which is faster.
         causal: False for an encoder: add a mask that looks both ways, and keep each sequence's
@@ -68,7 +61,10 @@ class PackedCollator(ArrowBatchCollateFn):
         mrope: The config of a Qwen vision model, which takes positions on three axes.
         pad_to_multiple_of: Round the width of the rows up to a multiple of this.
         optional_columns: Inputs of the model that are added to the batch if the packs have them.
-        mask_form: The kind of mask that the model takes, with its windows. `for_model` sets it.
+        mask_form: The kind of mask that the model takes, with its windows. `for_model` sets it,
+            and the next two.
+        max_positions: Padding gets no position from this one on, unless a real token has it.
+        loss_marks: How the model's loss differs from a sum over `num_items_in_batch`.
     """
 
     pad_token_id: int = 0
@@ -89,15 +85,16 @@ class PackedCollator(ArrowBatchCollateFn):
     pad_to_multiple_of: int | None = None
     optional_columns: Sequence[str] = ()
     mask_form: MaskForm | None = None
+    max_positions: int | None = None
+    loss_marks: frozenset[str] = frozenset()
 
     # These are no fields.
-    _warned = frozenset[str]()
-    _unscored_batches = 0
+    _scored_batches = _unscored_batches = 0
     _rope_index = None
 
     def __post_init__(self) -> None:
         whole_number("pad_token_id", self.pad_token_id, least=0)
-        for name in ("pad_to", "pad_to_multiple_of"):
+        for name in ("pad_to", "pad_to_multiple_of", "max_positions"):
             if getattr(self, name) is not None:
                 whole_number(name, getattr(self, name))
         for name in ("extra_columns", "sequence_columns", "optional_columns"):
@@ -123,9 +120,11 @@ class PackedCollator(ArrowBatchCollateFn):
                 and of an unknown family, every rank must make this call.
             **options: Any of the collator's. They override the choice.
         """
-        from .isolation import passes_check  # Which imports this module.
+        from .isolation import passes_check, probe_loss  # Which imports this module.
 
-        chosen = Choice(model).options(lambda found: passes_check(model, cls(**found)))
+        choice = Choice(model)
+        chosen = choice.options(lambda found: passes_check(model, cls(**found)))
+        chosen["loss_marks"] = choice.loss_marks(lambda: probe_loss(model))
         if chosen.get("unpack") and "unpack" not in options:  # No other layout is safe.
             options["flatten"] = False
         if options.get("unpack"):
@@ -135,34 +134,39 @@ class PackedCollator(ArrowBatchCollateFn):
     def __call__(self, batch: pa.Table) -> dict[str, Any]:  # type: ignore[override]
         if not isinstance(batch, pa.Table):
             raise TypeError(f"PackedCollator takes a pyarrow.Table, got {type(batch).__name__}")
-        sequences = PackedSequences.of(batch)
+        sequences = PackedSequences.of(batch).without_padding(batch)
         if POSITION_IDS in batch.column_names and POSITION_IDS not in self.extra_columns:
-            sequences = sequences.cut_at_restarts(batch, self._warn)
+            sequences = sequences.cut_at_restarts(batch)
         row = "the flattened batch" if self.flatten else "a sequence" if self.unpack else "a pack"
-        grid = Grid.of(sequences, row, self.pad_to, self.pad_to_multiple_of)
+        grid = Grid.of(sequences, row, self.pad_to, self.pad_to_multiple_of, self.max_positions)
 
         by_token, by_sequence = self._other_columns(batch, sequences.pack_tokens)
-        tokens = per_token(batch, self.column, sequences.pack_tokens).astype(np.int64)
+        tokens = sequences.values(batch, self.column).astype(np.int64)
         own = {name: per_sequence(batch, name) for name in by_sequence}
         values: dict[str, Any] = {"input_ids": grid.spread(tokens, self.pad_token_id)}
-        values |= self._attention(batch, grid)
+        values |= self._attention(grid)
         if self._rope_index:
             axes = grid.spread(self._rope_index(tokens, sequences.lengths, own), 0).permute(2, 0, 1)
             # The first of four axes is the one from which the model builds its mask.
             text = [] if self.unpack else [values[POSITION_IDS][None]]
             values[POSITION_IDS] = torch.cat([*text, axes])
         values[LABELS] = grid.spread(self._labels(batch, sequences, tokens), IGNORED)
-        has_groups = GROUP_SIZES in batch.column_names and not self.unpack
-        wants_starts = has_groups if self.seq_starts is None else self.seq_starts
-        if wants_starts or sequences.shared is not None:
+        if sequences.shared is not None or self._wants_starts(batch, values, grid):
             values["seq_starts"] = torch.from_numpy(grid.starts)
+        marks = self.loss_marks | ({PAIRS} if holds_pairs(batch.schema, self.column) else set())
+        values[LABELS] = marked(values[LABELS], marks if self.causal else marks | {UNSHIFTED})
         for name in by_token:
-            values[name] = grid.spread(per_token(batch, name, sequences.pack_tokens), 0)
+            values[name] = grid.spread(sequences.values(batch, name), 0)
         return values | own
 
-    def _attention(self, packs: pa.Table, grid: Grid) -> dict[str, Any]:
+    def _wants_starts(self, packs: pa.Table, values: dict[str, Any], grid: Grid) -> bool:
+        if self.seq_starts is not None or self.unpack:
+            return bool(self.seq_starts)
+        is_real = np.isin(grid.edges[:-1], grid.starts)
+        return GROUP_SIZES in packs.column_names or not shows_its_sequences(values, is_real)
+
+    def _attention(self, grid: Grid) -> dict[str, Any]:
         """The entries that keep the sequences apart."""
-        pack_tokens = grid.sequences.pack_tokens
         if grid.sequences.shared is not None:
             if self.unpack or self.seq_idx or self.mrope or not (self.causal and self.mask_form):
                 raise ValueError(
@@ -180,13 +184,12 @@ class PackedCollator(ArrowBatchCollateFn):
                 values["seq_idx"] = segment_ids(values[POSITION_IDS]).int()
             if self.causal:
                 return values
-        is_real = np.ones(pack_tokens.sum(), np.int64)
-        # An encoder's tokens could look ahead at padding within a sequence, so that is hidden too.
-        if not self.causal and is_per_token(packs, ATTENTION_MASK, pack_tokens):
-            is_real = (per_token(packs, ATTENTION_MASK, pack_tokens) != 0).astype(np.int64)
-        real = grid.spread(is_real, 0)
+        real = grid.spread(np.ones(grid.sequences.lengths.sum(), np.int64), 0)
         if self.unpack:
-            return {ATTENTION_MASK: real}
+            if not (grid.limit and grid.shape[1] > grid.limit and self.causal):
+                return {ATTENTION_MASK: real}
+            positions = torch.arange(grid.shape[1]).clamp(max=grid.limit - 1)
+            return {ATTENTION_MASK: real, POSITION_IDS: positions.repeat(len(real), 1)}
         visible = Visibility.within_segments(values[POSITION_IDS], causal=False, real=real)
         return values | {ATTENTION_MASK: (self.mask_form or MaskForm()).mask(visible)}
 
@@ -194,19 +197,18 @@ class PackedCollator(ArrowBatchCollateFn):
         self, packs: pa.Table, sequences: PackedSequences, tokens: np.ndarray
     ) -> np.ndarray:
         used = frozenset([*self.extra_columns, *self.sequence_columns])
-        has_classes = LABELS in self.sequence_columns
-        scoring = Scoring(
-            self.causal, self.mask_column, self.padding_column, used, has_classes, self._warn
-        )
+        scoring = Scoring(self.causal, self.mask_column, self.padding_column, used)
         labels, repeats = scoring.labels(packs, sequences, tokens), scoring.repeats(packs)
-        labels[np.repeat(repeats, sequences.pack_tokens)] = IGNORED
-        if (labels != IGNORED).any() or has_classes:
-            self._unscored_batches = 0
+        labels[np.repeat(np.repeat(repeats, np.diff(sequences.bounds)), sequences.lengths)] = (
+            IGNORED
+        )
+        if (labels != IGNORED).any() or LABELS in used:
+            self._scored_batches, self._unscored_batches = self._scored_batches + 1, 0
         elif not repeats.all():
             self._unscored_batches += 1
-        if self._unscored_batches == _MOST_UNSCORED_BATCHES:
-            self._warn(
-                f"{_MOST_UNSCORED_BATCHES} batches in a row score no token, so the model learns "
+        if self._unscored_batches >= max(_MOST_UNSCORED_BATCHES, self._scored_batches // 2):
+            raise ValueError(
+                f"{self._unscored_batches} batches in a row score no token, so the model learns "
                 f"nothing from them; look at {scoring.sources(packs) or 'their lengths'}. A chat "
                 "template with no generation tags gives a mask of zeros, and truncation can cut "
                 "off every answer"
@@ -216,32 +218,28 @@ class PackedCollator(ArrowBatchCollateFn):
     def _other_columns(
         self, packs: pa.Table, pack_tokens: np.ndarray
     ) -> tuple[list[str], list[str]]:
-        """The per-token and per-sequence columns to add. It warns of inputs that are left out."""
+        """The per-token and per-sequence columns to add. No input of a model may be left out."""
         by_token, by_sequence = list(self.extra_columns), list(self.sequence_columns)
         for name in self.optional_columns:
             if name in packs.column_names and name not in (*by_token, *by_sequence):
                 (by_token if is_per_token(packs, name, pack_tokens) else by_sequence).append(name)
         unused = set(packs.column_names) - {*by_token, *by_sequence}
-        if inputs := [name for name in _MODEL_INPUTS if name in unused]:
-            self._warn(
+        if inputs := [name for name in MEDIA_INPUTS if name in unused]:
+            raise ValueError(
                 f"the packs have the columns {inputs}, which the model will not get; add them to "
                 "sequence_columns, or drop them"
             )
-        if self.mrope is None and not self.unpack and set(GRIDS) & set(by_sequence):
-            self._warn(
+        is_own = POSITION_IDS in by_token or self.unpack
+        if self.mrope is None and not is_own and set(GRIDS) & set(by_sequence):
+            raise ValueError(
                 "a model that takes image grids places its patches on three axes, but the batch's "
                 "positions have one; pass mrope=model.config"
             )
         name = "token_type_ids"
         has_types = name in unused and is_per_token(packs, name, pack_tokens)
         if has_types and per_token(packs, name, pack_tokens).any():
-            self._warn(
+            raise ValueError(
                 f"the packs have the column {name!r}, which the model will not get; add it to "
                 "extra_columns, or drop it"
             )
         return by_token, by_sequence
-
-    def _warn(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned |= {text}
-            warnings.warn(text, stacklevel=4)

@@ -17,7 +17,7 @@ class SplitTrainer(SplitTraining):
     Args:
         data_collator: An `ArrowBatchCollateFn`, as `PackedCollator` is, gets a `pyarrow.Table`.
             Any other gets a list of rows. By default, packs get `PackedCollator.for_model`.
-        check_isolation: Warn before the first step if the model lets the sequences of a pack see
+        check_isolation: Raise before the first step if the model lets the sequences of a pack see
             each other.
     """
 

@@ -10,10 +10,11 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from .._common.names import ATTENTION_MASK, IGNORED, LABELS, SEQ_LENGTHS, SEQ_SHARED
+from .._common.names import ATTENTION_MASK, IGNORED, LABELS, POSITION_IDS, SEQ_LENGTHS, SEQ_SHARED
 from .._common.scalars import HOST_SCALARS
-from .collating.choice import reaches_of, unwrapped
+from .collating.choice import follows_columns, reaches_of, unwrapped
 from .collator import PackedCollator
+from .labels import AVERAGES, OWN_TERM
 
 logger = logging.getLogger("ray_equal_split")
 
@@ -60,6 +61,8 @@ def check_isolation(
     sample = collate(_packs([probe]))
     if isinstance(model, torch.nn.DataParallel) and "cu_seq_lens_q" in sample:
         raise NotIsolated(f"{DATA_PARALLEL}. Use DistributedDataParallel, or {_ALWAYS_WORKS}")
+    if follows_columns(getattr(inner, "config", None)) and POSITION_IDS in sample:
+        raise NotIsolated(f"{name} attends by a token's column in its row. Use {_ALWAYS_WORKS}")
 
     def run(other: list[int]) -> torch.Tensor:
         """The probe's output in each of two packs, since one row alone is a special case."""
@@ -120,6 +123,24 @@ def passes_check(model: torch.nn.Module, collator: PackedCollator) -> bool:
         logger.debug("%r does not suit the model: %s", collator, error)
         return False
     return True
+
+
+def probe_loss(model: torch.nn.Module) -> frozenset[str]:
+    """Marks for what the model's loss does besides dividing a sum by `num_items_in_batch`."""
+    device = next(model.parameters(), torch.zeros(0)).device
+    ids = torch.tensor([_sequences(unwrapped(model))[0]], device=device)
+    try:
+        with _left_as_it_was(model):
+            summed, rest = (
+                float(model(input_ids=ids, labels=ids, num_items_in_batch=count).loss)
+                for count in (1, 10**12)
+            )
+    except Exception as error:  # It has no such loss, so the user brings one.
+        logger.debug("The model gives no loss for tokens: %s", error)
+        return frozenset()
+    if abs(summed - rest) <= _MOVED_AMONG_EXPERTS * abs(summed):
+        return frozenset([AVERAGES])
+    return frozenset([OWN_TERM] * (abs(rest) > 1e-8))
 
 
 def _check_mask(model: Any, inner: Any, collate: Any, ids: list[int], shares: bool) -> None:
@@ -253,3 +274,9 @@ def _left_as_it_was(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes.items():
             module.training = training
+            # FSDP2 leaves the root's weights gathered until a backward pass, and an optimizer that
+            # was made of those would train nothing.
+            if type(module).__module__.startswith("torch.distributed") and hasattr(
+                module, "reshard"
+            ):
+                module.reshard()  # type: ignore[operator]

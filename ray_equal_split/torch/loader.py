@@ -1,6 +1,5 @@
 """A `DataLoader` over a split, which training frameworks neither shard nor skip again."""
 
-import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,11 +15,17 @@ from ._compat import (
     accelerate_shares_rows,
     calling_fit_loop,
     check_accelerate_leaves_loaders,
+    is_called_by,
     tree_map,
 )
 from .collator import PackedCollator
 from .tensors import to_tensors
 from .workers import Workers
+
+NO_PLACE = (
+    "the checkpoint was saved mid-epoch and does not say which rows were trained on, which needs "
+    "deterministic=True; resume from one that was saved after an epoch"
+)
 
 
 def data_loader(
@@ -91,10 +96,10 @@ class SplitRows(IterableDataset[Any]):
     split: SplitIterator
     batching: Batching = Batching()  # noqa: RUF009 (frozen)
     device: torch.device | None = None
-    read_ahead: bool = False
+    may_count: bool = True
 
     def __len__(self) -> int:
-        if (rows := self.split.num_rows()) is None:
+        if (rows := self.split.num_rows(count=self.may_count)) is None:
             raise TypeError(
                 "the split has no length, because only running its pipeline could tell; pass "
                 'epoch_rows="count", or a number as epoch_rows= or rows_per_split='
@@ -107,15 +112,20 @@ class SplitRows(IterableDataset[Any]):
             "shard or skip its rows a second time; iterate over the data_loader() itself"
         )
 
+    def batches_of(self, rows: int) -> int:
+        whole, rest = divmod(rows, self.batching.batch_size or 1)
+        return whole + (rest > 0 and not self.batching.drop_last)
+
     def follow_sampler(self, epoch: int) -> None:
         """Stands in for `sampler.set_epoch`, which Lightning calls before each epoch.
 
         Lightning stops at a loader's length, so its end-of-epoch state lies inside that epoch, and
         a resume has to be moved on. Without a length, it has begun the epoch before it names it.
         """
-        loop = calling_fit_loop()
-        if self.split.is_reading and self.split.num_rows() is None:
-            self.read_ahead = True
+        loop, split = calling_fit_loop(), self.split
+        if loop and loop.batches_done and not split.options.deterministic:
+            raise StateError(NO_PLACE)
+        if split.is_reading and split.num_rows() is None:
             if loop and loop.has_unloaded_states:
                 raise StateError(
                     "Lightning began to read this loader before it had loaded the checkpoint, "
@@ -124,17 +134,10 @@ class SplitRows(IterableDataset[Any]):
             return
         if loop:  # It skips this if `estimated_stepping_batches` has set the loader up early.
             loop.load_states()
-        self.split.set_epoch(epoch)
-        if loop and loop.batches_left is not None and (rows := self.split.next_rows()):
-            size = self.batching.batch_size or 1
-            lost = rows - loop.batches_left * size
-            if lost >= (size if self.batching.drop_last else 1):
-                warnings.warn(
-                    f"Lightning counts batches, so it will end this resumed epoch with {lost:,} of "
-                    f"each rank's {rows:,} remaining rows unread; to train on them, resume with "
-                    "the saved job's batch_size x workers",
-                    stacklevel=2,
-                )
+        if split.options.deterministic or (loop and epoch >= split.next_epoch()):
+            split.set_epoch(epoch)
+        if loop and (rows := split.next_rows()):
+            loop.set_length(loop.batches_done + self.batches_of(rows))
 
 
 class _NoState(StateError, AttributeError):
@@ -147,12 +150,35 @@ class SplitLoader(DataLoader[Any]):
     dataset: SplitRows
     _is_accelerate_prepared = True  # `Accelerator.prepare` would shard it again.
     first_epoch = 0  # The split's epoch that `set_epoch(0)` names.
+    changes: dict[str, Any] | None = None  # To the split's options, for the epochs that it reads.
+
+    use_stateful_dataloader = True  # So `Accelerator.save_state` and `load_state` include it.
+
+    def __init__(self, dataset: SplitRows, *args: Any, **kwargs: Any) -> None:
+        super().__init__(dataset, *args, **kwargs)
+        self.sampler.set_epoch = dataset.follow_sampler  # type: ignore[attr-defined]
 
     def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
         check_accelerate_leaves_loaders()
         if accelerate_shares_rows():
             refuse_packs(self.collate_fn)
-        return self.dataset.split.read_epoch(self.dataset.batching, self._prepare)
+        split = self.dataset.split
+        # Ray's wrapper takes each batch a step early, and so does Lightning if it has no length.
+        is_lightning = is_called_by(("lightning", "pytorch_lightning"))
+        is_ahead = is_called_by(("ray.train.",)) or (is_lightning and split.num_rows() is None)
+
+        def prepare(blocks: Iterator[Any]) -> Iterator[tuple[Any, int]]:
+            if is_ahead:
+                split.reads_ahead()
+            return self._prepare(split.with_repeats(blocks))
+
+        return split.read_epoch(self.dataset.batching, prepare, self.changes)
+
+    def lengths(self, epochs: int) -> list[int]:
+        """The batches in each of the first `epochs`, which differ after a shuffle and `pack`."""
+        len(self)  # Which raises if there is none.
+        rows = (self.dataset.split.num_rows(self.first_epoch + epoch) for epoch in range(epochs))
+        return [self.dataset.batches_of(count or 0) for count in rows]
 
     def set_epoch(self, epoch: int) -> None:
         """Name the epoch that the next iteration reads."""
@@ -161,17 +187,30 @@ class SplitLoader(DataLoader[Any]):
     def __getattr__(self, name: str) -> Any:
         # Lightning saves the state of any loader that has these methods, so here they are absent.
         if name in ("state_dict", "load_state_dict"):
+            if is_called_by(("accelerate.checkpointing",)):
+                return self._epoch_state if name == "state_dict" else self._load_epoch_state
             raise _NoState(
                 f"{name}() needs deterministic=True, and this loader's split has "
                 "deterministic=False: another run would deal other rows"
             )
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
+    def _epoch_state(self) -> dict[str, Any]:
+        split = self.dataset.split
+        return {"epoch": split.next_epoch(), "is_within": split.has_more}
+
+    def _load_epoch_state(self, state: Mapping[str, Any]) -> None:
+        if state.get("is_within", True):
+            raise StateError(NO_PLACE)
+        if state["epoch"] >= self.dataset.split.next_epoch():
+            self.dataset.split.set_epoch(state["epoch"])
+
     @cached_property
     def _workers(self) -> Workers:
         return Workers(self)  # Late, because Lightning sets `worker_init_fn` on a finished loader.
 
-    def _prepare(self, blocks: Iterator[Any]) -> Iterator[tuple[Any, int]]:
+    def _prepare(self, blocks: Iterator[tuple[Any, int]]) -> Iterator[tuple[Any, int]]:
+        """From blocks with their counts of repeats to batches with their counts of rows."""
         return ((self._on_device(batch), rows) for batch, rows in self._workers.collate(blocks))
 
     def _on_device(self, batch: Any) -> Any:
@@ -185,20 +224,9 @@ class SplitLoader(DataLoader[Any]):
 class ResumableSplitLoader(SplitLoader):
     """What `data_loader` returns for a split with `deterministic=True`."""
 
-    def __init__(self, dataset: SplitRows, *args: Any, **kwargs: Any) -> None:
-        super().__init__(dataset, *args, **kwargs)
-        self.sampler.set_epoch = dataset.follow_sampler  # type: ignore[attr-defined]
-
     def state_dict(self) -> dict[str, Any]:
         """The split's state. It counts the batches that the loop has received, and no others."""
-        state = self.dataset.split.state_dict()
-        if self.dataset.read_ahead and state["rows"]:
-            warnings.warn(
-                "Lightning reads one batch ahead of a loader with no length, so a resume from this "
-                "mid-epoch checkpoint would skip that batch; pass epoch_rows=",
-                stacklevel=2,
-            )
-        return state
+        return self.dataset.split.state_dict()
 
     def load_state_dict(
         self, state: Mapping[str, Any], *, check_stream: bool = True, remix: bool = False

@@ -17,12 +17,28 @@ _BLOCK = 128
 def segment_ids(position_ids: torch.Tensor) -> torch.Tensor:
     """Numbers the sequences of each row from 0. A row's padding is one more segment.
 
+    A sequence begins wherever the positions do not count on, also after a shared prefix.
+
     >>> segment_ids(torch.tensor([[0, 1, 2, 0, 1, 0]])).tolist()
     [[0, 0, 0, 1, 1, 2]]
     """
     if position_ids.dim() == 3:  # From `mrope`. The first axis counts tokens.
         position_ids = position_ids[0]
-    return (position_ids == 0).cumsum(-1) - 1
+    return pad(position_ids.diff() != 1, (1, 0)).cumsum(-1)
+
+
+def _unshared_segments(position_ids: torch.Tensor) -> torch.Tensor:
+    segments = segment_ids(position_ids)
+    positions = position_ids[0] if position_ids.dim() == 3 else position_ids
+    if (
+        not torch.compiler.is_compiling()
+        and (segments.diff().bool() & (positions[..., 1:] != 0)).any()
+    ):
+        raise ValueError(
+            "some sequences do not start at position 0, as after share_prefix=True, so their "
+            "positions do not say whom they see; use the batch's own attention_mask"
+        )
+    return segments
 
 
 def sdpa_mask(position_ids: torch.Tensor, *, causal: bool = True) -> torch.Tensor:
@@ -33,7 +49,7 @@ def sdpa_mask(position_ids: torch.Tensor, *, causal: bool = True) -> torch.Tenso
     >>> sdpa_mask(torch.tensor([[0, 1, 0]]))[0, 0].int().tolist()
     [[1, 0, 0], [1, 1, 0], [0, 0, 1]]
     """
-    segments = segment_ids(position_ids)
+    segments = _unshared_segments(position_ids)
     mask = segments[:, None, :, None] == segments[:, None, None, :]
     return mask.tril() if causal else mask
 
@@ -62,7 +78,7 @@ class Visibility(NamedTuple):
     def within_segments(
         cls, position_ids: torch.Tensor, causal: bool, real: torch.Tensor | None = None
     ) -> "Visibility":
-        segments = segment_ids(position_ids).contiguous()
+        segments = _unshared_segments(position_ids).contiguous()
         places = torch.arange(segments.shape[1], device=segments.device).expand_as(segments)
         since = places.contiguous() if causal else torch.searchsorted(segments, segments)
         until = torch.searchsorted(segments, segments, right=True)

@@ -1,12 +1,12 @@
 """What a collated batch scores."""
 
-import warnings
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch.nn.functional import cross_entropy, pad
 
-from .._common.names import IGNORED, LABELS, POSITION_IDS, SHIFT_LABELS
+from .._common.names import ATTENTION_MASK, IGNORED, LABELS, POSITION_IDS, SHIFT_LABELS
 
 
 def scored_tokens(batch: Mapping[str, torch.Tensor], per_sequence: bool = False) -> torch.Tensor:
@@ -60,7 +60,8 @@ def _by_sequence(values: torch.Tensor, batch: Mapping[str, torch.Tensor]) -> tor
     device, positions = values.device, batch.get(POSITION_IDS)
     if positions is not None and positions.dim() == 3:  # From `mrope`: packs have a fourth axis.
         positions = positions[0] if len(positions) == 4 else None
-    if positions is None:  # One sequence a row.
+    is_padded = torch.is_tensor(mask := batch.get(ATTENTION_MASK)) and mask.dim() == 2
+    if positions is None or is_padded:  # One sequence a row.
         return values.sum(-1)
     is_first = positions.to(device).flatten() == 0
     if "seq_starts" in batch:  # One that shares a prefix does not start at position 0.
@@ -69,19 +70,22 @@ def _by_sequence(values: torch.Tensor, batch: Mapping[str, torch.Tensor]) -> tor
     sums = values.new_zeros(int(is_first.sum())).index_add(0, segments, values.flatten())
     if "seq_starts" in batch:
         return sums[segments[batch["seq_starts"].to(device)]]
-    real = sums[~_is_padding(batch["input_ids"].to(device), batch[LABELS].to(device), segments)]
-    if len(real) < len(sums):
-        warnings.warn(
-            "the batch does not say where its padding begins, so an unscored run of one token at "
-            "a row's end is taken for it. A real sequence like that, such as one of a single "
-            "token, gets no entry; pass PackedCollator(seq_starts=True)",
-            stacklevel=3,
-        )
-    return real
+    return sums[~_is_padding(batch["input_ids"].to(device), batch[LABELS].to(device), segments)]
+
+
+def shows_its_sequences(batch: Mapping[str, torch.Tensor], is_real: np.ndarray) -> bool:
+    """Whether a batch can do without `seq_starts`. `is_real` says which segments are sequences."""
+    positions = batch[POSITION_IDS]
+    segments = (positions[0] if positions.dim() == 3 else positions).flatten().eq(0).cumsum(0) - 1
+    is_padding = _is_padding(batch["input_ids"], batch[LABELS], segments)
+    return np.array_equal(is_padding.numpy(), ~is_real)
 
 
 def _is_padding(tokens: torch.Tensor, labels: torch.Tensor, segments: torch.Tensor) -> torch.Tensor:
-    """For each segment: whether it ends its row, scores nothing, and is one token repeated."""
+    """For each segment: whether it ends its row, scores nothing, and is one token repeated.
+
+    The collator adds `seq_starts` to any batch in which that is not exactly its padding.
+    """
     by_row = segments.view(tokens.shape)
     is_last = by_row == by_row[:, -1:]
     is_real = (is_last & ((labels != IGNORED) | (tokens != tokens[:, -1:]))).any(-1)

@@ -8,7 +8,8 @@ import torch
 from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 
-from .._common.names import IGNORED, LABELS
+from .._common.names import ATTENTION_MASK, IGNORED, LABELS
+from .._common.scalars import is_packed
 from ..split import SplitIterator
 from ._compat import private_attribute
 from .trainer import SplitTraining
@@ -23,6 +24,13 @@ _PREPARATION = {
     "chat_template_path": "tokenize(chat_template=)",
 }
 _TOKEN_MEANS = ("entropy", "mean_token_accuracy")
+
+
+class _MaskHidden(dict[str, Any]):
+    """A batch that does not own up to its mask, which is no list of its tokens."""
+
+    def __contains__(self, name: object) -> bool:
+        return name != ATTENTION_MASK and super().__contains__(name)
 
 
 class SplitSFTTrainer(SplitTraining, SFTTrainer):
@@ -64,9 +72,26 @@ class SplitSFTTrainer(SplitTraining, SFTTrainer):
         super()._reject_skip_prepare_without_labels(own, *others)
 
     def prediction_step(self, model: Any, inputs: Any, *others: Any, **options: Any) -> Any:
-        if self._evaluation and not self._evaluation.loader.rows:  # Or TRL's metrics count it.
+        if self._evaluation and not self._evaluation.loader.real.rows:  # Or TRL's metrics count it.
             inputs = {**inputs, LABELS: torch.full_like(inputs[LABELS], IGNORED)}
         return super().prediction_step(model, inputs, *others, **options)
+
+    def compute_loss(self, model: Any, inputs: Any, *others: Any, **options: Any) -> Any:
+        """TRL counts the tokens of a batch by its mask, or else counts its padding too."""
+        before = private_attribute(self, "_total_train_tokens", "trl")
+        result = super().compute_loss(
+            model, _MaskHidden(inputs) if is_packed(inputs) else inputs, *others, **options
+        )
+        if self.model.training and self._real and self._split_loader is not None:  # type: ignore[union-attr]
+            own = torch.tensor(
+                [-1 if self._real.tokens is None else self._real.tokens], device=self.args.device
+            )
+            if (counts := self.accelerator.gather(own)).min() >= 0:
+                self._total_train_tokens = (
+                    before + int(counts.sum()) // self._split_loader.dataset.split.options.replicas
+                )
+                self._metrics["train"]["num_tokens"] = [self._total_train_tokens]
+        return result
 
     def _weigh_own_metrics(self, weights: torch.Tensor) -> None:
         means = private_attribute(self, "_metrics", "trl")["eval"]

@@ -16,6 +16,8 @@ from ray import cloudpickle
 from ray.data.block import BlockAccessor
 from torch.utils.data import DataLoader, Dataset
 
+from .._common.repeats import with_repeats
+
 
 class Workers:
     """Collates batches in as many processes as the loader `like` asks for, or else in this one."""
@@ -38,15 +40,15 @@ class Workers:
             generator=like.generator or torch.Generator().manual_seed(torch.initial_seed()),
         )
 
-    def collate(self, blocks: Iterator[Any]) -> Iterator[tuple[Any, int]]:
-        """Each block as a collated batch, with its row count."""
+    def collate(self, blocks: Iterator[tuple[Any, int]]) -> Iterator[tuple[Any, int]]:
+        """Each block, which comes with its count of repeats, as a batch with its row count."""
         sizes: deque[int] = deque()
         errors: list[Exception] = []
 
         def tables() -> Generator[pa.Table | pa.Buffer, None, None]:
             try:
-                for block in blocks:
-                    table = BlockAccessor.for_block(block).to_arrow()
+                for block, repeats in blocks:
+                    table = with_repeats(BlockAccessor.for_block(block).to_arrow(), repeats)
                     sizes.append(len(block))
                     yield _serialized(table) if self._loader.num_workers else table
             except Exception as error:  # It waits for the batches that the workers still have.

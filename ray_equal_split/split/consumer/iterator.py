@@ -9,16 +9,18 @@ from ray.data.block import BlockAccessor
 
 from ... import _ray
 from ..._common.checks import true_or_false, whole_number
+from ..._common.repeats import with_repeats
 from ..._common.scalars import split_off_scalars
 from ..coordinator import Coordinator
 from ..errors import SUPERSEDED, SplitError, StateError
-from ..messages import EpochSummary
+from ..messages import Changes, EpochSummary
 from ..options import SplitOptions
 from ..progress import Progress
 from ..resume import State, other_length
 from .link import NOT_FOR_WORKERS, Link, warn
 from .prefetch import ahead, mapped
 from .reading import Batching, LoopReader, Usage
+from .siblings import Siblings
 
 if TYPE_CHECKING:
     from ray.data.dataset import MaterializedDataset, Schema
@@ -60,9 +62,14 @@ class SplitIterator(DataIterator):
         return self._reading is not None and self._reading.open
 
     @property
-    def real_rows(self) -> int:
-        """How many of the rows that the latest loop has fetched are no repeats. Those come last."""
-        return self._reading.real_rows if self._reading else 0
+    def has_more(self) -> bool:
+        """Whether a loop is under way, and may not have handed out its last batch."""
+        return self._reading is not None and self._reading.open and not self._reading.read_all
+
+    def join(self, siblings: Siblings) -> None:
+        """For `streaming_split`, which has made this split and its peers."""
+        self._link.siblings = siblings
+        siblings.alive.add(self._link)
 
     # Epochs
 
@@ -84,12 +91,18 @@ class SplitIterator(DataIterator):
 
     # Questions that use up no epoch
 
-    def num_rows(self) -> int | None:
-        """This split's rows in a whole epoch, or None if only running the pipeline could tell."""
+    def num_rows(self, epoch: int | None = None, *, count: bool = True) -> int | None:
+        """This split's rows in a whole epoch, or None if only running the pipeline could tell.
+
+        Args:
+            epoch: By default the one under way, or else the next.
+            count: Under `epoch_rows="count"`, whether to run the pipeline for it if need be.
+        """
         options = self.options
         if options.rows_per_split or not options.equal:
             return options.rows_per_split
-        return self._link.call(Coordinator.num_rows)
+        epoch = None if epoch is None else whole_number("epoch", epoch, least=0)
+        return self._link.call(Coordinator.num_rows, self._link.split, epoch, count)
 
     def next_epoch(self) -> int:
         """The epoch that the next iteration reads."""
@@ -150,9 +163,7 @@ class SplitIterator(DataIterator):
         self._need_determinism("state_dict()")
         if self._reading and self._reading.open:
             return self._reading.state().to_dict()
-        state, warnings = self._link.call(Coordinator.state_between, self._link.split)
-        warn(warnings)
-        return state.to_dict()
+        return self._link.call(Coordinator.state_between, self._link.split).to_dict()
 
     def load_state_dict(
         self, state: Mapping[str, Any], *, check_stream: bool = True, remix: bool = False
@@ -182,19 +193,35 @@ class SplitIterator(DataIterator):
     # Iteration. Ray's `iter_batches`, `iter_torch_batches` and the like all call `_iter_batches`.
 
     def read_epoch(
-        self, batching: Batching, prepare: Callable[[Iterator[Any]], Iterable[tuple[T, int]]]
+        self,
+        batching: Batching,
+        prepare: Callable[[Iterator[Any]], Iterable[tuple[T, int]]],
+        changes: Changes | None = None,
     ) -> Generator[T, None, None]:
         """Read one epoch, for a loader that does its own work on the batches.
 
         `prepare` turns the batches, as blocks, into pairs of an item and its row count. It may run
-        ahead: rows count as consumed only when their item is yielded.
+        ahead: rows count as consumed only when their item is yielded. `changes` are to the options,
+        for this epoch alone.
         """
+        if siblings := self._link.siblings:
+            siblings.check(self._link.split, self.options.n)
         self._supersede()
-        self._reading = reading = LoopReader(self._link, batching, self._usage)
+        self._reading = reading = LoopReader(self._link, batching, self._usage, changes or {})
         try:
             yield from reading.deliver(prepare(reading.batches()))
         finally:
             reading.give_up()
+
+    def with_repeats(self, blocks: Iterator[Any]) -> Iterator[tuple[Any, int]]:
+        """For `prepare`: each of its batches, and how many repeats that ends with."""
+        assert self._reading
+        return self._reading.with_repeats(blocks)
+
+    def reads_ahead(self) -> None:
+        """The loop under way hands out each batch a step before it is used, so its states lag."""
+        if self._reading:
+            self._reading.is_read_ahead = True
 
     def _supersede(self) -> None:
         if self._reading and not self._link.forked:
@@ -220,9 +247,10 @@ class SplitIterator(DataIterator):
             assert self._reading
             timed = self._reading.timed
 
-            def convert(block: Any) -> tuple[Any, int]:
+            def convert(counted: tuple[Any, int]) -> tuple[Any, int]:
+                block, repeats = counted
                 to_format = BlockAccessor.for_block(block).to_batch_format
-                batch = timed("format_batch", to_format, batch_format)
+                batch = with_repeats(timed("format_batch", to_format, batch_format), repeats)
                 return timed("collate_batch", collate, batch) if collate else batch, len(block)
 
             def move(batch: Any) -> tuple[Any, Callable[[Any], Any]]:
@@ -230,7 +258,7 @@ class SplitIterator(DataIterator):
                 rest, put_back = split_off_scalars(batch)
                 return timed("finalize_batch", _finalize_fn, pin(rest)), put_back
 
-            batches = mapped(convert, blocks, depth)
+            batches = mapped(convert, self.with_repeats(blocks), depth)
             if not _finalize_fn:
                 return ahead(batches, min(1, depth))
             # Finalizing copies to the GPU, so it runs at most one batch ahead.

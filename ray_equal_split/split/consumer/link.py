@@ -19,6 +19,7 @@ from ..coordinator import Coordinator
 from ..errors import SplitError
 from ..messages import Span
 from ..options import SplitOptions
+from .siblings import Siblings
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -45,10 +46,13 @@ class Link:
         self.coordinator = coordinator
         self._pid, self._connection = os.getpid(), connection()
         self._told: Any = None
+        self.siblings: Siblings | None = None  # In the process that called `streaming_split`.
 
     def __reduce__(self) -> tuple[Any, ...]:
         if get_spawning_popen():
             raise SplitError(NOT_FOR_WORKERS)
+        if self.siblings:
+            self.siblings.were_sent = True
         return Link, (self.coordinator, self.split, self.options)
 
     @property

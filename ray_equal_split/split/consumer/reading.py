@@ -1,5 +1,6 @@
 """One split's pass over one epoch."""
 
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -10,7 +11,7 @@ from ..._common.checks import whole_number
 from ..._ray import rebatch
 from ..coordinator import Coordinator
 from ..errors import SplitError, StateError
-from ..messages import REPORT_EVERY_S, Activity, Outcome, Reply, report_every_s
+from ..messages import REPORT_EVERY_S, Activity, Changes, Outcome, Overlap, Reply, report_every_s
 from ..resume import State
 from .heartbeat import heartbeat
 from .link import Link, warn
@@ -53,16 +54,21 @@ class LoopReader:
 
     `batches` may run ahead in any thread. Rows count as consumed only when they pass through
     `deliver`, in the caller's thread, and the epoch stays claimed until that ends.
+
+    Attributes:
+        is_read_ahead: Whether its caller takes each batch a step before it is used.
     """
 
-    def __init__(self, link: Link, batching: Batching, usage: Usage) -> None:
+    def __init__(self, link: Link, batching: Batching, usage: Usage, changes: Changes) -> None:
         self._began = time.perf_counter()
         self._link, self._batching, self._usage = link, batching, usage
-        self._loop = link.call(Coordinator.claim, link.split, batching.batch_size or 1)
+        self._loop = link.call(Coordinator.claim, link.split, batching.batch_size or 1, changes)
         self._warnings = list(self._loop.warnings)
-        self._rows = self._items = 0
+        self._rows = self._rows_before = self._items = 0  # The second lacks the latest item.
+        self.is_read_ahead = False
+        self._overlap: Overlap | None = None
         self._length: int | None = None  # Known from the last reply on.
-        self.real_rows = 0  # Those fetched so far that are no repeats. Repeats come last.
+        self._real_rows = 0  # Those fetched so far that are no repeats. Repeats come last.
         self._waited_s = 0.0
         self._waiting_since: float | None = self._began
         self._handed_at = self._began
@@ -116,27 +122,45 @@ class LoopReader:
         """The epoch's batches, each as a block."""
         how = self._batching
         replies = ahead(self._fetch(), min(1, how.prefetch_batches))
-        blocks: Iterator[Any] = (block for blocks in replies for block in blocks)
+        flagged = (pair for reply in replies for pair in reply)
         if how.batch_size is None:
-            return blocks
-        if how.local_shuffle_buffer_size is not None:
-            seed = self._loop.seed if how.local_shuffle_seed is None else how.local_shuffle_seed
-            blocks = shuffle(blocks, max(how.local_shuffle_buffer_size, how.batch_size), seed)
+            return (block for block, _ in flagged)
+        blocks = self._mixed(flagged, how.batch_size)
         blocks = rebatch(blocks, how.batch_size)
         return (block for block in blocks if len(block) == how.batch_size or not how.drop_last)
 
-    def _fetch(self) -> Iterator[list[Any]]:
+    def with_repeats(self, blocks: Iterator[Any]) -> Iterator[tuple[Any, int]]:
+        """Each of the `batches`, and how many repeats it ends with."""
+        done = 0
+        for block in blocks:
+            done += len(block)
+            yield block, min(len(block), max(0, done - self._real_rows))
+
+    def _mixed(self, flagged: Iterator[tuple[Any, bool]], batch_size: int) -> Iterator[Any]:
+        """The blocks after any local shuffle, which leaves the repeats at the end."""
+        how = self._batching
+        seed = self._loop.seed if how.local_shuffle_seed is None else how.local_shuffle_seed
+        for is_repeat, pairs in itertools.groupby(flagged, lambda pair: pair[1]):
+            blocks: Iterator[Any] = (block for block, _ in pairs)
+            if how.local_shuffle_buffer_size is not None and not is_repeat:
+                blocks = shuffle(blocks, max(how.local_shuffle_buffer_size, batch_size), seed)
+            yield from blocks
+
+    def _fetch(self) -> Iterator[list[tuple[Any, bool]]]:
+        """The blocks of each reply, each with whether it holds repeats."""
         dealt = 0
         while self._length is None:
             reply = self.timed("get_ref_bundles", self._take)
             dealt += sum(len(span.rows) for span in reply.spans)
-            self.real_rows += sum(len(span.rows) for span in reply.spans if not span.padding)
+            self._real_rows += sum(len(span.rows) for span in reply.spans if not span.padding)
             self._length = dealt if reply.last else None
-            yield self._blocks_of(reply)
+            yield list(zip(self._blocks_of(reply), (s.padding for s in reply.spans), strict=True))
 
     def _take(self) -> Reply:
         hashes, self._hashes = self._hashes, {}
-        reply = self._link.call(Coordinator.take, self._link.split, self._loop.id, hashes)
+        link = self._link
+        reply = link.call(Coordinator.take, link.split, self._loop.id, hashes, self._may_be_look)
+        self._overlap = reply.overlap
         self._warnings += reply.warnings
         return reply
 
@@ -149,7 +173,9 @@ class LoopReader:
     def deliver(self, items: Iterable[tuple[T, int]]) -> Generator[T, None, None]:
         """Yield each item, and count the rows that are paired with it."""
         for item, rows in items:
-            self._handed_at = self._count(rows)
+            if self._overlap and self._rows + rows > self._overlap.rows:
+                raise SplitError(self._overlap.error)
+            self._rows_before, self._handed_at = self._rows, self._count(rows)
             if not self._items:
                 self._seconds["time_to_first_batch"] = self._waited_s
             self._items += 1
@@ -180,17 +206,32 @@ class LoopReader:
         if self.open:
             self.open, self._given_up = False, reason
             if not self._link.forked and self._link.connected:
-                outcome = Outcome(self._activity(), self.read_all, only_looked=self._items == 1)
+                activity = self._activity()._replace(rows=self._used_rows)
+                is_look = self._may_be_look and self._items > 0
+                read_all = self.read_all and not self.is_read_ahead
+                outcome = Outcome(activity, read_all, is_look, self._why_stateless())
                 self._link.tell(Coordinator.leave, self._link.split, self._loop.id, outcome)
 
     def state(self) -> State:
-        emptied = self._rows == 0 or self._rows == self._length
-        if self._batching.local_shuffle_buffer_size is not None and not emptied:
-            raise StateError(
-                "a state cannot be taken mid-epoch with local_shuffle_buffer_size="
-                f"{self._batching.local_shuffle_buffer_size}, because the rows in the buffer would "
-                "be lost; take it between epochs, or shuffle in the pipeline with a seed"
-            )
-        return self._link.call(
-            Coordinator.state_within, self._link.split, self._loop.id, self._rows
+        if cause := self._why_stateless():
+            raise StateError(cause)
+        link = self._link
+        return link.call(Coordinator.state_within, link.split, self._loop.id, self._used_rows)
+
+    @property
+    def _may_be_look(self) -> bool:
+        return self._items <= 1 + self.is_read_ahead
+
+    @property
+    def _used_rows(self) -> int:
+        return self._rows_before if self.is_read_ahead else self._rows
+
+    def _why_stateless(self) -> str:
+        size = self._batching.local_shuffle_buffer_size
+        if size is None or self._used_rows in (0, self._length):
+            return ""
+        return (
+            f"a state cannot be taken mid-epoch with local_shuffle_buffer_size={size}, because the "
+            "rows in the buffer would be lost; take it between epochs, or shuffle in the pipeline "
+            "with a seed"
         )

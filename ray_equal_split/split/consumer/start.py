@@ -8,11 +8,13 @@ import ray
 from ray.data import Dataset
 
 from ... import _ray
+from ..._common.totals import needs_interleave
 from ..coordinator import Coordinator
 from ..directory import new_name
 from ..options import SplitOptions
 from .iterator import SplitIterator
 from .link import Link
+from .siblings import Siblings
 
 _CoordinatorActor: Any = ray.remote(num_cpus=0)(Coordinator)
 
@@ -50,10 +52,11 @@ def streaming_split(
         rows_per_split: A fixed epoch length. A longer stream is cut off.
         deterministic: Deal the same on every run. Needed for `state_dict`; overrides locality.
         interleave: Deal row `j` to shard `j % shards`. Every split then fetches every block.
+            Packs from `pack(balance=)` always are.
         prefetch_next_epoch: Start the next epoch's pipeline as soon as this one's has finished.
         max_lag_bytes: Cut off a split that falls further behind than this.
-        epoch_rows: A fixed epoch length over all shards, so it suits every world size. `"count"`
-            finds it with one pass over the dataset.
+        epoch_rows: A fixed epoch length over all shards, so it suits every world size. With
+            `"count"`, each epoch keeps its own length, which a pass finds when it is asked for.
     """
     options = SplitOptions(
         n,
@@ -70,7 +73,11 @@ def streaming_split(
         max_lag_bytes=max_lag_bytes,
         epoch_rows=epoch_rows,
     )
-    return start_splits(ds, options)[1]
+    splits = start_splits(ds, options)[1]
+    siblings = Siblings(ds, options.layout.shards)
+    for split in splits:
+        split.join(siblings)
+    return splits
 
 
 def start_splits(
@@ -81,6 +88,10 @@ def start_splits(
     _ray.check_fit()
     for stream in _ray.streams_in(ds):
         stream.check()
+    if needs_interleave(ds.context) and options.layout.shards > 1:
+        if not options.equal:
+            raise ValueError("pack's balance has no effect under equal=False; leave out either")
+        options = replace(options, interleave=True)
     # The caller owns the actor, so on the caller's node it adds no new way for the job to fail.
     actor_options |= _ray.on_this_node() | new_name()
     actor = _CoordinatorActor.options(**actor_options, max_concurrency=4 * options.n + 1000)

@@ -3,14 +3,15 @@
 import asyncio
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import ray
 from ray.data import DataContext, Dataset
 
 from ... import _ray
-from ..errors import StateError
-from ..messages import Activity, EpochSummary, Loop, Outcome, Reply, Span
+from ..errors import SplitError, StateError
+from ..messages import Activity, Changes, EpochSummary, Loop, Outcome, Reply, Span
 from ..options import SplitOptions
 from ..progress import Progress
 from ..resume import State
@@ -77,27 +78,34 @@ class Coordinator:
 
     # Reading an epoch: claim, take until the last reply, then finish or leave.
 
-    async def claim(self, split: int, batch_size: int) -> Loop:
-        await self._origin.count()
-        live, loop = self._runs.claim(split, batch_size), self._lifecycle.splits[split].loop
+    async def claim(self, split: int, batch_size: int, changes: Changes | None = None) -> Loop:
+        live = self._runs.claim(split, batch_size, changes or {})
+        loop = self._lifecycle.splits[split].loop
         assert loop
         self._monitor.begin(split)
         seed = (live.seed, split // self._options.replicas)
         return loop._replace(seed=seed, warnings=self._alerts.take())
 
-    async def take(self, split: int, loop: int, hashes: dict[bytes, int] | None = None) -> Reply:
+    async def take(
+        self,
+        split: int,
+        loop: int,
+        hashes: dict[bytes, int] | None = None,
+        may_be_look: bool = True,
+    ) -> Reply:
         """`hashes` are of the shared blocks in the split's last reply."""
         live = self._runs.of(split, loop)
         self._nodes.look_if_due()
         if hashes:
             await live.check_blocks(hashes)
-        spans, last = await live.take(split)
+        is_current = functools.partial(self._lifecycle.is_current, split, loop)
+        spans, last = await live.take(split, is_current, may_be_look)
         run = self._lifecycle.run_of(split, loop)  # The split may have left while it waited.
         if live.stream_length:
             self._alerts.check_length(run.epoch, live.dealer, *live.stream_length)
         self._alerts.pass_on(live.execution.counters if live.execution else ())
         self._loans.add(split, spans)
-        return Reply(spans, last, self._alerts.take())
+        return Reply(spans, last, self._alerts.take(), live.overlap)
 
     async def send_again(self, refs: list[Any]) -> list[Any]:
         return refs
@@ -106,13 +114,17 @@ class Coordinator:
         if self._lifecycle.is_current(split, loop):
             live = self._runs.of(split, loop)
             live.horizon.report(split, activity.rows)
+            if activity.batches > 2:  # One more than a look, for a caller that reads ahead.
+                live.forget_look(split)
             execution = live.execution
             self._monitor.record(split, activity, execution.id if execution else self._own_id)
 
     async def finish(self, split: int, loop: int, outcome: Outcome) -> list[str]:
         await self.report(split, loop, outcome.activity)
-        run = self._lifecycle.run_of(split, loop)
+        run, overlap = self._lifecycle.run_of(split, loop), self._runs.of(split, loop).overlap
         self._runs.end_loop(split, loop, outcome)
+        if overlap and outcome.activity.rows > overlap.rows:
+            raise SplitError(overlap.error)
         if not run.members:
             await self._nodes.look()
         return self._alerts.take()
@@ -125,6 +137,7 @@ class Coordinator:
 
     async def set_epoch(self, split: int, epoch: int) -> None:
         self._lifecycle.set_epoch(split, epoch)
+        self._runs.left_at.pop(split, None)
         self._runs.follow()
 
     async def close(self, split: int) -> None:
@@ -137,28 +150,24 @@ class Coordinator:
     # Resume
 
     async def state_within(self, split: int, loop: int, rows: int) -> State:
-        return await self._runs.of(split, loop).state(rows)
+        return self._with_lengths(await self._runs.of(split, loop).state(rows))
 
-    async def state_between(self, split: int) -> tuple[State, list[str]]:
-        """The state of a split whose caller has no loop open, and warnings about it."""
+    async def state_between(self, split: int) -> State:
+        """The state of a split whose caller has no loop open."""
         status = self._lifecycle.splits[split]
         if status.phase is Phase.READING:
             raise StateError(
                 f"another copy of split {split} is in the middle of an epoch, and only that copy "
                 "knows how many rows it has handed out; call state_dict() on the one that iterates"
             )
-        warnings = []
-        if status.gave_up and status.loop and status.next_epoch > status.loop.epoch:
-            warnings.append(
-                "the last loop was left early, which gave up the rest of its epoch, so this state "
-                f"resumes at the start of epoch {status.next_epoch}; to resume mid-epoch, call "
-                "state_dict() inside the loop"
-            )
-        origin = self._origin
-        state = status.next_resume or await origin.resumption.state_before(
-            status.next_epoch, origin.layout()
-        )
-        return state, warnings
+        if left_at := self._runs.left_at.get(split):
+            return self._with_lengths(await asyncio.shield(left_at))
+        epoch, layout = status.next_epoch, self._options.layout
+        state = status.next_resume or await self._origin.resumption.state_before(epoch, layout)
+        return self._with_lengths(state)
+
+    def _with_lengths(self, state: State) -> State:
+        return replace(state, lengths=dict(self._origin.lengths))
 
     async def load(
         self, split: int, state: State, check_stream: bool, remix: bool
@@ -166,8 +175,8 @@ class Coordinator:
         """Returns what the caller should log, and what it should warn of."""
         state, resumption = await self._origin.prepare(state, check_stream, remix)
         self._lifecycle.load(split, state)
-        same_data = check_stream or remix or state.position.frontier > 0
-        self._origin.go_on(state, resumption, same_data)
+        self._origin.go_on(state, resumption)
+        self._runs.left_at.pop(split, None)
         self._runs.follow()
         self._alerts.remixed(resumption.warning)
         return self._alerts.to_log(resumption.note), self._alerts.take()
@@ -177,20 +186,19 @@ class Coordinator:
     async def summary(self, split: int) -> EpochSummary | None:
         return self._runs.summaries.get(split)
 
-    async def num_rows(self) -> int | None:
-        return await self._rows_from(None)
+    async def num_rows(self, split: int, epoch: int | None, may_count: bool) -> int | None:
+        status = self._lifecycle.splits[split]
+        if epoch is None:
+            epoch = status.run.epoch if status.run and not status.has_named else status.next_epoch
+        total = await self._origin.length(epoch, may_count)
+        return None if total is None else self._options.layout.share(total)
 
     async def next_epoch(self, split: int) -> int:
         return self._lifecycle.splits[split].next_epoch
 
     async def next_rows(self, split: int) -> int | None:
-        return await self._rows_from(self._lifecycle.splits[split].next_resume)
-
-    async def _rows_from(self, state: State | None) -> int | None:
-        """Each split's rows from `state` to the end of its epoch, or else in a whole epoch."""
-        await self._origin.count()
-        layout = self._origin.layout(state)
-        total = self._data.total if layout.fixed_rows is None else layout.fixed_rows
+        status, layout = self._lifecycle.splits[split], self._options.layout
+        state, total = status.next_resume, await self._origin.length(status.next_epoch, True)
         earlier, level = state.position.consumed_under(layout) if state else (0, 0)
         return None if total is None else layout.share(max(0, total - earlier)) - level
 

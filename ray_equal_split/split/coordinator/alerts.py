@@ -1,11 +1,10 @@
 """Warnings about jobs that run, but not as their author thinks."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 
 from ..._common.notices import Notices
 from ..dealing import Dealer
-from .lifecycle import Run
 
 _NOTABLE_SHARE = 0.25  # Of a stream that is dropped, or of an epoch that is padding.
 
@@ -50,18 +49,10 @@ class Alerts:
         """Compare an epoch that is fully dealt with its stream, of `about` so many `rows`."""
         layout = dealer.layout
         used = dealer.earlier + layout.shards * dealer.level - dealer.padded
-        fixed, cause = layout.fixed_rows is not None and not layout.counted, layout
+        fixed, cause = layout.fixed_rows is not None, layout
         most_repeats = -(-dealer.padded // max(1, len(dealer.padding_pool)))
         if not rows:
             self._warn("empty", f"epoch {epoch} is empty: the dataset gave 0 rows")
-        elif layout.counted and rows != layout.epoch_rows:
-            self._warn(
-                "counted",
-                f'epoch {epoch} has {about}{rows:,} rows, and epoch_rows="count" found '
-                f"{layout.epoch_rows:,} in the first. Every epoch keeps that length, so this one "
-                f"uses {used:,} rows and {dealer.padded:,} repeats. A shuffle before pack() does "
-                'that; with remainder="pad", a padding_column marks the repeats',
-            )
         elif dealer.dropped and not used:
             self._warn(
                 "dropped",
@@ -80,25 +71,8 @@ class Alerts:
                 "padded",
                 f"epoch {epoch} has {used:,} rows and {dealer.padded:,} of padding, for {cause}. "
                 f"Padding repeats the last {len(dealer.padding_pool):,} rows, about "
-                f"{most_repeats:,} x each; lower it, or skip the repeats by their padding_column",
+                f"{most_repeats:,} x each; they cost time, so lower it",
             )
-
-    def check_side_by_side(self, runs: Sequence[Run]) -> None:
-        """Warn if splits read different epochs at the same time, so that their rows overlap.
-
-        Ranks in lockstep do so for a moment at each epoch's end. Their run is not `staggered`, and
-        gets no warning.
-        """
-        live = sorted((run for run in runs if run.readers), key=lambda run: run.epoch)
-        for behind in live[:-1]:
-            if behind.staggered and behind.epoch < live[-1].epoch:
-                self._warn(
-                    "side by side",
-                    f"split {min(live[-1].readers)} reads epoch {live[-1].epoch} while split "
-                    f"{min(behind.readers)} reads epoch {behind.epoch}, so their rows overlap. "
-                    "Every iteration uses up an epoch, even one that takes a single batch: look "
-                    "at rows with peek(), or call set_epoch() on every rank",
-                )
 
     def lost_node(self, node: str, stage: str) -> None:
         self._warn(

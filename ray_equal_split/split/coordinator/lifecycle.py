@@ -4,8 +4,9 @@ Each split is in one `Phase`, and `TRANSITIONS` says where each `Event` takes it
 missing from the table is an error. Splits move on by themselves, so several epochs can be live.
 
 A `Run` is one pass over an epoch, and holds rows for its `members`. A split stops being a member
-when it finishes the run, leaves it, claims the same or a later epoch elsewhere, or is closed. The
-actor learns of that from `take_released`, and stops a run that has no member left.
+when it finishes the run, leaves it after more than a look, claims the same or a later epoch
+elsewhere, or is closed. The actor learns of that from `take_released`, and stops a run that has no
+member left.
 """
 
 import itertools
@@ -13,7 +14,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from ..errors import SUPERSEDED, SplitError, StateError
-from ..messages import Loop
+from ..messages import Changes, Loop
 from ..resume import State
 
 
@@ -74,11 +75,9 @@ class Run:
     resume: State | None
     members: set[int]  # The splits for which it holds rows.
     readers: set[int] = field(default_factory=set)  # Members that have begun.
-    claims: int = 0  # How many splits have ever begun it.
+    claims: int = 0  # How many splits have ever begun it, other than for a look.
     only_reader: int | None = None  # The one split that has begun it, until that one finishes.
-    # True if a split only looked at it, or began it after another was done with it. Its splits are
-    # then not in lockstep, and `Alerts` warns if they go on to read different epochs at once.
-    staggered: bool = False
+    changes: Changes = field(default_factory=dict)
 
 
 @dataclass
@@ -90,7 +89,7 @@ class SplitStatus:
     resume: State | None = None  # A loaded state whose epoch it has not finished or passed.
     loop: Loop | None = None  # Its latest.
     run: Run | None = None  # While it is reading.
-    gave_up: bool = False  # Its latest loop has not had all its rows, and no state replaced it.
+    has_named: bool = False  # It has called `set_epoch` since its latest loop began.
     end: str = ""  # Why it may read no more.
 
     @property
@@ -117,40 +116,62 @@ class Lifecycle:
 
     # Events. One that raises has changed nothing.
 
-    def claim(self, split: int) -> Run:
+    def claim(self, split: int, changes: Changes | None = None) -> Run:
         """Begin the split's next epoch, and give up whatever it was reading or has skipped."""
         status = self._accept(split, Event.CLAIM)
         self._check_loads(split)
         epoch, resume = status.next_epoch, status.next_resume
+        changes = changes or {}
         if not (run := self._awaiting(split, epoch, resume)):
             self._check_can_begin(split, epoch)
+        elif run.changes != changes:
+            if run.claims:
+                raise SplitError(
+                    f"split {split} reads epoch {epoch} in another way than its peers; evaluate "
+                    "or predict on every rank alike"
+                )
+            self._drop(run)
+            run = None
         for other in list(self.runs):
             if other is not run and (other is status.run or other.epoch <= epoch):
                 self._release(other, split)
-        run = run or self._begin(epoch, resume)
-        run.staggered |= run.claims > len(run.readers)
+        run = run or self._begin(epoch, resume, changes)
         run.only_reader = None if run.claims else split
         run.claims += 1
         run.readers.add(split)
         self._begun.add(epoch)
         self._looks.pop(epoch, None)
         status.run, status.loop, status.next_epoch = run, Loop(epoch, next(self._ids)), epoch + 1
+        status.has_named = False
         if status.resume and status.resume.epoch < epoch:
             status.resume = None
         self._move(status, Event.CLAIM)
         return run
 
-    def finish(self, split: int, loop: int, only_looked: bool = False) -> None:
+    def finish(self, split: int, loop: int) -> None:
         run = self.run_of(split, loop)
-        if not only_looked:  # A look can be undone, even if that one batch was the whole epoch.
-            run.only_reader = None
-            if run.resume:
-                self.splits[split].resume = None
-        self._end_loop(split, Event.FINISH, only_looked)
+        run.only_reader = None
+        if run.resume:
+            self.splits[split].resume = None
+        self._end_loop(split, Event.FINISH)
 
-    def leave(self, split: int, loop: int, only_looked: bool = False) -> None:
+    def leave(self, split: int, loop: int) -> None:
         self.run_of(split, loop)
-        self._end_loop(split, Event.LEAVE, only_looked)
+        self._end_loop(split, Event.LEAVE)
+
+    def undo_look(self, split: int, loop: int) -> bool:
+        """Leave a loop as if it had never begun, unless the split has named a later epoch."""
+        run, status = self.run_of(split, loop), self.splits[split]
+        if status.has_named and status.next_epoch != run.epoch:
+            return False
+        run.readers.remove(split)
+        run.claims, run.only_reader = run.claims - 1, None
+        status.next_epoch = run.epoch
+        self._move(status, Event.LEAVE)
+        if not run.claims:  # No peer has a row of it, so nothing need be held.
+            self._drop(run)
+            self._begun.discard(run.epoch)
+        return True
 
     def set_epoch(self, split: int, epoch: int) -> None:
         status = self._accept(split, Event.SET_EPOCH)
@@ -164,11 +185,10 @@ class Lifecycle:
         for run in looked:  # No peer has a row of these, so they can start afresh.
             if run is status.run:
                 self._end_loop(split, Event.LEAVE)
-            for member in list(run.members):
-                self._release(run, member)
+            self._drop(run)
         self._begun -= undone
         self._looks = {e: reader for e, reader in self._looks.items() if e not in undone}
-        status.next_epoch = epoch
+        status.next_epoch, status.has_named = epoch, True
         self._move(status, Event.SET_EPOCH)
 
     def load(self, split: int, state: State) -> None:
@@ -197,12 +217,12 @@ class Lifecycle:
 
     # Runs that no event of a split's asks for
 
-    def begin_early(self, epoch: int) -> Run | None:
+    def begin_early(self, epoch: int, changes: Changes) -> Run | None:
         """Run `epoch` before any claim, if it has never run and some split may read it."""
         if epoch in self._begun or any(run.epoch == epoch for run in self.runs):
             return None
         wanted = any(not status.end and status.next_epoch <= epoch for status in self.splits)
-        return self._begin(epoch, None) if wanted else None
+        return self._begin(epoch, None, changes) if wanted else None
 
     def owed(self, split: int) -> list[Run]:
         """The runs that the split is reading or headed for. Others hold its rows just in case."""
@@ -250,13 +270,10 @@ class Lifecycle:
         status.phase = TRANSITIONS[status.phase][event]
         if status.phase is not Phase.READING:
             status.run = None
-        if not status.end:
-            status.gave_up = status.phase in (Phase.READING, Phase.LEFT)
 
-    def _end_loop(self, split: int, event: Event, only_looked: bool = False) -> None:
+    def _end_loop(self, split: int, event: Event) -> None:
         status = self._accept(split, event)
         assert status.run
-        status.run.staggered |= only_looked
         self._release(status.run, split)
         self._move(status, event)
 
@@ -266,6 +283,10 @@ class Lifecycle:
             self._release(run, split)
         status.end = status.end or reason
         self._move(status, event)
+
+    def _drop(self, run: Run) -> None:
+        for member in list(run.members):
+            self._release(run, member)
 
     def _release(self, run: Run, split: int) -> None:
         if split in run.members:
@@ -277,7 +298,7 @@ class Lifecycle:
                 if run.only_reader is not None:
                     self._looks[run.epoch] = run.only_reader
 
-    def _begin(self, epoch: int, resume: State | None) -> Run:
+    def _begin(self, epoch: int, resume: State | None, changes: Changes) -> Run:
         # When one split goes back to an epoch, its peers are likely to do the same.
         back = resume is not None or epoch <= max(self._begun, default=-1)
         members = {
@@ -285,7 +306,7 @@ class Lifecycle:
             for split, status in enumerate(self.splits)
             if not status.end and (back or status.next_epoch <= epoch)
         }
-        self.runs.append(run := Run(epoch, resume, members))
+        self.runs.append(run := Run(epoch, resume, members, changes=changes))
         return run
 
     def _awaiting(self, split: int, epoch: int, resume: State | None) -> Run | None:

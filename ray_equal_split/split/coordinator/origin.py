@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from ..dealing import Layout
 from ..errors import StateError
 from ..resume import State
 from .dataset import SplitDataset
@@ -16,74 +15,61 @@ class Origin:
 
     Attributes:
         resumption: Runs the dataset from any place. On a corpus it holds the saved mixtures.
+        lengths: The rows of each epoch that has been counted.
     """
 
     def __init__(self, data: SplitDataset) -> None:
         self._data, self._counts = data, data.options.epoch_rows == "count"
         self.resumption = self._fresh = Resumption.of(data)
-        self._usual = data.options.layout
-        self._counting = SharedWork[int](keep=True)
+        self.lengths: dict[int, int] = {}
+        self._state: State | None = None
+        self._counting = SharedWork[int](keep=False)
         self._adopting = SharedWork[tuple[State, Resumption]](keep=True)
 
-    def layout(self, state: State | None = None) -> Layout:
-        """That of the epoch which goes on from `state`, or else of a whole epoch."""
-        saved = state.position.layout if state else None
-        if self._counts and saved and saved.remixed:
-            return replace(self._usual, epoch_rows=saved.epoch_rows, counted=True, remixed=True)
-        return self._usual
-
-    async def count(self) -> None:
-        """Under `epoch_rows="count"`, find an epoch's length, unless a state has given it."""
-        if self._counts and not self._usual.counted:
-            rows = await self._count_whole()
-            if not self._usual.counted:
-                self._set_count(rows)
+    async def length(self, epoch: int, may_count: bool) -> int | None:
+        """The rows that an epoch has over all shards, before they are evened out."""
+        if (fixed := self._data.options.layout.fixed_rows) is not None:
+            return fixed
+        if self._data.total is not None and not self.resumption.is_remixed(epoch):
+            return self._data.total
+        if may_count and self._counts and epoch not in self.lengths:
+            lengths, key = self.lengths, (epoch, self.resumption)
+            lengths[epoch] = await self._counting.result(key, lambda: self._count(epoch))
+            return lengths[epoch]
+        return self.lengths.get(epoch)
 
     async def prepare(self, state: State, check: bool, remix: bool) -> tuple[State, Resumption]:
         """Check a state, and return the arguments for `go_on`. All ranks share the work."""
-        request = state, check, remix
-        return await self._adopting.result(request, lambda: self._adopt(*request))
+        request = state, check, remix, state.lengths
+        return await self._adopting.result(request, lambda: self._adopt(state, check, remix))
 
-    def go_on(self, state: State, resumption: Resumption, same_data: bool) -> None:
+    def go_on(self, state: State, resumption: Resumption) -> None:
         """From now on, read as the job that saved `state` would."""
-        self.resumption, saved = resumption, state.position.layout
-        if self._counts and saved.counted and same_data and not saved.remixed:
-            self._set_count(saved.epoch_rows)
+        known = self.lengths if resumption is self.resumption else {}
+        self.lengths = known | dict(state.lengths) if self._counts else {}
+        self.resumption, self._state = resumption, state
 
     async def _adopt(self, state: State, check: bool, remix: bool) -> tuple[State, Resumption]:
         saved, interleave = state.position.layout, self._data.options.interleave
-        if state.position.frontier and saved.interleave != interleave:
+        if (
+            state.position.frontier
+            and saved.interleave != interleave
+            and not self._data.is_balanced
+        ):
             raise StateError(
                 f"the state was saved mid-epoch with interleave={saved.interleave}, and this job "
                 f"has interleave={interleave}; use the saved value"
             )
-        state = state if check else state.unchecked()
-        state, resumption = await self._fresh.adopt(state, check, remix)
-        if remix and self._counts:
-            layout = await self._recounted(state, resumption)
-            state = replace(state, position=replace(state.position, layout=layout))
-        if self._counts and state.position.layout.remixed:  # It says nothing of later epochs.
-            self._set_count(await self._count_whole())
-        return state, resumption
+        if remix or not (check or state.position.frontier):  # The data may have changed.
+            past = {epoch: rows for epoch, rows in state.lengths.items() if epoch < state.epoch}
+            state = replace(state, lengths=past)
+        return await self._fresh.adopt(state if check else state.unchecked(), check, remix)
 
-    async def _recounted(self, state: State, resumption: Resumption) -> Layout:
-        """The state's layout, with the length that its epoch has after a remix."""
-        position, rows = state.position, await self._count_whole()
-        saved = position.layout
-        is_same = saved.epoch_rows == rows and not (saved.remixed or resumption.gave_up)
-        is_mixed = bool(position.frontier) and not is_same
-        if is_mixed:  # It began with the old rows, so its length is neither the old nor the new.
-            tracker = resumption.tracker(state.epoch, state)
-            rest = await count_rows(self._data, resumption.dataset(state), state.epoch, tracker)
-            rows = max(tracker.first_row + rest, position.earlier + saved.shards * position.rows)
-        return replace(saved, rows_per_split=None, epoch_rows=rows, counted=True, remixed=is_mixed)
-
-    async def _count_whole(self) -> int:
-        """The rows of a new job's first epoch, from a run of its own if the plan does not tell."""
-        data = self._data
-        if data.total is not None:
-            return data.total
-        return await self._counting.result(None, lambda: count_rows(data, data.ds, 0))
-
-    def _set_count(self, rows: int | None) -> None:
-        self._usual = replace(self._usual, epoch_rows=rows, counted=True)
+    async def _count(self, epoch: int) -> int:
+        """From a run of its own. In a loaded state's epoch, that starts where the job does."""
+        state, resumption = self._state, self.resumption
+        if not (state and state.seek and state.epoch == epoch):
+            return await count_rows(self._data, resumption.dataset(None), epoch)
+        tracker = resumption.tracker(epoch, state)
+        rest = await count_rows(self._data, resumption.dataset(state), epoch, tracker)
+        return tracker.first_row + rest

@@ -22,11 +22,11 @@ _LEAST_ROOM_BYTES = 2**30
 _MOST_CALLS_UNHEEDED = 30  # By a pipeline whose rows are all out, and whose tasks do not end.
 
 
-def open_stream(data: SplitDataset, epoch: int, ds: Dataset) -> "Stream":
+def open_stream(data: SplitDataset, epoch: int, ds: Dataset, ordered: bool = True) -> "Stream":
     """A run of `ds`, which is the whole dataset or the rest of it. Some blocks may be empty."""
     if data.stored is not None:
         return Stream(data)
-    return Pipeline(data, ds, epoch, data.options.deterministic)
+    return Pipeline(data, ds, epoch, ordered)
 
 
 async def first_blocks(data: SplitDataset, ds: Dataset, epoch: int, rows: int) -> list[Block]:

@@ -39,11 +39,9 @@ class Resumption(ABC):
     Attributes:
         note: What the user's log should say about the state that gave this object, if anything.
         warning: What the user should be warned of about it.
-        gave_up: Whether it goes on after the chunks that this state had begun.
     """
 
     note = warning = ""
-    gave_up = False
 
     def __init__(self, data: SplitDataset) -> None:
         self._data = data
@@ -52,6 +50,10 @@ class Resumption(ABC):
     def of(data: SplitDataset) -> "Resumption":
         stream = _ray.seekable_stream(data.ds)
         return Seeking(data, stream) if stream else Replay(data)
+
+    def is_remixed(self, epoch: int) -> bool:
+        """Whether the epoch began with other data than it ends with."""
+        return False
 
     @abstractmethod
     def dataset(self, state: State | None) -> Dataset:
@@ -117,7 +119,10 @@ class Seeking(Resumption):
     def __init__(self, data: SplitDataset, stream: Seekable) -> None:
         super().__init__(data)
         self._stream = stream
-        self.warning, self.gave_up = stream.warning, stream.gave_up
+        self.warning = stream.warning
+
+    def is_remixed(self, epoch: int) -> bool:
+        return self._stream.is_remixed(epoch)
 
     def dataset(self, state: State | None) -> Dataset:
         chunk, block = (state.seek.chunk, state.seek.block) if state and state.seek else (0, 0)

@@ -2,12 +2,14 @@
 
 import asyncio
 import secrets
+from collections import defaultdict, deque
 from collections.abc import Callable
+from dataclasses import replace
 
 from ... import _ray
 from ..dealing import Dealer, History, too_short
 from ..errors import SplitError
-from ..messages import EpochSummary, Span
+from ..messages import EpochSummary, Overlap, Span
 from ..resume import State
 from .dataset import SplitDataset
 from .horizon import Horizon
@@ -33,13 +35,22 @@ class LiveRun:
         opening: int,
         before_pull: Callable[[], None],
     ) -> None:
-        options, layout, resume = data.options, origin.layout(run.resume), run.resume
+        options, resume = replace(data.options, **run.changes), run.resume
+        layout = options.layout
+        if resume and resume.position.frontier:  # An epoch ends as it began.
+            layout = replace(layout, interleave=resume.position.layout.interleave)
         self.seed = run.epoch if options.deterministic else secrets.randbits(63)
         self.taken = dict.fromkeys(run.members, 0)
         self.ended = False  # No further rows will be dealt.
         self.summarized = False  # Some split has finished it.
         self.stream_length: tuple[int, str] | None = None  # Once it has ended well.
+        self.left_alone: tuple[int, int] | None = None  # A split that no peer read with, its rows.
+        self.overlap: Overlap | None = None
         self._total, self._run, self._before_pull = data.total, run, before_pull
+        self._lengths = {} if run.changes else origin.lengths
+        # The replies to each split whose loop may be only a look, and those that it gets again.
+        self._first_replies = defaultdict[int, list[list[Span]]](list)
+        self._again = defaultdict[int, deque[list[Span]]](deque)
 
         self._resumption = resumption = origin.resumption
         self._history = History()
@@ -69,29 +80,49 @@ class LiveRun:
         self._passed = 0  # Rows that the fastest split has read.
         self._error: Exception | None = None
         self._pump: asyncio.Task[None] | None = None
-        self._stream = open_stream(data, run.epoch, resumption.dataset(resume))
+        self._stream = open_stream(data, run.epoch, resumption.dataset(resume), options.is_ordered)
         self.stats, self.execution = self._stream.stats, self._stream.execution
 
         needed, total = layout.shards * layout.share(layout.fixed_rows or 0), data.total
         if total is not None and total < needed and not layout.pads:
             self._end(too_short(layout, total))
 
-    async def take(self, split: int) -> tuple[list[Span], bool]:
-        """The split's next spans and whether they are its last."""
-        while split in self._run.members and not (self._queues.has(split) or self.ended):
+    async def take(
+        self, split: int, is_current: Callable[[], bool], may_be_look: bool
+    ) -> tuple[list[Span], bool]:
+        """The split's next spans and whether they are its last, if its loop still `is_current`."""
+        while is_current() and not (self._has_more(split) or self.ended):
             if split not in self._waiting:
                 self._waiting[split] = asyncio.get_running_loop().create_future()
             if self._pump is None or self._pump.done():
                 self._pump = asyncio.create_task(self._pull_while_needed())
             await self._waiting[split]
-        if split not in self._run.members:
+        if not is_current():
             return [], False
-        spans = self._queues.take(split)
-        if self._error and not spans:  # Only now, so that every split fails at the same step.
-            raise self._error.with_traceback(None)
-        self._passed = max(self._passed, self.taken[split])
-        self.taken[split] += sum(len(span.rows) for span in spans)
-        return spans, self.ended and not self._error and not self._queues.has(split)
+        if self._again[split]:
+            spans = self._again[split].popleft()
+        else:
+            spans = self._queues.take(split)
+            if self._error and not spans:  # Only now, so that every split fails at the same step.
+                raise self._error.with_traceback(None)
+            self._passed = max(self._passed, self.taken[split])
+            self.taken[split] += sum(len(span.rows) for span in spans)
+        if may_be_look:
+            self._first_replies[split].append(spans)
+        else:
+            self.forget_look(split)
+        return spans, self.ended and not self._error and not self._has_more(split)
+
+    def _has_more(self, split: int) -> bool:
+        return bool(self._again[split]) or self._queues.has(split)
+
+    def rewind(self, split: int) -> None:
+        """After a look: the split's next loop gets the same rows."""
+        self._again[split].extendleft(reversed(self._first_replies.pop(split, [])))
+        self._stop_waiting(split)
+
+    def forget_look(self, split: int) -> None:
+        self._first_replies.pop(split, None)
 
     async def check_blocks(self, hashes: dict[bytes, int]) -> None:
         """Splits that share a block must have found the same rows in it, or some are repeated."""
@@ -112,6 +143,11 @@ class LiveRun:
     def release(self, split: int) -> None:
         """Hold nothing more for `split`."""
         self._queues.drop(split)
+        self._again.pop(split, None)
+        self.forget_look(split)
+        self._stop_waiting(split)
+
+    def _stop_waiting(self, split: int) -> None:
         if waiter := self._waiting.pop(split, None):
             waiter.set_result(None)
 
@@ -167,9 +203,23 @@ class LiveRun:
             is_reached = frontier <= self._pulled
             if is_reached or (last and tracker.checks_short_streams):
                 await tracker.check(saved, self._stream.source_blocks())
+        self._check_count(last)
         if rows := self.horizon.advance(len(blocks), self._run.members, self._passed):
             self._forget_before(rows)
         return self._queues.add(blocks, last)
+
+    def _check_count(self, last: bool) -> None:
+        """Whoever was told the epoch's length would cut a longer one, or end its schedule early."""
+        if (counted := self._lengths.get(self._run.epoch)) is None:
+            return
+        share, earlier = self.dealer.layout.share, self.dealer.earlier
+        told, found = (share(max(0, rows - earlier)) for rows in (counted, self._pulled))
+        if found > told or (last and found < told):
+            raise SplitError(
+                f'epoch {self._run.epoch} had {counted:,} rows when epoch_rows="count" counted it, '
+                f"and now has {'' if last else 'at least '}{self._pulled:,}. A count needs a "
+                "pipeline that gives the same rows twice, so seed its shuffles and filters"
+            )
 
     def _forget_before(self, rows: int) -> None:
         self._hashes = {block: seen for block, seen in self._hashes.items() if seen[1] >= rows}

@@ -3,7 +3,9 @@
 import asyncio
 
 from ... import _ray
-from ..messages import EpochSummary, Outcome
+from ..errors import StateError
+from ..messages import Changes, EpochSummary, Outcome, Overlap
+from ..resume import State
 from .alerts import Alerts
 from .dataset import SplitDataset
 from .lag import limit_lag
@@ -11,13 +13,15 @@ from .lifecycle import Lifecycle, Run
 from .monitor import count_remainder
 from .origin import Origin
 from .run import LiveRun
+from .threads import in_background
 
 
 class LiveRuns:
     """Starts a `LiveRun` for each run that the lifecycle begins, and frees what that releases.
 
     Attributes:
-        summaries: Each split's last finished live.
+        summaries: Each split's last finished epoch.
+        left_at: Where each split that has left its loop did so, until it begins or names an epoch.
         latest: The execution of the epoch that was claimed last.
     """
 
@@ -27,35 +31,63 @@ class LiveRuns:
         self._data, self._origin, self._lifecycle, self._alerts = data, origin, lifecycle, alerts
         self.by_run: dict[Run, LiveRun] = {}
         self.summaries: dict[int, EpochSummary] = {}
+        self.left_at: dict[int, asyncio.Task[State]] = {}
         self.latest: _ray.Execution | None = None
         self._prefetch: asyncio.Task[None] | None = None
 
     def of(self, split: int, loop: int) -> LiveRun:
         return self.by_run[self._lifecycle.run_of(split, loop)]
 
-    def claim(self, split: int, batch_size: int) -> LiveRun:
-        """Begin a loop of the split over its next live."""
-        run = self._lifecycle.claim(split)
+    def claim(self, split: int, batch_size: int, changes: Changes) -> LiveRun:
+        """Begin a loop of the split over its next epoch."""
+        run = self._lifecycle.claim(split, changes)
+        self.left_at.pop(split, None)
         self.follow(batch_size)
         live = self.by_run[run]
         self._data.stats, self.latest = live.stats, live.execution
         if self._data.options.prefetch_next_epoch and run.claims == 1:
             self._prefetch = asyncio.create_task(self._prefetch_after(run, batch_size))
-        self._alerts.check_side_by_side(self._lifecycle.runs)
+        self._find_overlaps()
         return live
 
     def end_loop(self, split: int, loop: int, outcome: Outcome) -> None:
-        if not outcome.read_all:
-            self._lifecycle.leave(split, loop, outcome.only_looked)
-            return self.follow()
-        live = self.of(split, loop)
-        summary = self.summaries[split] = live.summary(split, outcome.activity.waited_s)
-        if not live.summarized:
-            live.summarized = True
-            count_remainder(self._data.name, summary)
-        self._lifecycle.finish(split, loop, outcome.only_looked)
+        run, live = self._lifecycle.run_of(split, loop), self.of(split, loop)
+        rows = outcome.activity.rows
+        if outcome.read_all:
+            summary = self.summaries[split] = live.summary(split, outcome.activity.waited_s)
+            if not live.summarized:
+                live.summarized = True
+                count_remainder(self._data.name, summary)
+        is_named = self._lifecycle.splits[split].has_named
+        if self._data.options.deterministic and not (outcome.read_all or is_named or run.changes):
+            self.left_at[split] = in_background(_state_of(live, outcome))
+        if outcome.only_looked and self._lifecycle.undo_look(split, loop):
+            live.rewind(split)
+        elif outcome.read_all:
+            self._lifecycle.finish(split, loop)
+        else:
+            live.left_alone = (split, rows) if run.claims == 1 else None
+            self._lifecycle.leave(split, loop)
         self.follow()
-        self._limit_lag()
+        if outcome.read_all:
+            self._limit_lag()
+
+    def _find_overlaps(self) -> None:
+        """Note where a split reads on in an epoch beside a peer that has left it for a later one.
+
+        Ranks that all leave at the same step are never further than that.
+        """
+        for run, live in self.by_run.items():
+            split, rows = live.left_alone or (0, 0)
+            later = self._lifecycle.splits[split].run
+            if live.left_alone and run.readers and later and later.epoch > run.epoch:
+                live.overlap = Overlap(
+                    rows,
+                    f"split {split} left epoch {run.epoch} after {rows:,} rows and reads epoch "
+                    f"{later.epoch}, while split {min(run.readers)} goes on in epoch {run.epoch}, "
+                    "so their rows overlap. Look at more than one batch with peek(), or call "
+                    "set_epoch() on every rank",
+                )
 
     def follow(self, opening: int = 1) -> None:
         """Free what the lifecycle's last event released, and start the runs that it began."""
@@ -74,5 +106,11 @@ class LiveRuns:
 
     async def _prefetch_after(self, run: Run, opening: int) -> None:
         if run in self.by_run and await self.by_run[run].pipeline_has_run():
-            self._lifecycle.begin_early(run.epoch + 1)
+            self._lifecycle.begin_early(run.epoch + 1, run.changes)
             self.follow(opening)
+
+
+async def _state_of(live: LiveRun, outcome: Outcome) -> State:
+    if outcome.stateless:
+        raise StateError(outcome.stateless)
+    return await live.state(outcome.activity.rows)

@@ -1,7 +1,7 @@
 """Work that must not block the coordinator's event loop."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
@@ -19,6 +19,13 @@ _threads = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="ray_equal_sp
 
 def in_thread(function: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
     return asyncio.get_running_loop().run_in_executor(_threads, function, *args)
+
+
+def in_background(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+    """Start a task whose error is not logged. It is raised only if someone needs the result."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return task
 
 
 class SharedWork(Generic[T]):

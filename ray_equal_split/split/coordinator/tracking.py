@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,20 +14,11 @@ from ..._common.seekable import BegunChunk, ChunkSummary, Seekable
 from ..dealing import Position
 from ..resume import Files, Sampler, Seek, State, hash_rows, other_chunks, other_rows
 from .dataset import SplitDataset
-from .threads import on_block
+from .threads import in_background, on_block
 
 # A chunk is dealt in at least this many parts for each shard. All shards then read the same chunk
 # at any step, and a resume has one chunk to make, or two, however many shards there are.
 _PARTS_PER_CHUNK = 4
-
-T = TypeVar("T")
-
-
-def _in_background(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-    """Start a task whose error is not logged. It is raised only if a state needs the result."""
-    task = asyncio.create_task(work)
-    task.add_done_callback(lambda done: done.cancelled() or done.exception())
-    return task
 
 
 class Fingerprint:
@@ -40,7 +31,7 @@ class Fingerprint:
     def add(self, block: _ray.Block) -> None:
         if block.rows and (rows := self._sampler.add(block.rows)):
             earlier = self._hashes[-1][0] if self._hashes else None
-            task = _in_background(self._extend(earlier, block, rows))
+            task = in_background(self._extend(earlier, block, rows))
             self._hashes += ((task, place) for place in range(len(rows)))
 
     @staticmethod
@@ -107,7 +98,7 @@ class ReplayTracker(Tracker):
         self._epoch, self._total, self._files = epoch, data.total, files
         self._stage = _ray.block_dependent_stage(data.ds)
         self._fingerprint = Fingerprint()
-        self._looking = _in_background(files())  # So that the first state need not wait for it.
+        self._looking = in_background(files())  # So that the first state need not wait for it.
 
     def add(self, block: _ray.Block) -> bool:
         self._fingerprint.add(block)
@@ -158,7 +149,7 @@ class SeekTracker(Tracker):
         assert block.task is not None
         chunk, start = self._first + block.task, self._next
         if start is None or start.chunk != chunk:
-            summary = _in_background(on_block(self._stream.summarize, block))
+            summary = in_background(on_block(self._stream.summarize, block))
             start = _BlockStart(self._row, chunk, 0, summary)
             self._summaries[chunk] = summary
             if chunk == self._first and self._first_block:

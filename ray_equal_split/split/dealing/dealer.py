@@ -59,7 +59,7 @@ class Dealer:
             rest = max(0, layout.fixed_rows - self.earlier)
             self.limit = layout.share(rest)
             self._most_rows = layout.shards * self.limit
-            if layout.epoch_rows is not None and not layout.counted:
+            if layout.epoch_rows is not None:
                 self._most_rows = min(self._most_rows, rest)
 
         self._opening = -(-opening // layout.multiple_of) * layout.multiple_of

@@ -15,8 +15,6 @@ class Layout:
     rows_per_split: int | None = None
     interleave: bool = False
     epoch_rows: int | None = None  # Over all shards.
-    counted: bool = False  # `epoch_rows` is the first epoch's count. Others may differ a little.
-    remixed: bool = False  # A remix fell into this epoch, so the count holds for it alone.
 
     @property
     def fixed_rows(self) -> int | None:
@@ -26,7 +24,7 @@ class Layout:
     @property
     def pads(self) -> bool:
         """Whether an epoch that is too short is filled up with repeats."""
-        return self.remainder == "pad" or self.counted
+        return self.remainder == "pad"
 
     def __str__(self) -> str:
         option = "multiple_of"

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..._common.seekable import BegunChunk
@@ -54,6 +54,8 @@ class State:
     files: Files | None = None
     blocks: tuple[int, ...] = ()  # Of each reader, where the order of rows depends on that.
     seek: Seek | None = None
+    # The rows of each epoch that was counted. Ranks may have asked for those at different times.
+    lengths: Mapping[int, int] = field(default_factory=dict, compare=False)
 
     def unchecked(self) -> "State":
         """A copy without what identifies the stream's content. Its chunks' row counts stay."""
@@ -66,8 +68,8 @@ class State:
     def to_dict(self) -> dict[str, Any]:
         position = self.position
         layout = asdict(position.layout)
-        if not position.layout.remixed:  # Then every release that reads version 2 can read it.
-            del layout["remixed"]
+        if self.lengths:
+            layout["lengths"] = sorted(map(list, self.lengths.items()))
         body = {
             "version": VERSION,
             "epoch": self.epoch,
@@ -107,9 +109,8 @@ class State:
                 f"content gives {checksum!r}"
             )
         pending = tuple(tuple(range(*rows) for rows in shard) for shard in saved["pending"])
-        position = Position(
-            Layout(**saved["layout"]), saved["rows"], saved["earlier"], saved["frontier"], pending
-        )
+        layout, lengths = _layout_and_lengths(saved["layout"])
+        position = Position(layout, saved["rows"], saved["earlier"], saved["frontier"], pending)
         state = cls(saved["epoch"], position, saved["fingerprint"], saved["total"])
         if version == 1:
             return state
@@ -118,11 +119,21 @@ class State:
             files=saved["files"] and Files(**saved["files"]),
             blocks=tuple(saved["blocks"]),
             seek=saved["seek"] and Seek(**saved["seek"]),
+            lengths=lengths,
         )
 
     def __str__(self) -> str:
         checksum = self.to_dict()["checksum"]
         return f"epoch {self.epoch}, row {self.position.rows:,} (checksum {checksum})"
+
+
+def _layout_and_lengths(saved: Mapping[str, Any]) -> tuple[Layout, dict[int, int]]:
+    """An older state may have one `counted` length for all epochs. Each is then counted anew."""
+    layout = {name: value for name, value in saved.items() if name != "remixed"}
+    lengths = dict(layout.pop("lengths", ()))
+    if layout.pop("counted", False):
+        del layout["epoch_rows"]
+    return Layout(**layout), lengths
 
 
 def _checksum(body: dict[str, Any]) -> str:

@@ -1,12 +1,14 @@
 """Chooses the collator's options for a model: by its family, or else by trying them on it."""
 
 import copy
+import inspect
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from ..labels import AVERAGES, OWN_TERM
 from .attention import MaskForm
 from .rope import GRIDS
 
@@ -35,11 +37,18 @@ UNPACKED = (
     "roberta",
 )
 _UNPACKED_ENCODERS = ("roberta",)
+_AVERAGING = ("bert", "distilbert", "electra", "roberta")  # They ignore `num_items_in_batch`.
 
 # A model with another head, such as a classifier's, may give one output for a whole row.
 _DECODER_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _ENCODER_HEADS = ("ForMaskedLM", "ForTokenClassification")
 _VISION_INPUTS = ("pixel_values", "pixel_values_videos", *GRIDS, "second_per_grid_ts")
+# Without one of these a model runs all the same, on other input.
+MEDIA_INPUTS = (
+    *_VISION_INPUTS,
+    *("image_sizes", "image_position_ids", "pixel_attention_mask", "aspect_ratio_ids"),
+    *("input_features", "input_values"),
+)
 
 
 def unwrapped(model: Any) -> Any:
@@ -58,6 +67,11 @@ def reaches_of(config: Any, causal: bool) -> dict[str, int | None]:
     usual = "sliding_attention" if window else "full_attention"
     layers = getattr(config, "layer_types", None) or [usual]
     return {layer: reach if layer == "sliding_attention" else None for layer in sorted(set(layers))}
+
+
+def follows_columns(config: Any) -> bool:
+    """Whether its attention goes by a token's column in the row, as Llama 4's temperature does."""
+    return bool(getattr(_text_config(config), "attn_temperature_tuning", False))
 
 
 class Choice:
@@ -87,6 +101,16 @@ class Choice:
         logger.info("Packs are not known to be safe with %s, so each sequence gets a row.", name)
         return self._usual() | self._unpacked()
 
+    def loss_marks(self, probe: Callable[[], frozenset[str]]) -> frozenset[str]:
+        """What the model's loss does besides obeying `num_items_in_batch`. `probe` runs it."""
+        is_listed = self._family in (*DECODERS, *VISION, *ENCODERS, *UNPACKED)
+        if self._model is not None and not (
+            is_listed and self._is_stock(_DECODER_HEADS + _ENCODER_HEADS)
+        ):
+            return probe()
+        has_router = getattr(_text_config(self._config), "output_router_logits", False)
+        return frozenset([AVERAGES] * (self._family in _AVERAGING) + [OWN_TERM] * has_router)
+
     @property
     def is_known(self) -> bool:
         return self._known() is not None
@@ -94,7 +118,7 @@ class Choice:
     def _known(self) -> Options | None:
         family = self._family
         # It would cut the batch's bounds into pieces, as it does every tensor.
-        if isinstance(self._model, torch.nn.DataParallel):
+        if isinstance(self._model, torch.nn.DataParallel) or follows_columns(self._config):
             return self._unpacked()
         if family in UNPACKED and not self._has_fused_kernels:
             return self._unpacked()
@@ -157,11 +181,30 @@ class Choice:
         pad = getattr(_text_config(self._config), "pad_token_id", None)
         size = getattr(_text_config(self._config), "vocab_size", None) or 0
         inputs = ["token_type_ids"] if getattr(self._config, "type_vocab_size", 0) else []
+        inputs += _VISION_INPUTS if self._has_three_axes else ()
+        if self._inner is not None and not self._has_three_axes:
+            taken = inspect.signature(self._inner.forward).parameters
+            media = [name for name in MEDIA_INPUTS if name in taken]
+            # Beside images, token types say where those lie.
+            inputs += media + [name for name in taken if media and name.endswith("token_type_ids")]
+        elif hasattr(self._config, "vision_config"):
+            inputs += MEDIA_INPUTS
         return {
             "pad_token_id": pad if isinstance(pad, int) and 0 <= pad < size else 0,
             "plain_scalars": True,
-            "optional_columns": (*inputs, *(_VISION_INPUTS if self._has_three_axes else ())),
+            "optional_columns": tuple(dict.fromkeys(inputs)),
+            "max_positions": None if self._family in UNPACKED else self._max_positions,
         }
+
+    @property
+    def _max_positions(self) -> int | None:
+        """From this position on, the model fails or changes the rotation of all positions."""
+        config = _text_config(self._config)
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            return rope.get("original_max_position_embeddings") or config.max_position_embeddings
+        most = getattr(config, "max_position_embeddings", None)
+        return most if isinstance(most, int) and most > 0 else None
 
     def _unpacked(self) -> Options:
         vision = self._vision() if self._has_three_axes else {}

@@ -1,19 +1,20 @@
 """Which tokens of a batch are scored, and with which labels."""
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from ..._common.names import ATTENTION_MASK, IGNORED, LABELS, LOSS_MASKS, MARKS_REPEATS
+from ..._common.arrow import is_mask
+from ..._common.names import ATTENTION_MASK, IGNORED, LABELS, LOSS_MASKS, SCORE_MASKS
+from ..._common.repeats import repeats_in
 from ..._common.runs import offsets_of
 from ...packing.arrow.columns import check_present
-from .columns import is_per_token, per_token
+from .columns import is_per_token
 from .layout import PackedSequences
 
-_PADDING_NAME = re.compile(r"(^|_)(pad|padded|padding|repeat|repeated|filler)($|_)", re.IGNORECASE)
+_OTHER_MASKS = (ATTENTION_MASK, "special_tokens_mask")  # They do not say what is scored.
 
 
 @dataclass(frozen=True)
@@ -24,27 +25,24 @@ class Scoring:
     mask_column: str | Sequence[str] | None
     padding_column: str | None
     used: frozenset[str]  # The columns that the batch has as they are.
-    has_class_labels: bool  # The column `labels` is per sequence, and takes the place of ours.
-    warn: Callable[[str], None]
 
     def sources(self, packs: pa.Table) -> list[str]:
-        """The columns that the user has given to say what is scored."""
-        masks = [self.mask_column] if isinstance(self.mask_column, str) else self.mask_column
-        return [LABELS] * self._has_labels(packs) + list(masks or ())
+        """The columns that say what is scored."""
+        return [LABELS] * self._has_labels(packs) + self._masks(packs)
 
     def labels(self, packs: pa.Table, sequences: PackedSequences, tokens: np.ndarray) -> np.ndarray:
-        """A label for each stored token, also in packs that are repeats."""
-        pack_tokens, firsts = sequences.pack_tokens, offsets_of(sequences.lengths)[:-1]
-        has_labels = self._has_labels(packs)
-        labels = (per_token(packs, LABELS, pack_tokens) if has_labels else tokens).astype(np.int64)
-        self._check_unused_masks(packs, pack_tokens)
-        masks = self.sources(packs)[has_labels:]
-        for name in masks + [ATTENTION_MASK] * is_per_token(packs, ATTENTION_MASK, pack_tokens):
-            labels[per_token(packs, name, pack_tokens) == 0] = IGNORED
+        """A label for each real token, also in packs that are repeats."""
+        has_labels, firsts = self._has_labels(packs), offsets_of(sequences.lengths)[:-1]
+        labels = (sequences.values(packs, LABELS) if has_labels else tokens).astype(np.int64)
+        if has_labels and self.causal:
+            _check_unshifted(labels, tokens, firsts)
+        self._check_other_masks(packs, sequences)
+        hides = [ATTENTION_MASK] * is_per_token(packs, ATTENTION_MASK, sequences.pack_tokens)
+        for name in self._masks(packs) + hides:
+            labels[sequences.values(packs, name) == 0] = IGNORED
 
-        if (shared := sequences.shared) is not None and (
-            labels[firsts[shared > 0]] != IGNORED
-        ).any():
+        shared = sequences.shared
+        if shared is not None and (labels[firsts[shared > 0]] != IGNORED).any():
             raise ValueError(
                 "the packs share prefixes that were not to be scored, and this collator scores "
                 f"them; name the mask that pack() went by, one of {LOSS_MASKS}, in mask_column"
@@ -52,58 +50,55 @@ class Scoring:
         if self.causal:
             labels[firsts] = IGNORED  # Or the sequence before would predict them.
         elif LABELS not in packs.column_names:
-            self.warn(
-                "the packs have no 'labels', so each token is its own label, which an encoder "
-                "can see; add that column, or mask the batch's input_ids yourself"
+            raise ValueError(
+                "the packs have no 'labels', so each token would be its own label, which an "
+                "encoder can see. Mask some tokens before pack(), and give 'labels' their ids and "
+                f"{IGNORED} elsewhere"
             )
         return labels
 
     def repeats(self, packs: pa.Table) -> np.ndarray:
         """For each pack, whether it is there only to fill up the split."""
-        name = (
-            self._splitters_column(packs) if self.padding_column == "auto" else self.padding_column
-        )
-        if name is None:
-            return np.zeros(len(packs), bool)
-        check_present(packs.column_names, name)
-        return packs[name].to_numpy().astype(bool)
-
-    def _splitters_column(self, packs: pa.Table) -> str | None:
-        """The splitter marks its column. A table that has lost the mark is judged by its names."""
-        flags = [field for field in packs.schema if pa.types.is_boolean(field.type)]
-        names = [field.name for field in flags if MARKS_REPEATS in (field.metadata or {})]
-        if names:
-            return names[0]
-        names = [field.name for field in flags if _PADDING_NAME.search(field.name)]
-        if len(names) > 1 or (len(flags) > 1 and not names):
-            candidates = names or [field.name for field in flags]
-            raise ValueError(
-                f"any of {candidates} could mark padding; pass padding_column= or None"
-            )
-        if flags and not names:
-            self.warn(
-                f"the packs have the boolean column {flags[0].name!r}, which the splitter has not "
-                "marked as its own, so every pack is scored; pass it as padding_column if it marks "
-                "repeats, or else pass padding_column=None"
-            )
-        return names[0] if names else None
+        if self.padding_column in (None, "auto"):
+            return repeats_in(packs)
+        check_present(packs.column_names, str(self.padding_column))
+        return packs[self.padding_column].to_numpy().astype(bool)
 
     def _has_labels(self, packs: pa.Table) -> bool:
-        return LABELS in packs.column_names and not self.has_class_labels
+        return LABELS in packs.column_names and LABELS not in self.used
 
-    def _check_unused_masks(self, packs: pa.Table, pack_tokens: np.ndarray) -> None:
-        masks = [
-            name for name in LOSS_MASKS if name in packs.column_names and name not in self.used
-        ]
-        if masks and self.mask_column is None and not _labels_obey(packs, pack_tokens, masks):
-            self.warn(
-                f"the packs have the masks {masks}, but tokens that they rule out are scored; "
-                f"pass mask_column={masks} to apply them, or mask_column=[] if that is intended"
-            )
+    def _masks(self, packs: pa.Table) -> list[str]:
+        if self.mask_column is None:
+            return [name for name in SCORE_MASKS if name in packs.column_names]
+        return [self.mask_column] if isinstance(self.mask_column, str) else list(self.mask_column)
+
+    def _check_other_masks(self, packs: pa.Table, sequences: PackedSequences) -> None:
+        known = (*SCORE_MASKS, *_OTHER_MASKS, *self.used)
+        names = () if self.mask_column is not None else packs.column_names
+        for name in (name for name in names if is_mask(name) and name not in known):
+            is_flat = is_per_token(packs, name, sequences.pack_tokens)
+            if is_flat and not sequences.values(packs, name).all():
+                raise ValueError(
+                    f"the packs have the mask {name!r}. If the tokens that it rules out must not "
+                    f"be scored, pass mask_column={[*self._masks(packs), name]}. If it means "
+                    f"something else, pass mask_column={self._masks(packs)}"
+                )
 
 
-def _labels_obey(packs: pa.Table, pack_tokens: np.ndarray, masks: list[str]) -> bool:
-    if not all(is_per_token(packs, name, pack_tokens) for name in (LABELS, *masks)):
-        return False
-    scored = per_token(packs, LABELS, pack_tokens) != IGNORED
-    return all(per_token(packs, name, pack_tokens)[scored].all() for name in masks)
+def _check_unshifted(labels: np.ndarray, tokens: np.ndarray, firsts: np.ndarray) -> None:
+    """Refuse a sequence whose labels are its next tokens, since the model shifts them itself."""
+    is_scored = labels != IGNORED
+    is_other = is_scored & (labels != tokens)
+    if not is_other.any():
+        return
+    is_scored[firsts[1:] - 1] = is_scored[-1] = False  # A last token has no next one.
+    is_next = is_scored & (labels == np.roll(tokens, -1))
+    scored, nexts, others = (
+        np.add.reduceat(f, firsts) for f in (is_scored, is_next, is_other & is_next)
+    )
+    fits = (scored == nexts) & (others > 0)
+    if (fits & (scored > 1)).any() or (fits.any() and (scored == nexts).all()):
+        raise ValueError(
+            "the labels are shifted already: each is the token after its own, and the model would "
+            f"shift them again. Move them back before pack(), as in [{IGNORED}, *labels[:-1]]"
+        )

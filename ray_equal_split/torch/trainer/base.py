@@ -1,9 +1,9 @@
 """Gives a `Trainer` loaders over splits, and checks the model before its first step."""
 
 import inspect
-import warnings
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,15 +14,16 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 from transformers.trainer_utils import seed_worker
 
-from ..._common.names import POSITION_IDS, SEQ_LENGTHS, SEQ_SHARED
 from ..._common.scalars import HOST_SCALARS, is_packed, split_off_scalars
 from ...split import Batching, SplitIterator
 from .._compat import check_hooks
 from ..collating.choice import Choice, unwrapped
 from ..collator import PackedCollator
 from ..isolation import DATA_PARALLEL, NotIsolated, check_isolation
-from ..loader import ResumableSplitLoader, SplitLoader, SplitRows, refuse_packs
-from .evaluation import EvaluationLoader, SplitEvaluation
+from ..loader import SplitRows, refuse_packs
+from .collating import NO_ULYSSES, RowCollator
+from .evaluation import SplitEvaluation
+from .loaders import EvaluationLoader, PredictionLoader, ResumableTrainerLoader, TrainerLoader
 from .resume import SplitResume
 
 _HOOKS = (
@@ -31,14 +32,10 @@ _HOOKS = (
     "_init_training_state",
     "_inner_training_loop",
     "_prepare_inputs",
+    "_run_epoch",
     "_save_rng_state",
     "get_batch_samples",
     "set_initial_training_values",
-)
-_NO_ULYSSES = (
-    "DeepSpeed's Ulysses sequence parallelism cannot take packs from the Trainer: its loader cuts "
-    "every tensor as rows x width, and it drops the mask that keeps sequences apart. Train on rows "
-    "that are not packed, or use shard_batch in a loop of your own"
 )
 
 
@@ -70,8 +67,8 @@ class SplitTraining(SplitEvaluation, SplitResume):
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         loader = super().get_train_dataloader()
-        self._split_loader = loader if isinstance(loader, SplitLoader) else None
-        if self._split_loader is not None and not isinstance(loader, ResumableSplitLoader):
+        self._split_loader = loader if isinstance(loader, TrainerLoader) else None
+        if self._split_loader is not None and not isinstance(loader, ResumableTrainerLoader):
             # A second `train()` counts from 0 again, and these epochs cannot run twice.
             unread = torch.tensor([self._split_loader.dataset.split.next_epoch()])
             first = self.accelerator.gather(unread.to(self.args.device)).max()
@@ -85,10 +82,18 @@ class SplitTraining(SplitEvaluation, SplitResume):
         if not isinstance(split, SplitIterator):
             return super()._get_dataloader(dataset, description, batch_size, *others, **options)
         self._check_ranks(split)
-        args, kind = self.args, ResumableSplitLoader if split.options.deterministic else SplitLoader
-        workers = args.dataloader_num_workers
-        return (kind if options.get("is_training") else EvaluationLoader)(
-            SplitRows(split, Batching(batch_size, args.dataloader_drop_last)),
+        args, shards = self.args, split.options.layout.shards
+        kind: type[TrainerLoader] = PredictionLoader if description == "test" else EvaluationLoader
+        if is_training := bool(options.get("is_training")):
+            kind = ResumableTrainerLoader if split.options.deterministic else TrainerLoader
+        workers, rows = (
+            args.dataloader_num_workers,
+            batch_size * (shards if kind is PredictionLoader else 1),
+        )
+        # Only a schedule by epochs is worth a pass that counts them.
+        may_count = is_training and args.max_steps <= 0
+        loader = kind(
+            SplitRows(split, Batching(rows, args.dataloader_drop_last), may_count=may_count),
             batch_size,
             collate_fn=self._table_collator(),
             drop_last=args.dataloader_drop_last,
@@ -99,6 +104,9 @@ class SplitTraining(SplitEvaluation, SplitResume):
             multiprocessing_context=args.dataloader_multiprocessing_context,
             worker_init_fn=partial(seed_worker, num_workers=workers, rank=args.process_index),
         )
+        if isinstance(loader, PredictionLoader):
+            loader.shard = args.process_index // split.options.replicas
+        return loader
 
     def _check_ranks(self, split: SplitIterator) -> None:
         if split.world_size() != self.args.world_size:
@@ -116,10 +124,9 @@ class SplitTraining(SplitEvaluation, SplitResume):
                 f"replicas={replicas}; {advice}"
             )
         if replicas > tensor * context:
-            warnings.warn(
-                f"the splits have replicas={replicas}, but {sizes}, so data parallel ranks "
-                f"repeat each other's rows; {advice}",
-                stacklevel=2,
+            raise ValueError(
+                f"the splits have replicas={replicas}, but {sizes}, so data parallel ranks would "
+                f"repeat each other's rows; {advice}"
             )
 
     def _table_collator(self) -> Callable[[pa.Table], Any]:
@@ -127,20 +134,37 @@ class SplitTraining(SplitEvaluation, SplitResume):
         parallel = getattr(self.accelerator, "parallelism_config", None)
         has_ulysses = bool(parallel and parallel.sp_enabled and parallel.sp_backend == "deepspeed")
         if isinstance(collator, PackedCollator) and has_ulysses:
-            raise ValueError(_NO_ULYSSES)
+            raise ValueError(NO_ULYSSES)
         if isinstance(collator, ArrowBatchCollateFn):
             if shares_rows:
                 refuse_packs(collator)
+            if shares_rows and isinstance(collator, PackedCollator):
+                return replace(
+                    collator, pad_to_multiple_of=self._width(collator.pad_to_multiple_of)
+                )
             return collator
-        packed = self._own_collator if collator is self._stock_collator else None
-        return _RowCollator(collator, packed, shares_rows, has_ulysses)
+        find_own = (lambda: self._own_collator) if collator is self._stock_collator else None
+        return RowCollator(collator, find_own, shares_rows, has_ulysses)
+
+    def _width(self, multiple: int | None) -> int | None:
+        """Context parallelism cuts each row into two slices for each rank."""
+        return (
+            math.lcm(multiple or 1, 2 * self.get_cp_size()) if self.get_cp_size() > 1 else multiple
+        )
+
+    @property
+    def _runnable_model(self) -> Any:
+        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        return self.model_wrapped if is_sharded else self.model
 
     @cached_property
     def _own_collator(self) -> PackedCollator:
         """The collator for packs, if the user has passed none."""
-        model: Any = self.model
+        model = self._runnable_model
         multiple = getattr(self.args, "pad_to_multiple_of", None)  # TRL has this option.
-        options: dict[str, Any] = {"pad_to_multiple_of": None if multiple == "auto" else multiple}
+        options: dict[str, Any] = {
+            "pad_to_multiple_of": self._width(None if multiple == "auto" else multiple)
+        }
         if self.get_cp_size() > 1 or self.args.n_gpu > 1:
             options["unpack"] = True
         takes_tokens = "input_ids" in inspect.signature(unwrapped(model).forward).parameters
@@ -154,8 +178,8 @@ class SplitTraining(SplitEvaluation, SplitResume):
         if not is_packed(inputs):
             return super()._prepare_inputs(inputs)
         if self._check_pending:
-            self._check_pending = False
             self._check_isolation()
+            self._check_pending = False
         scalars = (name for name in HOST_SCALARS if torch.is_tensor(inputs.get(name)))
         inputs = inputs | {name: inputs[name].item() for name in scalars}
         if self.args.n_gpu > 1:
@@ -174,54 +198,16 @@ class SplitTraining(SplitEvaluation, SplitResume):
         return {n: v for n, v in inputs.items() if not n.startswith(("cu_seq_lens", "max_length_"))}
 
     def _check_isolation(self) -> None:
-        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
-        model: Any = self.model_wrapped if is_sharded else self.model
         switch = "Pass check_isolation=False to the trainer to skip this check"
         collate = self._table_collator()
-        if isinstance(collate, _RowCollator) and collate.packed:
-            collate = collate.packed
+        if isinstance(collate, RowCollator) and collate.find_own:
+            collate = collate.find_own()
         try:
-            check_isolation(model, collate)
+            check_isolation(self._runnable_model, collate)
         except NotIsolated as error:
-            warnings.warn(f"{error}, as data_collator. {switch}", stacklevel=2)
-        except Exception as error:  # The model needs more than tokens. Training may still work.
-            warnings.warn(
-                f"could not check that {type(self.model).__name__} keeps the sequences of a pack "
-                f"apart ({error!r}); PackedCollator(unpack=True) is safe with any model. {switch}",
-                stacklevel=2,
-            )
-
-
-@dataclass
-class _RowCollator:
-    """Gives a table to a collator of rows, and packs to `packed` if there is one."""
-
-    collator: Callable[[list[dict[str, Any]]], Any]
-    packed: PackedCollator | None
-    shares_rows: bool
-    has_ulysses: bool
-
-    def __call__(self, table: pa.Table) -> Any:
-        if SEQ_LENGTHS not in table.column_names:
-            return self.collator(table.to_pylist())
-        if self.has_ulysses:
-            raise ValueError(_NO_ULYSSES)
-        if self.packed:
-            return self.packed(table)
-        if SEQ_SHARED in table.column_names:
+            raise NotIsolated(f"{error}, as data_collator. {switch}") from None
+        except Exception as error:  # The model needs more than tokens.
             raise ValueError(
-                "the packs come from share_prefix=True, which the data_collator cannot honour; "
-                "leave it out, or pass PackedCollator.for_model(model)"
-            )
-        batch = self.collator(table.to_pylist())
-        tokens = batch.get("input_ids") if hasattr(batch, "get") else None
-        if tokens is not None and len(tokens) < sum(map(len, table[SEQ_LENGTHS].to_pylist())):
-            if self.shares_rows:
-                refuse_packs(PackedCollator())
-            if POSITION_IDS not in batch:
-                warnings.warn(
-                    "the data_collator makes no position_ids for packs, so their sequences see "
-                    "each other; leave it out, or pass a PackedCollator",
-                    stacklevel=2,
-                )
-        return batch
+                f"could not check that {type(self.model).__name__} keeps the sequences of a pack "
+                f"apart ({error!r}); PackedCollator(unpack=True) is safe with any model. {switch}"
+            ) from error

@@ -1,50 +1,15 @@
 """Evaluation on splits: every row counts once, however the rows were padded and batched."""
 
-import warnings
-from collections.abc import Generator, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import recursively_apply
-from transformers import Trainer
 
-from ..._common.names import IGNORED, LABELS
-from ..._ray import slice_rows
-from ...split import SplitIterator
-from .._compat import private_attribute, replaced
-from ..loader import SplitLoader
-
-
-class EvaluationLoader(SplitLoader):
-    """Leaves out the repeats that fill up a split.
-
-    A batch of nothing else keeps one row, since every rank must run the model at every step.
-    """
-
-    rows = 0  # The current batch's own.
-    is_last = False
-
-    def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
-        self._own_rows: list[int] = []
-        batches = super().__iter__()
-        ahead = next(batches, None)
-        while (batch := ahead) is not None:
-            ahead = next(batches, None)
-            self.rows, self.is_last = self._own_rows.pop(0), ahead is None
-            yield batch
-
-    def _prepare(self, blocks: Iterator[Any]) -> Iterator[tuple[Any, int]]:
-        return super()._prepare(self._without_repeats(blocks))
-
-    def _without_repeats(self, blocks: Iterator[Any]) -> Iterator[Any]:
-        done = 0
-        for block in blocks:
-            own = min(len(block), self.dataset.split.real_rows - done)
-            self._own_rows.append(own)
-            done += own
-            yield slice_rows(block, 0, max(1, own))
+from .._compat import replaced
+from .loaders import EvaluationLoader
+from .loss import SplitLoss
 
 
 class Evaluation:
@@ -56,11 +21,11 @@ class Evaluation:
         self._steps: list[torch.Tensor] = []  # Each one's summed loss, weight and rows.
         self._loss_is_next = False
 
-    def add(self, loss: torch.Tensor | None, weight: torch.Tensor | int) -> None:
+    def add(self, loss: torch.Tensor | None, weight: int) -> None:
         """Count a batch's mean loss, which is over `weight` tokens or rows."""
         step = torch.zeros(3, device=self._accelerator.device)
-        step[2] = self.loader.rows
-        if loss is not None and self.loader.rows:
+        step[2] = self.loader.real.rows
+        if loss is not None and self.loader.real.rows:
             step[1] = weight
             step[0] = torch.where(step[1] > 0, loss.detach().float().mean() * step[1], 0)
         self._steps.append(step)
@@ -69,12 +34,12 @@ class Evaluation:
     def gather(self, outputs: Any) -> Any:
         """All ranks' outputs for this step, without those of repeats and of replicas."""
         if self._loss_is_next:  # The Trainer repeats it, to have one for each row of a full batch.
-            self._loss_is_next, outputs = False, outputs[: max(1, self.loader.rows)]
+            self._loss_is_next, outputs = False, outputs[: max(1, self.loader.real.rows)]
         return recursively_apply(self._gather_tensor, outputs)
 
     def _gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         accelerator, tensor = self._accelerator, torch.atleast_1d(tensor)
-        own = torch.tensor([len(tensor) if self.loader.rows else 0], device=tensor.device)
+        own = torch.tensor([len(tensor) if self.loader.real.rows else 0], device=tensor.device)
         sizes = accelerator.gather(own).tolist()
         padded = accelerator.gather(accelerator.pad_across_processes(tensor, dim=0))
         ranks = [part[:size] for part, size in zip(padded.chunk(len(sizes)), sizes, strict=True)]
@@ -88,20 +53,10 @@ class Evaluation:
         return ranks.cpu().double().sum(0) / self._replicas
 
 
-class SplitEvaluation(Trainer):
+class SplitEvaluation(SplitLoss):
     """The Trainer's own loop, with losses weighted by what they are over, and no repeats."""
 
     _evaluation: Evaluation | None = None
-
-    def predict(self, test_dataset: Any, *others: Any, **options: Any) -> Any:
-        split = test_dataset.options if isinstance(test_dataset, SplitIterator) else None
-        if split and (split.layout.shards > 1 or not split.deterministic):
-            warnings.warn(
-                "predictions come step by step and rank by rank, not in the dataset's order; to "
-                "match them to rows, use label_ids, or have the model return an id of each row",
-                stacklevel=2,
-            )
-        return super().predict(test_dataset, *others, **options)
 
     def evaluation_loop(
         self,
@@ -127,13 +82,11 @@ class SplitEvaluation(Trainer):
         self._weigh_own_metrics(totals[:, 1])
         loss, weight, rows = totals.sum(0)
         if (name := f"{metric_key_prefix}_loss") in output.metrics:
+            if not weight:
+                raise ValueError(
+                    f"{description.lower()} scored no token; look at the labels and masks"
+                )
             output.metrics[name] = float(loss / weight)
-        if (summary := dataloader.dataset.split.summary()) and summary.total_dropped:
-            warnings.warn(
-                f"{description.lower()} left out {summary.total_dropped:,} rows, which do not "
-                'divide among the ranks; split this dataset with remainder="pad"',
-                stacklevel=2,
-            )
         return output._replace(num_samples=round(float(rows)))
 
     def _weigh_own_metrics(self, weights: torch.Tensor) -> None:
@@ -142,14 +95,7 @@ class SplitEvaluation(Trainer):
     def prediction_step(self, model: Any, inputs: Any, *others: Any, **options: Any) -> Any:
         if not (evaluation := self._evaluation):
             return super().prediction_step(model, inputs, *others, **options)
-        weight: torch.Tensor | int = evaluation.loader.rows
-        labels = inputs.get(LABELS)
-        if torch.is_tensor(labels) and labels.dim() > 1 and not labels.is_floating_point():
-            if private_attribute(self, "_loss_shifts_labels", "transformers"):
-                labels = labels[..., 1:]
-            weight = (inputs.get("shift_labels", labels) != IGNORED).sum()
-        elif torch.is_tensor(labels) and labels.dim():
-            weight = len(labels) if labels.is_floating_point() else (labels != IGNORED).sum()
+        weight = self._items_in(inputs, evaluation.loader.real.rows)
         outputs = super().prediction_step(model, inputs, *others, **options)
         evaluation.add(outputs[0], weight)
         return outputs
@@ -160,7 +106,8 @@ class SplitEvaluation(Trainer):
             return None
         # In evaluation it is this rank's own, and tensor parallel ranks each score all of them.
         count = torch.as_tensor(count * self.get_tp_size() if self._evaluation else count)
-        return torch.where(count > 0, count, 1)  # Or a step of repeats alone has a loss of 0 / 0.
+        count = torch.where(count > 0, count, 1)  # Or a step of repeats alone has a loss of 0 / 0.
+        return count if count.dim() else count.item()  # FSDP's mixed precision rounds a tensor.
 
 
 def _with_last_step(compute: Any, loader: EvaluationLoader, outputs: Any, **_: Any) -> Any:

@@ -1,6 +1,7 @@
-"""Keeps a split's state in a Trainer's checkpoints."""
+"""Keeps a split's state in a Trainer's checkpoints, and gives each epoch its own length."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from transformers.trainer_utils import has_length
 
 from ...split import StateError
 from .._compat import replaced
-from ..loader import ResumableSplitLoader, SplitLoader, SplitRows
+from ..loader import ResumableSplitLoader, SplitRows
+from .loaders import TrainerLoader
 
 STATE_FILE = "split_state.json"
 
@@ -22,7 +24,8 @@ class SplitResume(Trainer):
     The split then skips what was trained on, so the Trainer's own skipping is switched off.
     """
 
-    _split_loader: SplitLoader | None = None
+    _split_loader: TrainerLoader | None = None
+    _lengths: list[int] | None = None  # The batches of each epoch, if they were counted.
     _checkpoint: str | None = None
     _saved_epoch: int | None = None
     _fresh_state: dict[str, Any] | None = None  # The split's, before a checkpoint's was loaded.
@@ -78,16 +81,54 @@ class SplitResume(Trainer):
                     "change gradient_accumulation_steps or per_device_train_batch_size to match"
                 )
             if not (self._fresh_state or loader.dataset.split.next_epoch()):
+                loader.set_epoch(0)  # After a look, the state would lie behind that batch.
                 self._fresh_state = loader.state_dict()
             loader.load_state_dict(saved["split"])
             self._saved_epoch = saved["split"]["epoch"]
         elif loader is not None and self._fresh_state:  # Or it would go on from that checkpoint.
             loader.load_state_dict(self._fresh_state)
-        return super().set_initial_training_values(args, dataloader)
+        values, self._lengths = super().set_initial_training_values(args, dataloader), None
+        if (
+            loader is None
+            or loader.dataset.split.options.epoch_rows != "count"
+            or args.max_steps > 0
+        ):
+            return values
+        self._lengths = loader.lengths(epochs := math.ceil(args.num_train_epochs))
+        *whole, last = map(self._steps_of, self._lengths or [0])
+        return *values[:-1], sum(whole) + math.ceil(last * (args.num_train_epochs - epochs + 1))
+
+    def _steps_of(self, batches: int) -> int:
+        return -(-batches // self.args.gradient_accumulation_steps)
+
+    def _run_epoch(self, *arguments: Any, **options: Any) -> Any:
+        if self._lengths:
+            batches = self._lengths[options["epoch"]]
+            options |= {
+                "steps_in_epoch": batches,
+                "num_update_steps_per_epoch": self._steps_of(batches),
+            }
+        return super()._run_epoch(*arguments, **options)
+
+    def _place_in(self, lengths: list[int]) -> tuple[int, int]:
+        """The epoch to go on with, and its steps so far. A loaded state says what is left of it."""
+        assert self._split_loader is not None
+        epoch, done, rows = 0, self.state.global_step, self._split_loader.dataset
+        steps = list(map(self._steps_of, lengths))
+        if self._saved_epoch is not None and (epoch := self._saved_epoch) < len(steps):
+            done = steps[epoch] - self._steps_of(rows.batches_of(rows.split.next_rows() or 0))
+        while epoch < len(steps) and done >= steps[epoch] > 0:
+            epoch, done = epoch + 1, done - steps[epoch]
+        return epoch, done
 
     def _init_training_state(self, *arguments: Any, **options: Any) -> tuple[int, int]:
         """The epoch to begin with, and how many of its batches are done."""
         epoch, batches = super()._init_training_state(*arguments, **options)
+        if self._lengths:
+            epoch, steps = self._place_in(self._lengths)
+            batches = (
+                steps * self.args.gradient_accumulation_steps * (not self.args.ignore_data_skip)
+            )
         if self._split_loader is not None and self._saved_epoch is None and batches:
             raise StateError(
                 f"{self._checkpoint} was saved mid-epoch and has no {STATE_FILE}, which needs "
