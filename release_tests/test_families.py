@@ -11,6 +11,7 @@ import pytest
 from ray_equal_split import Packer
 from ray_equal_split.torch import PackedCollator, check_isolation
 from ray_equal_split.torch.collating import choice
+from ray_equal_split.torch.isolation import probe_loss
 from release_tests.one_by_one import differences, loss_error
 from release_tests.report import Table, fill
 from tests.torch.models import WINDOW, tiny
@@ -33,6 +34,7 @@ def test_a_family_has_the_results_of_its_sequences_alone(family):
     collator = PackedCollator.for_model(model)
     assert collator.unpack == (family in choice.UNPACKED)
     assert loss_error(model, collator) < 1e-4
+    assert collator.loss_marks == probe_loss(model)
     check_isolation(model, collator)
     if family in choice.UNPACKED:  # Plain packs would be wrong, and the check says so.
         with pytest.raises(ValueError, match="unpack=True"):

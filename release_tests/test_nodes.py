@@ -315,13 +315,16 @@ def test_soak(cluster, seed):
             for name in ("deterministic", "interleave", "prefetch_next_epoch")
         },
     )
-    size, buffer, epochs = rng.choice([7, 64, 500]), rng.choice([None, 100]), 4
+    size, buffer = rng.choice([7, 64, 500]), rng.choice([None, 100])
+    stops = [rng.choice([None, None, rng.randint(2, 9)]) for _ in range(4)]  # In each epoch.
 
     def consume(index):
         """For each epoch: its batches, and whether it was read to its end."""
         own, result = random.Random(f"{seed} {index}"), []
-        for _ in range(epochs):
-            stop, seen = own.choice([None, None, own.randint(1, 9)]), []
+        for stop in stops:
+            if own.random() < 0.2 and share > size:
+                next(iter(splits[index].iter_batches(batch_size=size)))  # A look costs nothing.
+            seen = []
             for batch in splits[index].iter_batches(
                 batch_size=size,
                 prefetch_batches=own.choice([0, 1, 5]),

@@ -2,12 +2,14 @@
 
 import random
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import ray
 
-from ray_equal_split import SplitError, streaming_split
+from ray_equal_split import EqualSplitConfig, SplitError, pack, read_corpus, streaming_split
 from ray_equal_split.split.dealing import Dealer, History, Layout
-from tests.helpers import SKEWED, distinct, flat, ids, load, record, splits_of, streamed
+from tests.helpers import SKEWED, distinct, flat, ids, load, numbered, record, splits_of, streamed
 
 
 @pytest.mark.parametrize("remainder", ["drop", "pad"])
@@ -55,19 +57,59 @@ def changing(path):
     )
 
 
-@pytest.mark.parametrize("later", [11, 14])
-def test_a_later_epoch_keeps_the_counted_length_and_says_so(cluster, tmp_path, later):
+@pytest.mark.parametrize("later", [8, 20])
+def test_each_epoch_has_its_own_length(cluster, tmp_path, later):
     (length := tmp_path / "length").write_text("12")
     splits = streaming_split(changing(length), 2, epoch_rows="count")
-    assert distinct(map(ids, splits)) == 12
+    assert (splits[0].num_rows(), distinct(map(ids, splits))) == (6, 12)
     length.write_text(str(later))
-    with pytest.warns(UserWarning, match=rf"epoch 1 has .*{later} rows.*found 12"):
-        assert [len(ids(split)) for split in splits] == [6, 6]
+    assert (splits[0].num_rows(), distinct(map(ids, splits))) == (later // 2, later)
+    assert splits[1].num_rows(0) == 6
+
+
+@pytest.mark.parametrize("later", [8, 20])
+def test_an_epoch_that_differs_from_its_count_is_an_error(cluster, tmp_path, later):
+    (length := tmp_path / "length").write_text("12")
+    (split,) = streaming_split(changing(length), 1, epoch_rows="count")
+    assert split.num_rows() == 12
+    length.write_text(str(later))
+    with pytest.raises(SplitError, match=f"had 12 rows when .* now has (at least )?{later}"):
+        ids(split)
+
+
+def test_nothing_is_counted_until_a_length_is_asked_for(cluster, tmp_path):
+    (runs := tmp_path / "runs").touch()
+
+    def note(batch):
+        runs.write_text(runs.read_text() + "x")
+        return batch
+
+    (split,) = splits_of(numbered(1).map_batches(note), 1, epoch_rows="count")
+    record([split], 1)
+    assert runs.read_text() == "x"
+    assert (split.num_rows(), split.num_rows(), runs.read_text()) == (1, 1, "xx")
+
+
+def test_for_training_leaves_no_sequence_out_of_any_epoch(cluster, tmp_path):
+    rng = random.Random(0)
+    sequences = [[row] * rng.randint(1, 60) for row in range(3000)]
+    pq.write_table(pa.table({"input_ids": sequences}), tmp_path / "a.parquet", row_group_size=50)
+    packs = pack(read_corpus(tmp_path / "a.parquet", chunk_bytes=60_000), 64)
+    config = EqualSplitConfig.for_training(batch_size=1)
+    splits = [each["train"] for each in config.configure({"train": packs}, 2, None, None)]
+    lengths = [splits[0].num_rows(epoch) for epoch in range(4)]
+    assert len(set(lengths)) > 1
+    for length in lengths:
+        rows = [row for split in splits for row in split.iter_rows()]
+        assert len(rows) == 2 * length
+        assert distinct(set(row["input_ids"]) for row in rows if not row["repeat"]) == 3000
 
 
 def test_a_resume_does_not_count_again(cluster, tmp_path):
     (length := tmp_path / "length").write_text("12")
-    steps, states = record(splits_of(changing(length), 4, epoch_rows="count"), 1)
+    splits = splits_of(changing(length), 4, epoch_rows="count")
+    splits[0].num_rows()
+    steps, states = record(splits, 1)
     length.write_text("no number, so a run would fail")
     splits = splits_of(changing(length), 2, states[1], epoch_rows="count")
     assert (splits[0].num_rows(), splits[0].next_rows()) == (6, 4)

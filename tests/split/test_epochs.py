@@ -1,7 +1,7 @@
 """Each split moves through epochs by itself."""
 
-import warnings
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from threading import Barrier
 
 import pyarrow as pa
@@ -10,7 +10,7 @@ import pytest
 import ray
 from ray.data import FileShuffleConfig, RandomSeedConfig
 
-from ray_equal_split import SplitError, streaming_split
+from ray_equal_split import SplitError, pack, streaming_split
 from tests.helpers import SKEWED, blocks_of, distinct, eventually, flat, ids, numbered, streamed
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -28,7 +28,6 @@ def test_one_thread_reads_the_splits_one_after_another():
     assert distinct(rows) == 900
 
 
-@pytest.mark.filterwarnings("ignore:split 0 reads epoch")
 def test_a_split_reads_two_epochs_while_its_peer_holds_a_batch():
     fast, slow = streaming_split(ray.data.range(600, override_num_blocks=12).random_shuffle(), 2)
     held, first = start(slow)
@@ -43,8 +42,7 @@ def test_a_split_reads_two_epochs_while_its_peer_holds_a_batch():
 def test_a_split_that_leaves_early_or_never_starts_delays_no_one():
     quitter, _, reader = streaming_split(ray.data.range(900, override_num_blocks=30), 3)
     for _ in range(2):
-        for _ in quitter.iter_batches(batch_size=10):
-            break
+        assert len(list(islice(quitter.iter_batches(batch_size=10), 2))) == 2
         assert len(ids(reader)) == 300
     assert len(ids(quitter)) == 300
     assert quitter.summary().epoch == 2
@@ -83,6 +81,7 @@ def test_an_epoch_is_claimed_at_the_first_next_by_any_copy():
 def test_an_iteration_that_was_given_up_fails_rather_than_ends():
     (split,) = streaming_split(blocks_of(SKEWED), 1)
     old, _ = start(split)
+    next(old)
     new, first = start(split)
     with pytest.raises(SplitError, match="has begun another"):
         next(old)
@@ -131,15 +130,46 @@ def test_a_rank_that_goes_back_does_not_get_its_healthy_peer_cut_off():
     assert len(ids(reader)) == 20_000
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("peer_has_begun", [False, True])
+def test_a_look_costs_no_row_and_no_epoch(peer_has_begun, deterministic):
+    looker, peer = streaming_split(streamed(SKEWED), 2, deterministic=deterministic)
+    held, first = start(peer) if peer_has_begun else ([], [])
+    next(iter(looker.iter_batches(batch_size=3)))
+    assert looker.next_epoch() == 0
+    assert distinct([ids(looker), first + flat(held) or ids(peer)]) == 1002
+    assert looker.summary().epoch == peer.summary().epoch == 0
+
+
 @pytest.mark.parametrize("order", [1, -1])
-def test_a_rank_that_looked_at_a_batch_is_warned(order):
+def test_ranks_do_not_train_side_by_side_in_two_epochs(order):
     splits = streaming_split(blocks_of(SKEWED), 2)
-    next(iter(splits[0].iter_batches(batch_size=1)))
-    with pytest.warns(UserWarning, match="split 0 reads epoch 1 .* epoch 0.*peek.*set_epoch"):
-        _held = [start(split) for split in splits[::order]]
+    assert len(list(islice(splits[0].iter_batches(batch_size=10), 2))) == 2
+    held = [start(split)[0] for split in splits[::order]][::order]
+    with pytest.raises(SplitError, match=r"left epoch 0 after 20 rows.*rows overlap"):
+        flat(held[1])
 
 
-def test_ranks_in_lockstep_are_not_warned():
+def test_a_worker_that_makes_splits_for_itself_is_refused():
+    @ray.remote
+    def rank(number):
+        return len(list(streaming_split(ray.data.range(20), 2)[number].iter_rows()))
+
+    with pytest.raises(SplitError, match="If each rank calls streaming_split"):
+        ray.get(rank.remote(0))
+
+
+def test_balanced_packs_are_dealt_to_one_step_with_no_option():
+    rows = pa.table({"input_ids": [[row] * (1 + row % 30) for row in range(400)]})
+    packs = pack(ray.data.from_arrow(rows), 32, balance=4)
+    found = (split.iter_rows() for split in streaming_split(packs, 4))
+    dealt = [row["input_ids"][0] for step in zip(*found, strict=True) for row in step]
+    assert dealt == [row["input_ids"][0] for row in packs.iter_rows()]
+    with pytest.raises(ValueError, match="balance has no effect under equal=False"):
+        streaming_split(packs, 4, equal=False)
+
+
+def test_ranks_in_lockstep_may_leave_an_epoch_together():
     step = Barrier(3)
 
     def train(split):
@@ -148,11 +178,10 @@ def test_ranks_in_lockstep_are_not_warned():
                 step.wait(60)
                 if epoch % 2 and count == 2:
                     break
+        return split.next_epoch()
 
-    with warnings.catch_warnings(record=True) as caught, ThreadPoolExecutor(3) as pool:
-        warnings.simplefilter("always")
-        list(pool.map(train, streaming_split(blocks_of(SKEWED), 3)))
-    assert not [warning for warning in caught if "epoch" in str(warning.message)]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(train, streaming_split(blocks_of(SKEWED), 3))) == [20] * 3
 
 
 @pytest.mark.parametrize("prefetch", [False, True])

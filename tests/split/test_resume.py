@@ -1,5 +1,6 @@
 """Resume through real iterators. test_dealing.py has the same properties for many more cases."""
 
+import contextlib
 import copy
 import itertools
 import json
@@ -97,14 +98,17 @@ def test_packs_resume_in_a_later_epoch_with_its_shuffle():
             next(iter(split.iter_rows()))
 
 
-def test_iter_rows_counts_row_by_row_and_a_break_ends_the_epoch():
+@pytest.mark.parametrize("way_out", ["break", "error"])
+def test_a_state_after_a_loop_names_the_rows_that_it_was_given(way_out):
     (split,) = splits_of(blocks_of(SIZES), 1)
-    for row in split.iter_rows():
-        if row["id"] == 9:
-            state = split.state_dict()
-            break
-    with pytest.warns(UserWarning, match="left early.*start of epoch 1"):
-        assert split.state_dict()["epoch"] == 1
+    with contextlib.suppress(KeyError):
+        for row in split.iter_rows():
+            if row["id"] == 9:
+                state = split.state_dict()
+                if way_out == "error":
+                    raise KeyError
+                break
+    assert split.state_dict() == state
     load([split], state)
     assert ids(split) == list(range(10, 67))
 
@@ -231,8 +235,7 @@ def test_only_the_copy_that_iterates_has_a_state_in_mid_epoch():
         assert split.state_dict()["rows"] == 4
         break
     split.summary()  # Waits until the coordinator knows that the loop was left.
-    with pytest.warns(UserWarning, match="left early.*start of epoch 1"):
-        assert other.state_dict()["epoch"] == 1
+    assert other.state_dict()["rows"] == 4
 
 
 def test_a_rank_may_look_at_a_batch_and_load_the_state_again():

@@ -12,8 +12,8 @@ import ray
 import torch
 import torch.distributed as dist
 
-from ray_equal_split import pack
-from ray_equal_split.torch import PackedCollator, distributed_split
+from ray_equal_split import SplitError, pack, streaming_split
+from ray_equal_split.torch import distributed_split
 
 SEQUENCES = [list(range(3, 3 + length)) for length in (9, 2, 7, 5, 3, 10, 8)]
 
@@ -43,18 +43,81 @@ def evaluate(folder):
     model, table = tiny("llama"), pa.table({"input_ids": SEQUENCES})
     alone = [torch.tensor([ids]) for ids in SEQUENCES]
     total = sum(model(ids, labels=ids, num_items_in_batch=1).loss.item() for ids in alone)
-    split = distributed_split(pack(ray.data.from_arrow(table), 10), remainder="pad")  # 5 packs.
+    split = distributed_split(pack(ray.data.from_arrow(table), 10))  # It drops one of 5 packs.
     found = {"expected": total / sum(len(ids) - 1 for ids in SEQUENCES), "losses": []}
     for size in (1, 2):
         args = TrainingArguments(folder, use_cpu=True, per_device_eval_batch_size=size)
         found["losses"].append(SplitTrainer(model, args).evaluate(split)["eval_loss"])
-    labels = SplitTrainer(model, args, PackedCollator(unpack=True)).predict(split).label_ids
-    return found | {"predicted": sorted((labels != -100).sum(1).tolist())}
+    rows = distributed_split(ray.data.from_items([{"input_ids": ids} for ids in SEQUENCES]))
+    labels = SplitTrainer(model, args, padded).predict(rows).label_ids
+    return found | {"predicted": (labels != -100).sum(1).tolist()}
+
+
+def padded(rows):
+    ids = [torch.tensor(row["input_ids"]) for row in rows]
+    pad = torch.nn.utils.rnn.pad_sequence
+    return {"input_ids": pad(ids, True), "labels": pad(ids, True, -100)}
+
+
+def trained(folder, split, grad_accum):
+    """The weights after an epoch of steps with four packs each, and after the same for BERT."""
+    from transformers import TrainingArguments
+
+    from ray_equal_split.torch.huggingface import SplitTrainer
+    from tests.torch.models import tiny
+
+    found = []
+    for family in ("llama", "bert"):
+        model = tiny(family)
+        for module in model.modules():
+            if isinstance(module, torch.nn.Dropout):
+                module.p = 0.0
+        args = TrainingArguments(
+            folder,
+            use_cpu=torch.cuda.device_count() < 2,
+            per_device_train_batch_size=1,
+            gradient_accumulation_steps=grad_accum,
+            num_train_epochs=1,
+            optim="sgd",
+            learning_rate=0.1,
+            save_strategy="no",
+        )
+        SplitTrainer(model, args, train_dataset=split).train()
+        found += model.get_input_embeddings().weight.flatten().tolist()
+    return found
+
+
+def labelled_packs():
+    return pack(ray.data.from_arrow(pa.table({"input_ids": SEQUENCES, "labels": SEQUENCES})), 10)
+
+
+STEPS_OF_FOUR = {
+    "remainder": "pad",
+    "epoch_rows": "count",
+    "deterministic": True,
+    "interleave": True,
+}
+
+
+def train(folder):
+    return trained(folder, distributed_split(labelled_packs(), multiple_of=2, **STEPS_OF_FOUR), 2)
+
+
+def split_on_each_rank(folder):
+    try:
+        return list(streaming_split(ray.data.range(10), 2)[RANK].iter_rows())
+    except SplitError as error:
+        return str(error)
+
+
+def trainers(folder):
+    cases = (evaluate, train, split_on_each_rank)
+    return {case.__name__: case(folder) for case in cases}
 
 
 if __name__ == "__main__":
     case, address, folder = sys.argv[1:]
-    dist.init_process_group("gloo")
+    dist.init_process_group()
     RANK = dist.get_rank()
     ray.init(address, log_to_driver=False)
     Path(folder, f"{RANK}.json").write_text(json.dumps(globals()[case](folder)))

@@ -4,7 +4,9 @@ import ray
 import torch
 
 from ray_equal_split import Packer, pack, streaming_split
-from ray_equal_split.torch import PackedCollator, scored_tokens
+from ray_equal_split._common.repeats import with_repeats
+from ray_equal_split.torch import PackedCollator, data_loader, scored_tokens
+from ray_equal_split.torch.labels import PAIRS, marks_of
 
 X = -100
 PACKS = pa.table({"input_ids": [[1, 2, 0, 4, 5], [6, 0]], "seq_lengths": [[3, 2], [2]]})
@@ -78,22 +80,6 @@ def test_every_mask_must_allow_a_token_and_padding_is_never_scored():
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_mask_that_is_not_used_gets_one_warning():
-    packs, collator = with_columns(assistant_masks=[[0, 0, 1, 0, 1], [0, 1]]), PackedCollator()
-    with pytest.warns(UserWarning, match=r"mask_column=\['assistant_masks'\]"):
-        collator(packs)
-    assert collator(packs)["labels"].tolist() == collate(packs, mask_column=[])["labels"]
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_mask_that_the_labels_obey_gets_no_warning():
-    masked = with_columns(completion_mask=[[0, 0, 1, 0, 1], [0, 1]])
-    collate(masked.append_column("labels", [[[X, X, 0, X, 5], [X, 0]]]))
-    with pytest.warns(UserWarning, match="completion_mask"):
-        collate(masked.append_column("labels", masked["input_ids"]))
-
-
-@pytest.mark.filterwarnings("error")
 def test_positions_that_restart_divide_a_row():
     rows = {"input_ids": [[1, 2, 3, 4, 5], [6, 7]], "position_ids": [[0, 1, 0, 1, 2], [8, 9]]}
     packs = Packer(12, align=4)(pa.table(rows))
@@ -119,25 +105,26 @@ def test_positions_that_restart_divide_a_row():
 @pytest.mark.filterwarnings("error")
 def test_an_input_that_the_model_would_not_get_is_named(name, values, option):
     packs = with_columns(**{name: values})
-    with pytest.warns(UserWarning, match=f"{name}.*{option}"):
+    with pytest.raises(ValueError, match=f"{name}.*{option}"):
         collate(packs)
     assert name in collate(packs, **{option: [name]})
 
 
 @pytest.mark.filterwarnings("error")
-def test_batch_after_batch_with_nothing_to_score_gets_a_warning():
+def test_batch_after_batch_with_nothing_to_score_is_refused():
     collator, empty = PackedCollator(), with_columns(labels=[[X] * 5, [X] * 2])
-    for packs in [*[empty] * 4, PACKS, *[with_columns(repeat=[True] * 2)] * 9, *[empty] * 4]:
+    for packs in [*[empty] * 4, PACKS, *[with_repeats(PACKS, 2)] * 9, *[empty] * 4]:
         collator(packs)
-    with pytest.warns(UserWarning, match="5 batches in a row score no token"):
+    with pytest.raises(ValueError, match="5 batches in a row score no token"):
         collator(empty)
 
 
 def test_repeats_are_never_scored():
-    packs = with_columns(repeat=[True, False])
-    for options in ({}, {"padding_column": "repeat"}):
-        assert collate(packs, **options)["labels"] == [[X] * 5, [X, 0, X, X, X]]
-    assert collate(packs, padding_column=None) == collate()
+    own = collate(with_columns(repeat=[True, False]), padding_column="repeat")
+    assert own["labels"] == [[X] * 5, [X, 0, X, X, X]]
+    assert collate(with_repeats(PACKS, 1))["labels"] == [collate()["labels"][0], [X] * 5]
+    with pytest.raises(ValueError, match="cut or joined since the split marked them"):
+        collate(with_repeats(PACKS, 1)[:1])
 
 
 def test_extra_columns():
@@ -162,7 +149,6 @@ def test_sliced_and_chunked_tables():
         (PACKS, {"pad_token_id": None}, "pad_token_id must be an integer"),
         (PACKS.to_pydict(), {}, "takes a pyarrow.Table"),
         (with_columns(labels=[[1, 0], [1]]), {}, "'labels' does not have a value for each token"),
-        (with_columns(a=[True, True], b=[True, True]), {}, "could mark padding"),
     ],
 )
 def test_bad_input(packs, options, message):
@@ -181,20 +167,35 @@ def test_every_tensor_reaches_the_device(cluster, flatten, monkeypatch):
     assert {tensor.device.type for tensor in batch.values()} == {"meta"}
 
 
-def test_padded_splits_score_each_token_once(cluster):
+@pytest.mark.parametrize("reader", ["iter_torch_batches", "workers"])
+def test_what_is_known_of_the_loss_reaches_the_device(cluster, reader, monkeypatch):
+    monkeypatch.setattr("ray.train.utils._in_ray_train_worker", lambda: True)
+    monkeypatch.setattr("ray.train.torch.get_device", lambda: torch.device("meta"))
+    (split,) = streaming_split(ray.data.from_arrow(PACKS), 1)
+    how = {"batch_size": 2, "collate_fn": PackedCollator(loss_marks=frozenset([PAIRS]))}
+    if reader == "workers":
+        (batch,) = data_loader(split, device="meta", num_workers=1, **how)
+    else:
+        (batch,) = split.iter_torch_batches(**how)
+    assert batch["labels"].is_meta and marks_of(batch) == {PAIRS}
+
+
+@pytest.mark.parametrize("column", [None, "repeat"])
+@pytest.mark.parametrize("buffer", [None, 2])
+def test_padded_splits_score_each_token_once(cluster, column, buffer):
     packs = pack(ray.data.from_items([{"input_ids": [1, 2, 3]}] * 10), 6)
-    splits = streaming_split(packs, 3, remainder="pad", padding_column="repeat")
+    splits = streaming_split(packs, 3, remainder="pad", padding_column=column)
     batches = [
         batch
         for split in splits
-        for batch in split.iter_torch_batches(batch_size=1, collate_fn=PackedCollator())
+        for batch in split.iter_torch_batches(
+            batch_size=1, collate_fn=PackedCollator(), local_shuffle_buffer_size=buffer
+        )
     ]
     assert (len(batches), sum(map(scored_tokens, batches))) == (6, 20)
 
 
 def test_a_boolean_column_of_the_users_own_is_not_taken_for_padding(cluster):
-    with pytest.warns(match="boolean column 'is_good', .* every pack is scored"):
-        assert collate(with_columns(is_good=[True, True])) == collate()
     ds = ray.data.from_arrow(with_columns(is_good=[True, True]))
     (split,) = streaming_split(ds, 1, multiple_of=3, remainder="pad", padding_column="extra")
     (batch,) = split.iter_torch_batches(batch_size=3, collate_fn=PackedCollator())

@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 import ray
 
+from ray_equal_split import streaming_split
 from tests.helpers import distinct, eventually, live_actors
-from tests.torch.ranks import SEQUENCES
+from tests.torch.ranks import SEQUENCES, STEPS_OF_FOUR, labelled_packs, trained
 
 ROOT = Path(__file__).parents[2]
 
@@ -48,10 +49,26 @@ def test_rank_0_may_leave_first_and_nothing_outlives_the_last(tmp_path):
     eventually(lambda: live_actors("Coordinator") <= before)
 
 
-def test_evaluation_counts_each_row_once(tmp_path):
-    for rank in results("evaluate", tmp_path):
-        assert rank["losses"] == pytest.approx([rank["expected"]] * 2, abs=1e-5)
-        assert rank["predicted"] == sorted(len(ids) - 1 for ids in SEQUENCES)
+@pytest.fixture(scope="module")
+def ranks(cluster, tmp_path_factory):
+    return results("trainers", tmp_path_factory.mktemp("ranks"))
+
+
+def test_evaluation_counts_each_row_once_and_predictions_are_in_order(ranks):
+    for found in (rank["evaluate"] for rank in ranks):
+        assert found["losses"] == pytest.approx([found["expected"]] * 2, abs=1e-5)
+        assert found["predicted"] == list(map(len, SEQUENCES))
+
+
+@pytest.mark.gpu
+def test_two_trainers_have_the_weights_of_one(ranks, tmp_path):
+    (split,) = streaming_split(labelled_packs(), 1, **STEPS_OF_FOUR)  # It needs no repeat.
+    expected = trained(tmp_path, split, 4)
+    assert all(rank["train"] == pytest.approx(expected, abs=1e-6) for rank in ranks)
+
+
+def test_ranks_that_each_make_their_own_splits_are_refused(ranks):
+    assert all("their rows overlap" in rank["split_on_each_rank"] for rank in ranks)
 
 
 def test_the_example_trains():

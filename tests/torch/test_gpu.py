@@ -15,7 +15,6 @@ from ray_equal_split.torch import (
     check_isolation,
     data_loader,
     flex_block_mask,
-    optimizer_steps,
     shard_batch,
 )
 from tests.torch.models import tiny
@@ -111,28 +110,4 @@ def test_a_batch_is_sharded_where_it_lies(layout):
     )
     torch.testing.assert_close(
         shard_batch(moved(batch), 1, 4, layout), moved(shard_batch(batch, 1, 4, layout))
-    )
-
-
-def test_a_step_under_fsdp_has_the_gradient_of_the_mean():
-    from torch.distributed.fsdp import fully_shard
-
-    model, reference = tiny("llama").to(DEVICE), tiny("llama").to(DEVICE)
-    reference(**collated()).loss.backward()
-    torch.distributed.init_process_group(
-        "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
-    )
-    try:
-        for part in (*model.model.layers, model):
-            fully_shard(part)
-        check_isolation(model, collator := PackedCollator.for_model(model))
-        assert not collator.unpack
-        (step,) = optimizer_steps([moved(collator(packs)) for packs in (PACKS[:1], PACKS[1:])], 2)
-        for batch in step:
-            model(**batch).loss.backward()
-        found = [parameter.grad.full_tensor() for parameter in model.parameters()]
-    finally:
-        torch.distributed.destroy_process_group()
-    torch.testing.assert_close(
-        found, [p.grad for p in reference.parameters()], rtol=1e-3, atol=1e-4
     )

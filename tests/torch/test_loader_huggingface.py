@@ -6,13 +6,19 @@ import pyarrow as pa
 import pytest
 import ray
 import torch
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from byte_tokenizer import byte_tokenizer
+from fine_tuning import tiny_llama
+from ray.data.collate_fn import ArrowBatchCollateFn
+from transformers import LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from ray_equal_split import StateError, pack, streaming_split
+from ray_equal_split.text import tokenize
 from ray_equal_split.torch import PackedCollator, data_loader
 from ray_equal_split.torch.huggingface import SplitTrainer
+from tests.helpers import flat
 from tests.torch.models import WINDOW, tiny
 from tests.torch.sharing import groups, table_of
+from tests.torch.uneven import first_tokens, uneven_packs
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -126,17 +132,73 @@ def test_metrics_can_be_computed_batch_by_batch(tmp_path):
     assert trainer.evaluate()["eval_packs"] == 3
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_predictions_are_in_order_or_get_a_warning(tmp_path, recwarn, deterministic):
-    split, _ = packs(deterministic=deterministic)
-    SplitTrainer(tiny("llama"), arguments(tmp_path)).predict(split)
-    assert any("the dataset's order" in str(w.message) for w in recwarn) != deterministic
-
-
-def test_rows_that_evaluation_drops_are_named(tmp_path):
+def test_evaluation_and_prediction_drop_no_remainder(tmp_path):
     trainer = SplitTrainer(tiny("llama"), arguments(tmp_path))
-    with pytest.warns(UserWarning, match="prediction left out 1 rows"):
-        assert len(trainer.predict(packs(multiple_of=2)[0]).predictions) == 2
+    dropping = packs(multiple_of=2)[0]
+    assert trainer.evaluate(dropping)["eval_loss"] == trainer.evaluate(packs()[0])["eval_loss"]
+    assert len(trainer.predict(dropping).predictions) == 3
+
+
+def test_repeats_of_unpacked_rows_are_not_trained_on(tmp_path):
+    trained = train(only_split(remainder="pad", multiple_of=8), tmp_path, num_train_epochs=1)
+    unpadded = train(only_split(), tmp_path, num_train_epochs=1)
+    assert trained.batches[:7] == unpadded.batches
+    assert trained.weight == unpadded.weight
+
+
+def test_epochs_of_unequal_length_are_whole_and_resume(tmp_path):
+    class Firsts(ArrowBatchCollateFn):
+        def __call__(self, batch):
+            return first_tokens(batch)
+
+    def run(folder, checkpoint=None):
+        ds = uneven_packs(tmp_path)
+        (split,) = streaming_split(ds, 1, deterministic=True, epoch_rows="count")
+        args = arguments(folder, per_device_train_batch_size=1, gradient_accumulation_steps=1)
+        trainer = SplitTrainer(Recorder(), args, Firsts(), split)
+        trainer.train(checkpoint and str(checkpoint))
+        assert trainer.state.max_steps == trainer.state.global_step
+        return trainer.model.batches, [split.num_rows(epoch) for epoch in range(2)]
+
+    whole, (first, second) = run(tmp_path)
+    assert first != second and sorted(flat(whole)) == sorted([*range(60)] * 2)
+    for step in (first, first + 3):
+        assert run(tmp_path / "again", tmp_path / f"checkpoint-{step}")[0] == whole[step:]
+
+
+@pytest.mark.parametrize("family", ["bert", "mixtral"])
+def test_accumulation_changes_no_loss(tmp_path, family):
+    def loss(batch_size):
+        model = tiny(family)
+        model.config.output_router_logits, model.router_aux_loss_coef = family == "mixtral", 1.0
+        model.train = lambda *_: model  # No dropout.
+        rows = pa.table({"input_ids": [[3, 4, 5, 6]] * 4, "labels": [[3, 4, 5, 6]] * 4})
+        (split,) = streaming_split(pack(ray.data.from_arrow(rows), 4), 1)
+        sizes = {"per_device_train_batch_size": batch_size}
+        args = arguments(
+            tmp_path, max_steps=1, gradient_accumulation_steps=4 // batch_size, **sizes
+        )
+        return SplitTrainer(model, args, train_dataset=split).train().training_loss
+
+    assert loss(1) == pytest.approx(loss(4), rel=1e-5)
+
+
+def test_pairs_are_refused(tmp_path):
+    pairs = ray.data.from_items([{"prompt": "Hi", "chosen": " you", "rejected": " no"}])
+    rows, model = tokenize(pairs, byte_tokenizer()), LlamaForCausalLM(tiny_llama())
+    for ds in (rows, pack(rows, 64)):
+        args, (split,) = arguments(tmp_path, max_steps=1), streaming_split(ds, 1)
+        with pytest.raises(ValueError, match='train_on="chosen"'):
+            SplitTrainer(model, args, train_dataset=split).train()
+
+
+def test_a_mask_of_unpacked_rows_is_applied(tmp_path):
+    model, ids = tiny("llama"), torch.tensor([[5, 6, 7, 8]])
+    rows = pa.table({"input_ids": ids.tolist(), "completion_mask": [[0, 0, 0, 1]]})
+    (split,) = streaming_split(ray.data.from_arrow(rows), 1)
+    expected = model(ids, labels=torch.tensor([[-100, -100, -100, 8]])).loss.item()
+    found = SplitTrainer(model, arguments(tmp_path)).evaluate(split)["eval_loss"]
+    assert found == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
@@ -155,7 +217,6 @@ def test_a_second_training_and_a_retry_read_whole_epochs(tmp_path, deterministic
 
 
 @pytest.mark.parametrize("collator", [None, PackedCollator()])
-@pytest.mark.filterwarnings("error:.*of a pack")
 def test_packs_reach_the_model_with_positions_and_plain_scalars(tmp_path, collator):
     model, batches = tiny("llama"), []
     model.register_forward_pre_hook(
@@ -167,25 +228,24 @@ def test_packs_reach_the_model_with_positions_and_plain_scalars(tmp_path, collat
     assert all("position_ids" in b and type(b["max_length_q"]) is int for b in batches)
 
 
-@pytest.mark.filterwarnings("error:.*of a pack")
-def test_a_leak_gets_a_warning_that_can_be_switched_off(tmp_path):
+def test_a_leak_gets_an_error_that_can_be_switched_off(tmp_path):
     def train_bloom(collator=None, **options):
         args = arguments(tmp_path, max_steps=1)
         SplitTrainer(tiny("bloom"), args, collator, packs()[0], **options).train()
 
-    with pytest.warns(UserWarning, match="BloomForCausalLM lets .*unpack=True"):
+    with pytest.raises(ValueError, match=r"BloomForCausalLM lets .*unpack=True"):
         train_bloom(PackedCollator())
     train_bloom(PackedCollator(), check_isolation=False)
     train_bloom()
     train_bloom(PackedCollator(unpack=True))
 
 
-def test_a_collator_that_mixes_the_sequences_gets_a_warning(tmp_path):
+def test_a_collator_that_mixes_the_sequences_is_refused(tmp_path):
     def collator(rows):
         return dict.fromkeys(("input_ids", "labels"), torch.tensor([rows[0]["input_ids"]]))
 
     args = arguments(tmp_path, per_device_eval_batch_size=1)
-    with pytest.warns(UserWarning, match="no position_ids for packs"):
+    with pytest.raises(ValueError, match="no position_ids for packs"):
         SplitTrainer(tiny("llama"), args, collator).evaluate(packs()[0])
 
 
@@ -199,7 +259,8 @@ def test_ranks_that_share_a_batch_need_replicas(tmp_path, monkeypatch, size):
 def test_context_parallelism_takes_no_packs(tmp_path, monkeypatch):
     monkeypatch.setattr(Trainer, "get_cp_size", lambda _: 2)
     trainer = SplitTrainer(tiny("llama"), arguments(tmp_path))
-    assert "position_ids" not in trainer._table_collator()(pa.Table.from_pylist(packs()[0].peek()))
+    batch = trainer._table_collator()(pa.Table.from_pylist(packs()[0].peek()))
+    assert "position_ids" not in batch and batch["input_ids"].shape[1] % 4 == 0
     trainer.data_collator = PackedCollator()
     with pytest.raises(ValueError, match=r"context parallelism drops the mask.*unpack=True"):
         trainer._table_collator()

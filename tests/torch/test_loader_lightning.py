@@ -7,13 +7,14 @@ import ray
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from ray_equal_split import streaming_split
+from ray_equal_split import StateError, streaming_split
 from ray_equal_split.torch import data_loader
+from tests.helpers import flat
+from tests.torch.uneven import first_tokens, uneven_packs
 
 pytestmark = [
     pytest.mark.usefixtures("cluster"),
     pytest.mark.filterwarnings("ignore:::lightning"),
-    pytest.mark.filterwarnings("error:Lightning counts batches"),
 ]
 
 EPOCH = [[0, 1], [2, 3], [4, 5]]
@@ -76,9 +77,28 @@ def test_a_resume_after_an_epoch_trains_on_a_whole_one(tmp_path, sized, determin
     assert resumed.trained == EPOCH
 
 
-def test_a_mid_epoch_checkpoint_without_a_length_warns(tmp_path):
-    with pytest.warns(UserWarning, match="would skip that batch"):
-        fit(tmp_path, loader_of(sized=False), every_n_train_steps=1)
+def test_a_loader_without_a_length_resumes_from_any_step(tmp_path):
+    fit(tmp_path, loader_of(sized=False), every_n_train_steps=1)
+    for step in range(1, 6):
+        saved = tmp_path / f"step={step}.ckpt"
+        resumed = fit(tmp_path / "again", loader_of(sized=False), checkpoint=saved)
+        assert resumed.trained == (EPOCH * 2)[step:]
+
+
+@pytest.mark.parametrize("sized", [False, True])
+def test_a_resume_in_mid_epoch_needs_determinism(tmp_path, sized):
+    first, second = (loader_of(sized=sized, deterministic=False) for _ in range(2))
+    fit(tmp_path, first, every_n_train_steps=1)
+    with pytest.raises(StateError, match="deterministic=True"):
+        fit(tmp_path / "again", second, checkpoint=tmp_path / "step=1.ckpt")
+
+
+def test_epochs_of_unequal_length_are_whole(tmp_path):
+    (split,) = streaming_split(uneven_packs(tmp_path), 1, deterministic=True, epoch_rows="count")
+    loader = data_loader(split, 1, collate_fn=first_tokens)
+    assert len(set(lengths := loader.lengths(2))) == 2
+    trained = fit(tmp_path, loader).trained
+    assert len(trained) == sum(lengths) and sorted(flat(trained)) == sorted([*range(60)] * 2)
 
 
 def test_a_schedule_that_asks_for_the_step_count_does_not_lose_the_state(tmp_path, monkeypatch):
@@ -93,12 +113,12 @@ def test_a_schedule_that_asks_for_the_step_count_does_not_lose_the_state(tmp_pat
         assert resumed.trained == (EPOCH * 2)[step:]
 
 
-def test_a_resumed_epoch_that_will_be_cut_short_gets_a_warning(tmp_path):
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_resume_at_another_batch_size_trains_on_the_rest(tmp_path, size):
     fit(tmp_path, loader := loader_of(), every_n_train_steps=1)
-    larger = data_loader(loader.dataset.split, 3)
-    with pytest.warns(UserWarning, match="with 1 of each rank's 4 remaining rows unread"):
-        resumed = fit(tmp_path / "again", larger, checkpoint=tmp_path / "step=1.ckpt")
-    assert resumed.trained[:2] == [[2, 3, 4], [0, 1, 2]]
+    other = data_loader(loader.dataset.split, size)
+    resumed = fit(tmp_path / "again", other, checkpoint=tmp_path / "step=1.ckpt")
+    assert flat(resumed.trained) == flat(EPOCH * 2)[2:]
 
 
 def test_predict(tmp_path):

@@ -8,20 +8,29 @@ import torch
 
 from ray_equal_split import EqualSplitConfig, Packer
 from ray_equal_split.torch import PackedCollator, optimizer_steps, scored_tokens, shard_batch
-from tests.torch import parallel
+from tests.torch import parallel, sharded
 from tests.torch.models import tiny
 
 TABLE = pa.table({"input_ids": parallel.SEQUENCES, "weight": parallel.SEQUENCES})
 PACKS = Packer(64, align=8)(TABLE)
 
 
+def start(ranks, folder):
+    multiprocessing.get_context("forkserver").set_forkserver_preload([ranks.__name__])
+    torch.multiprocessing.start_processes(
+        ranks.run, (folder / "store",), ranks.RANKS, start_method="forkserver"
+    )
+
+
 @pytest.mark.job
 def test_four_gloo_ranks_have_the_loss_and_gradients_of_one(tmp_path):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([parallel.__name__])
-    torch.multiprocessing.start_processes(
-        parallel.run, (tmp_path / "store",), parallel.RANKS, start_method="forkserver"
-    )
+    start(parallel, tmp_path)
+
+
+@pytest.mark.job
+@pytest.mark.gpu
+def test_ddp_fsdp_and_mixed_precision_have_the_weights_of_one_process(tmp_path):
+    start(sharded, tmp_path)
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "zigzag"])
@@ -68,7 +77,7 @@ def test_accumulation_is_token_exact_and_reads_no_batch_ahead():
 
 
 def test_a_step_of_repeats_has_the_loss_0():
-    batch = PackedCollator()(PACKS[:1].append_column("repeat", [[True]]))
+    batch = PackedCollator(padding_column="repeat")(PACKS[:1].append_column("repeat", [[True]]))
     ((batch,),) = optimizer_steps([batch])
     assert tiny("llama")(**batch).loss == 0
     with pytest.raises(ValueError, match="call shard_batch first"):

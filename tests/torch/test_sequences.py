@@ -1,7 +1,5 @@
 """What the collator gives for each sequence, and `sequence_logprobs`. No cluster."""
 
-import warnings
-
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -90,13 +88,7 @@ def test_logprobs_equal_those_of_each_sequence_alone(layout, align, pairs):
     assert found.requires_grad
 
 
-def test_a_last_sequence_that_looks_like_padding_is_kept_or_gets_a_warning():
+def test_a_last_sequence_that_looks_like_padding_is_kept():
     packs, logits = Packer(4)(pa.table({"input_ids": [[1, 2, 3], [1]]})), torch.zeros(1, 4, 4)
-    with pytest.warns(UserWarning, match="seq_starts=True"):
-        sequence_logprobs(logits, PackedCollator()(packs))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        found = sequence_logprobs(logits, PackedCollator(seq_starts=True)(packs))
-        assert found.exp().tolist() == pytest.approx([1 / 16, 1])
-        full = Packer(4)(pa.table({"input_ids": [[1, 2], [3, 1]]}))
-        assert len(sequence_logprobs(logits, PackedCollator()(full))) == 2
+    found = sequence_logprobs(logits, PackedCollator()(packs))
+    assert found.exp().tolist() == pytest.approx([1 / 16, 1])

@@ -11,8 +11,9 @@ from trl import SFTConfig
 from ray_equal_split import pack, streaming_split
 from ray_equal_split.torch.trl import SplitSFTTrainer
 from tests.torch.models import tiny
+from tests.torch.sharing import groups, table_of
 
-pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.filterwarnings("error:.*of a pack")]
+pytestmark = pytest.mark.usefixtures("cluster")
 
 SEQUENCES = [[(3 + n * i) % 60 for i in range(n)] for n in (9, 2, 7, 5, 3, 10, 4, 8)]
 
@@ -61,6 +62,16 @@ def test_lora_resumes_mid_epoch(tmp_path):
 def test_options_that_would_do_nothing_are_refused(tmp_path, option):
     with pytest.raises(ValueError, match=f"{option} is not applied to splits"):
         trainer_of(tmp_path, **{option: True})
+
+
+def test_the_tokens_of_packs_with_shared_prefixes_are_counted(tmp_path):
+    ds = pack(ray.data.from_arrow(table_of(groups())), 90, share_prefix=True)
+    args = SFTConfig(tmp_path, use_cpu=True, bf16=False, max_steps=1, logging_steps=1)
+    how = {"train_dataset": streaming_split(ds, 1)[0], "processing_class": byte_tokenizer()}
+    trainer = SplitSFTTrainer(tiny("llama"), args, **how)
+    trainer.train()
+    stored = sum(len(row["input_ids"]) for row in ds.iter_rows())
+    assert trainer.state.log_history[0]["num_tokens"] == stored
 
 
 def test_the_width_follows_pad_to_multiple_of(tmp_path):
