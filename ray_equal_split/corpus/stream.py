@@ -218,7 +218,7 @@ class Corpus:
         else:
             leaks, cause = (
                 varies,
-                "it chooses rows by their consumed, which changes with each epoch",
+                "it chooses rows by their place, which changes with each epoch",
             )
         if leaks:
             raise ValueError(

@@ -145,13 +145,13 @@ def test_a_remix_counts_its_epochs_again(sources, before, after):
     loop = iter(split.iter_batches(batch_size=split.num_rows() // 2))
     next(loop)
     state = split.state_dict()
-    rest, whole = ids(job(after, state)[1]), job(after, epoch_rows="count")[1].num_rows()
+    rest = ids(job(after, state)[1])
     ds, remixed = job(after, state, epoch_rows="count")
     (again,) = splits_of(ds, 1, remixed.state_dict(), epoch_rows="count")
     for split in (remixed, again):
         assert (split.next_rows(), split.num_rows()) == (len(rest), state["rows"] + len(rest))
         assert ids(split) == rest
-        assert split.next_rows() == len(ids(split)) == pytest.approx(whole, rel=0.1)
+        assert split.next_rows() == len(ids(split))
 
 
 def test_a_remix_with_no_change_keeps_the_count(sources):

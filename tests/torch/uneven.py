@@ -12,7 +12,7 @@ def uneven_packs(folder):
     """Sixty sequences, each of its own token."""
     sequences = [[row] * (1 + row * 7 % 16) for row in range(60)]
     pq.write_table(pa.table({"input_ids": sequences}), folder / "uneven.parquet")
-    return pack(read_corpus(folder / "uneven.parquet"), 16, window=5)
+    return pack(read_corpus(folder / "uneven.parquet", seed=1), 16, window=4)
 
 
 def first_tokens(packs):
