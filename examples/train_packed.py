@@ -8,23 +8,24 @@ import itertools
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import ray
 import ray.train.torch
 import tiny_lm
 import torch
 import torch.distributed as dist
-from corpus import read_documents, read_examples, stdlib_functions
+from corpus import stdlib_functions
 from launch import fit
 from local_ray import local_ray
 from ray.util.queue import Queue
 from torch.nn.functional import cross_entropy
 
-from ray_equal_split import EqualSplitConfig, estimate, pack
-from ray_equal_split.text import ExampleTokenizer
+from ray_equal_split import EqualSplitConfig, estimate, pack, read_corpus
+from ray_equal_split.text import tokenize
 from ray_equal_split.torch import PackedCollator, scored_tokens
 
 ray.cloudpickle.register_pickle_by_value(tiny_lm)  # Other machines do not have this folder.
@@ -115,48 +116,21 @@ def print_all(messages: Queue) -> None:
         print(message, flush=True)
 
 
-def load_table(args: argparse.Namespace) -> tuple[pa.Table, int]:
-    """The tokens to train on, with labels if not all are scored, and the vocabulary's size."""
-    if not (tables := args.data and read_examples(args.data, args.column)):
-        sequences, vocab_size = load_sequences(args)
-        return pa.table({"input_ids": sequences}), vocab_size
-    from byte_tokenizer import byte_tokenizer  # Only these need Transformers.
-
-    examples, found = ExampleTokenizer(args.tokenizer or byte_tokenizer(), column=args.column), []
-    for name, first, table in tables:
-        tokens, problems = examples.encode(table)
-        for row, error in problems.items():
-            raise ValueError(f"{name}: row {first + row}: {error}")
-        found.append(tokens)
-        if args.documents and sum(map(len, found)) >= args.documents:
-            break
-    table = pa.concat_tables(found, promote_options="default")[: args.documents]
-    return table, len(examples.tokenizer)
-
-
-def load_sequences(args: argparse.Namespace) -> tuple[list[list[int]], int]:
-    """The token ids of each document, and the size of the vocabulary."""
+def load(args: argparse.Namespace) -> pa.Table:
+    """The tokens to train on, with labels if not all are scored."""
     if args.data:
-        documents = itertools.islice(read_documents(args.data, args.column), args.documents)
+        rows = read_corpus(args.data, shuffle=False)
     else:
-        documents = itertools.islice(stdlib_functions(), args.documents or 600)
-    encode: Callable[[str], Iterable[int]] = str.encode
-    if args.tokenizer:
-        encode = load_tokenizer(args.tokenizer)
-    sequences = [list(encode(doc)) if isinstance(doc, str) else doc for doc in documents]
-    if not any(sequences):
-        raise ValueError(f"found no tokens in {args.data}")
-    return sequences, 1 + max(itertools.chain.from_iterable(sequences))
+        texts = list(itertools.islice(stdlib_functions(), args.documents or 600))
+        if not args.tokenizer:
+            return pa.table({"input_ids": [list(text.encode()) for text in texts]})
+        rows = ray.data.from_arrow(pa.table({"text": texts}))
+    from byte_tokenizer import byte_tokenizer  # Only this needs Transformers.
 
-
-def load_tokenizer(name: str) -> Callable[[str], list[int]]:
-    try:
-        from transformers import AutoTokenizer
-
-        tokenizer: Any = AutoTokenizer.from_pretrained(name)
-    except (ImportError, OSError, ValueError) as error:
-        raise ValueError(f"cannot load the tokenizer {name!r}: {error}") from error
-    return lambda text: tokenizer.encode(text, verbose=False) if text else []
+    tokenizer = args.tokenizer or byte_tokenizer()
+    tokens = tokenize(rows, tokenizer, column=args.column, train_on="chosen")
+    tokens = tokens.limit(args.documents) if args.documents else tokens
+    return pa.concat_tables(tokens.iter_batches(batch_format="pyarrow"))
 
 
 def parse_args() -> argparse.Namespace:
@@ -168,7 +142,7 @@ def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--data", help="a Parquet, JSON, CSV or Arrow file, or a folder of them")
-    add("--column", help="of text, token ids or examples (default: found from the names)")
+    add("--column", help="of text or examples (default: found from the names)")
     add("--tokenizer", help="a Hugging Face name or folder (default: UTF-8 bytes)")
     add("--address", help="of a running Ray cluster (default: start one on this machine)")
     add("--documents", type=count, help="read at most this many (default: 600, or all of --data)")
@@ -181,15 +155,13 @@ def parse_args() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_args()
-    try:
-        table, vocab_size = load_table(args)
-    except ValueError as error:
-        sys.exit(f"error: {' '.join(str(error).split())}")
-
     with local_ray(args.address, log_to_driver=False):
-        ds = ray.data.from_arrow(table)
-        # The two sides of a pair must stay together, and its answers are at the ends.
-        overlong = "truncate_left" if "part_lengths" in table.column_names else "split"
+        try:
+            table = load(args)
+        except ValueError as error:
+            sys.exit(f"error: {' '.join(str(error).split())}")
+        vocab_size = 1 + pc.max(pc.list_flatten(table["input_ids"])).as_py()
+        ds, overlong = ray.data.from_arrow(table), "split"
         print(describe_packing(ds, args.max_length, overlong), flush=True)
         messages = Queue(actor_options={"num_cpus": 0})
         printer = threading.Thread(target=print_all, args=(messages,), daemon=True)

@@ -10,8 +10,9 @@ from ray.data import Dataset
 
 from ._common.arrow import is_list
 from ._common.checks import whole_number
-from .corpus import PROVENANCE
-from .split import State, streaming_split
+from ._common.names import PROVENANCE
+from .split.consumer.start import streaming_split
+from .split.resume.state import State
 
 _REPEAT = "__repeat"
 

@@ -7,7 +7,8 @@ from ray.train import DataConfig
 
 from . import _ray
 from ._common.checks import whole_number
-from .split import SplitOptions, start_splits
+from .split.consumer.start import start_splits
+from .split.options import SplitOptions
 
 
 class EqualSplitConfig(DataConfig):

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ray_equal_split import plan_packs
-from ray_equal_split.packing import PackOptions
-from ray_equal_split.packing.planning import lay_out
+from ray_equal_split.packing.options import PackOptions
+from ray_equal_split.packing.planning.window import lay_out
 from release_tests import lengths as length_sets
 from release_tests.report import Table, show
 

@@ -99,16 +99,17 @@ def medians(runs: list[Run]) -> list[float]:
 
 
 def epochs(consumers: list[Any], folder: Path, tokens: int, layout: str) -> Table:
+    files = sorted(map(str, folder.rglob("*.parquet")))  # A folder must not hold copies.
     import ray
 
     from ray_equal_split import pack, read_corpus, streaming_split
 
     def packed(read: Callable[[str], Any]) -> Callable[[], list[Any]]:
-        return lambda: streaming_split(pack(read(str(folder)), MAX_LENGTH), N, deterministic=True)
+        return lambda: streaming_split(pack(read(files), MAX_LENGTH), N, deterministic=True)
 
     paths = {
         "Ray: `read_parquet` and `streaming_split`, no shuffle, no packing": (
-            lambda: ray.data.read_parquet(str(folder)).streaming_split(N, equal=True),
+            lambda: ray.data.read_parquet(files).streaming_split(N, equal=True),
             ROWS_IN_A_BATCH,
         ),
         "`pack(read_corpus(...))`, shuffled": (packed(read_corpus), PACKS_IN_A_BATCH),

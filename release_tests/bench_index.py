@@ -14,15 +14,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ray_equal_split.corpus import index
 from ray_equal_split.corpus.advice import layout_warnings
-from ray_equal_split.corpus.changes import KnownFile
-from ray_equal_split.corpus.chunk import Recipe
-from ray_equal_split.corpus.formats import UNKNOWN, File
+from ray_equal_split.corpus.building import build
+from ray_equal_split.corpus.chunk.recipe import Recipe
+from ray_equal_split.corpus.files.file import File
+from ray_equal_split.corpus.formats.base import UNKNOWN
 from ray_equal_split.corpus.formats.json import JsonLinesReader
 from ray_equal_split.corpus.formats.parquet import ParquetReader
+from ray_equal_split.corpus.index import source_index
+from ray_equal_split.corpus.index.changes import KnownFile
 from ray_equal_split.corpus.options import CorpusOptions
-from ray_equal_split.corpus.stream import Corpus
+from ray_equal_split.corpus.stream import CorpusStream
 from release_tests.report import Table, show
 from tests.corpus.files import corpus_of, ids_of, write_source
 
@@ -30,7 +32,7 @@ FILES, FILE_BYTES = 100_000, 1280 << 20
 SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32())})
 
 
-def entries(kind: str, files: int = FILES) -> list[index.IndexedFile]:
+def entries(kind: str, files: int = FILES) -> list[source_index.IndexedFile]:
     if kind == "Parquet":  # 40 row groups of 32 MB.
         reader, units = (
             ParquetReader,
@@ -38,16 +40,18 @@ def entries(kind: str, files: int = FILES) -> list[index.IndexedFile]:
         )
     else:  # Byte ranges of 4 MB.
         reader, units = JsonLinesReader, [(0, 0, UNKNOWN, FILE_BYTES, UNKNOWN, 320)]
-    table = np.array(units, index.UNIT)
+    table = np.array(units, source_index.UNIT)
     found = (File(None, f"/{n}", f"/{n}", FILE_BYTES, 0) for n in range(files))
-    return [index.IndexedFile(KnownFile(f, reader, b""), SCHEMA, table, ()) for f in found]
+    return [source_index.IndexedFile(KnownFile(f, reader, b""), SCHEMA, table, ()) for f in found]
 
 
-def first_chunk(found: list[index.IndexedFile], share: float) -> tuple[int, Any]:
+def first_chunk(found: list[source_index.IndexedFile], share: float) -> tuple[int, Any]:
     """The epoch's count of chunks, and the one at `share` of it, as a new job finds it."""
     options = CorpusOptions("/")
     recipe = Recipe(options.wanted, False, 8)
-    corpus = Corpus(options, {"data": index.assemble("data", ["/"], found)}, recipe)
+    corpus = CorpusStream.of(
+        build(options, {"data": source_index.assemble("data", ["/"], found)}, recipe)
+    )
     count = corpus.count_chunks(0, 0)
     first = int(share * count)
     resumed = corpus.resumed(corpus.describe(0, first), 0, first, remix=False, check=True)

@@ -26,7 +26,8 @@ SPLITS = 1024
 
 
 def deal(shards: int, blocks: int) -> Any:
-    from ray_equal_split.split.dealing import Dealer, Layout
+    from ray_equal_split.split.dealing.dealer import Dealer
+    from ray_equal_split.split.dealing.layout import Layout
 
     rng = random.Random(0)
     nodes = [f"node {index}" for index in range(shards // 8)]
@@ -54,14 +55,14 @@ def dealing() -> Table:
 
 def read_epoch(splits: list[Any]) -> tuple[int, int, set[int]]:
     """Requests made, spans received, and the row counts that the splits got."""
-    from ray_equal_split.split.coordinator import Coordinator
+    from ray_equal_split.split.coordinator.actor import Coordinator
     from ray_equal_split.split.messages import Activity, Outcome
 
     async def read(link: Any) -> tuple[int, int, int]:
         loop = (await link.send(Coordinator.claim, link.split, 1)).id
         requests, spans, rows, last = 2, 0, 0, False
         while not last:
-            dealt, last, _ = await link.send(Coordinator.take, link.split, loop)
+            dealt, last, *_ = await link.send(Coordinator.take, link.split, loop, None, False)
             requests, spans = requests + 1, spans + len(dealt)
             rows += sum(len(span.rows) for span in dealt)
         await link.send(Coordinator.finish, link.split, loop, Outcome(Activity()))

@@ -15,10 +15,9 @@ import numpy as np
 import pyarrow as pa
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from ray_equal_split import Packer, plan_step
-from ray_equal_split.corpus import Wanted, list_files, read_tables
+from ray_equal_split import Packer, plan_step, read_corpus
 from ray_equal_split.packing.planning.balance import cost
-from ray_equal_split.text import ExampleTokenizer
+from ray_equal_split.text.stage import tokenize
 from ray_equal_split.torch import PackedCollator
 from release_tests import lengths as length_sets
 from release_tests.report import Table, show
@@ -46,9 +45,10 @@ def generated(groups: int, prompt: int, answers: int, answer: int) -> pa.Table:
 
 
 def real_pairs(path: str) -> pa.Table:
-    examples, (file,) = ExampleTokenizer(TOKENIZER, invalid="drop"), list_files([path]).files
-    tables = read_tables(file, Wanted(None, "input_ids", **examples.wanted))
-    return pa.concat_tables(map(examples, tables))
+    rows = read_corpus(path, shuffle=False)
+    return pa.concat_tables(
+        tokenize(rows, TOKENIZER, invalid="drop").iter_batches(batch_format="pyarrow")
+    )
 
 
 def medians(*jobs: Callable[[], object], runs: int = 3) -> list[float]:

@@ -30,9 +30,9 @@ from torch.nn.utils.rnn import pad_sequence
 from train_packed import make_model, run_epoch
 
 from ray_equal_split import EqualSplitConfig, pack
+from ray_equal_split.cli.show import show
+from ray_equal_split.text.parse.names import Table
 from ray_equal_split.torch import PackedCollator
-
-from .report import Table, show
 
 WORKERS, EPOCHS, BATCH_SIZE, MAX_LENGTH, DOCUMENTS = 2, 4, 4, 512, 400
 

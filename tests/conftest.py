@@ -1,6 +1,7 @@
 import gc
 import os
 import uuid
+import warnings
 
 import pytest
 import ray
@@ -76,3 +77,25 @@ def shared_coordinator_process(request, monkeypatch):
     monkeypatch.setattr(start, "_CoordinatorActor", starter)
     yield
     ray.get(starter.host.end.remote(starter.keys))
+
+
+class Warned:
+    """The package's warnings so far."""
+
+    def __init__(self, caught):
+        self._caught, self.clear = caught, caught.clear
+
+    @property
+    def messages(self):
+        return [str(w.message) for w in self._caught if "ray_equal_split" in w.filename]
+
+    @property
+    def text(self):
+        return "\n".join(self.messages)
+
+
+@pytest.fixture
+def warned():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield Warned(caught)

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import ray
 from ray.data._internal.execution import streaming_executor_state
 
-from ray_equal_split.split.coordinator import Coordinator
+from ray_equal_split.split.coordinator.actor import Coordinator
 
 _keys = itertools.count()
 

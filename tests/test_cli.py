@@ -10,7 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 from byte_tokenizer import byte_tokenizer
 
-from ray_equal_split import cli
+from ray_equal_split import cli, pack, read_corpus
+from ray_equal_split.corpus import parallel
+from tests.corpus.files import write_source
 
 ROWS = [{"input_ids": list(range(n))} for n in (5, 9, 2, 7, 12, 3, 0, 8)]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
@@ -58,6 +60,13 @@ def test_json(sample, plan):
     ]
     assert report["layouts"]["unpacked_dynamic"]["padding"] == pytest.approx(1 - 34 / 48)
     assert plan(sample, "--balance=3")["packs"] == 6
+
+
+def test_it_counts_the_packs_of_a_job(cluster, tmp_path, plan):
+    folder = write_source(tmp_path / "a", 0, 3, 200, longest=10)
+    for seed in range(3):
+        packs = pack(read_corpus(folder, seed=seed), 10, window=7)
+        assert plan(folder, "--window=7", f"--seed={seed}")["packs"] == packs.count()
 
 
 def test_dropping_everything_gives_no_steps(tmp_path, plan):
@@ -193,11 +202,11 @@ def test_budgets_and_other_algorithms(tmp_path, plan):
 
 
 def test_progress_goes_to_standard_error(sample, capsys, monkeypatch):
-    monkeypatch.setattr(cli, "PROGRESS_EVERY_S", 0)
+    monkeypatch.setattr(parallel, "_QUIET_S", 0)
     cli.main(["plan", str(sample), "--max-length=10", "--json"])
     out, err = capsys.readouterr()
     assert json.loads(out)["packs"] == 5
-    assert "read 8 sequences" in err and "tight: planned 8 sequences" in err
+    assert "Reading chunks: 1" in err and "Planning by tight: 100%" in err
 
 
 @pytest.mark.parametrize(

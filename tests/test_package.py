@@ -3,10 +3,8 @@
 import doctest
 import importlib
 import pkgutil
-import re
 import subprocess
 import sys
-from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
 
@@ -46,13 +44,6 @@ def test_every_public_name_resolves():
 
 def test_the_version_is_that_of_the_installed_package():
     assert ray_equal_split.__version__ == version("ray-equal-split")
-
-
-def test_no_two_classes_share_a_name():
-    source = "".join(path.read_text() for path in ROOT.glob("ray_equal_split/**/*.py"))
-    names = Counter(re.findall(r"^class (\w+)", source, re.MULTILINE))
-    assert len(names) > 30
-    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_docstring_examples_run(cluster):

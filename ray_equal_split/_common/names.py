@@ -18,3 +18,4 @@ SHIFT_LABELS = "shift_labels"  # In a batch: at each position, the label of the 
 MARKS_REPEATS = b"ray_equal_split.marks_repeats"  # In the metadata of a split's `padding_column`.
 
 IGNORED = -100  # The label of a token that is not scored.
+PROVENANCE = ("source", "source_file", "source_row")

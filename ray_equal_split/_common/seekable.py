@@ -20,10 +20,6 @@ class BegunChunk(NamedTuple):
     lengths: str | None
     first_block: str | None
 
-    @classmethod
-    def of(cls, number: int, summary: ChunkSummary) -> "BegunChunk":
-        return cls(number, *summary)
-
     def fits(self, found: "BegunChunk") -> bool:
         return all(saved in (None, now) for saved, now in zip(self, found, strict=True))
 
@@ -44,9 +40,13 @@ class Seekable(Protocol):
     One task makes a chunk, as at most `blocks_per_chunk` blocks. Some may be empty.
     """
 
-    # Of a stream that `resumed` has returned:
-    gave_up: bool  # It goes on after the chunks that were begun, and not within them.
-    warning: str  # What the user should know of the change, if anything.
+    @property
+    def gave_up(self) -> bool:
+        """Whether `resumed` goes on after the chunks that were begun, and not within them."""
+
+    @property
+    def warning(self) -> str:
+        """What the user should know of the change that `resumed` made, if anything."""
 
     @property
     def blocks_per_chunk(self) -> int: ...

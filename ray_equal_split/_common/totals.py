@@ -75,6 +75,10 @@ class TaskTotals(_ray.ExecutionCallback):
             self.collect()
 
     def after_execution_succeeds(self, executor: object) -> None:
+        self.conclude()
+
+    def conclude(self) -> None:
+        """No further count will come. This may be called twice."""
         self.collect()
 
     def after_execution_fails(self, executor: object, error: Exception) -> None:

@@ -8,11 +8,12 @@ Work that only helps runs under `advice`, and is switched off with one warning.
 import contextlib
 import functools
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import ray
+
+from .._common.warn import warn
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -55,7 +56,7 @@ def advice(feature: str) -> Callable[[Callable[P, T]], Callable[P, T | None]]:
                     return None if feature in _switched_off else function(*args, **kwargs)
             except Misfit as error:
                 _switched_off.add(feature)
-                warnings.warn(f"going on without {feature}, since {error}", stacklevel=2)
+                warn(f"going on without {feature}, since {error}")
                 return None
 
         return call

@@ -7,9 +7,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from . import mixture, plan, status
-
-PROGRESS_EVERY_S = 2.0
+from . import plan, status
+from .advice import as_flags
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,9 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
             warnings.showwarning = _show_warning
-            args.run(args, PROGRESS_EVERY_S)
+            args.run(args)
     except (TypeError, ValueError) as error:
-        print("ray-equal-split: error:", *mixture.as_flags(str(error)).split(), file=sys.stderr)
+        print("ray-equal-split: error:", *as_flags(str(error)).split(), file=sys.stderr)
         return 1
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -2,21 +2,27 @@
 
 import os
 import unicodedata
-from collections.abc import Iterable
-from itertools import accumulate, groupby, pairwise
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, groupby, islice, pairwise
 from typing import Any, TextIO
 
+import numpy as np
+
 from .._common.names import IGNORED, LABELS, PART_LENGTHS
+from ..corpus.corpus import Corpus
+from ..corpus.index.heads import heads
+from ..corpus.options import UNNAMED
+from ..text.tokenizer import ExampleTokenizer
 
 _COLOUR, _MARKERS = ("\x1b[32m", "\x1b[0m"), ("[[", "]]")
 
 
-def show(samples: Iterable[tuple[str, dict[str, Any]]], examples: Any, out: TextIO) -> None:
+def show(corpus: Corpus, examples: ExampleTokenizer, count: int, out: TextIO) -> None:
     tokenizer, by_turn = examples.tokenizer, examples.options.train_on == "each"
     in_colour = out.isatty() and not os.environ.get("NO_COLOR")
     before, after = _COLOUR if in_colour else _MARKERS
     print(f"Scored tokens look {before}like this{after}.\n", file=out)
-    for place, row in samples:
+    for place, row in islice(_first_examples(corpus, examples), count):
         lengths = row.get(PART_LENGTHS) or [len(row["input_ids"])]
         sides = [f", part {number}" for number in range(len(lengths))] if len(lengths) > 1 else [""]
         if len(lengths) == 2 and not by_turn:
@@ -31,6 +37,15 @@ def show(samples: Iterable[tuple[str, dict[str, Any]]], examples: Any, out: Text
             text = "".join(before + _escaped(t) + after if on else _escaped(t) for on, t in runs)
             encoding = out.encoding or "utf-8"
             print(text.encode(encoding, "backslashreplace").decode(encoding), end="\n\n", file=out)
+
+
+def _first_examples(corpus: Corpus, examples: ExampleTokenizer) -> Iterator[tuple[str, Any]]:
+    index = corpus.indexes[UNNAMED]
+    for number in range(len(index.files)):
+        for file, rows, table in heads(index, corpus.recipe.wanted, [number]):
+            tokens, problems = examples.encode(table)
+            places = (f"{file.name}: row {row}" for row in np.delete(rows, list(problems)))
+            yield from zip(places, tokens.to_pylist(), strict=True)
 
 
 def _runs(tokenizer: Any, tokens: list[int], labels: list[int]) -> Iterable[tuple[bool, str]]:

@@ -23,12 +23,12 @@ def add_parser(commands: Any) -> None:
     add("--watch", type=float, nargs="?", const=2.0, metavar="SECONDS", help="repeat (default: 2)")
 
 
-def run(args: argparse.Namespace, progress_every_s: float) -> None:
+def run(args: argparse.Namespace) -> None:
     if args.watch is not None and not args.watch > 0:
         raise ValueError(f"--watch takes a number of seconds above 0, not {args.watch}")
     import ray  # Late, so that `--help` is quick.
 
-    from ..split import progress_of_all
+    from ..split.directory import progress_of_all
 
     if not ray.is_initialized():
         _attach(args.address or os.environ.get("RAY_ADDRESS") or "auto")

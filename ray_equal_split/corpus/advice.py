@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from .index import SourceIndex
-from .mixture import Era
+from .index.source_index import SourceIndex
 from .options import CorpusOptions
+from .order.mixture import Era
 
 _LEAST_PIECES_PER_CHUNK = 8
 _MOST_BYTES_READ = 1.5  # For each byte used.
@@ -59,7 +59,7 @@ def repeat_warnings(era: Era, unit: str = "tokens") -> dict[str, str]:
                 "Source(paths, max_passes=...)"
             )
     if (last := era.ends_after) is not None:
-        found["end"] = (
+        found[f"end {last}"] = (
             f"the data ends after {last:,} {unit}, in epoch {max(0, last - 1) // era.epoch_tokens}"
             f" of {era.epoch_tokens:,} each, since every source has then reached its max_passes"
         )

@@ -1,17 +1,23 @@
 """Builds a corpus from its options, with the checks and warnings that belong to the user's call."""
 
-import warnings
 from dataclasses import replace
+from typing import Any
 
+from .._common.warn import warn
 from .advice import layout_warnings, repeat_warnings
-from .checks import check_sources
-from .chunk import Recipe
-from .index import SourceIndex
+from .chunk.recipe import Recipe
+from .chunk.steps import Ending, Step
+from .corpus import Corpus
+from .formats.base import Wanted
+from .formats.types import merge_schemas
+from .index.checks import check_sources
+from .index.partition import index_part
+from .index.source_index import SourceIndex
 from .options import CorpusOptions
-from .partition import index_part
-from .parts import side_by_side
-from .steps import Step
-from .stream import Corpus
+from .order.mixture import Era, PassSize
+from .parallel import side_by_side
+from .tokens.measuring import measure_all, with_sure_shares
+from .tokens.sample import Measured, Samples
 
 
 def index_sources(
@@ -33,19 +39,54 @@ def index_sources(
     return options, indexes
 
 
-def new_corpus(options: CorpusOptions, indexes: dict[str, SourceIndex], recipe: Recipe) -> Corpus:
-    for text in layout_warnings(indexes, options):
-        warnings.warn(text, stacklevel=3)
-    return _warn_of_mixture(Corpus(options, indexes, recipe), stacklevel=4)
+def build(
+    options: CorpusOptions,
+    indexes: dict[str, SourceIndex],
+    recipe: Recipe,
+    samples: Samples | None = None,
+) -> Corpus:
+    """A new corpus over indexed sources."""
+    samples, measured = samples or Samples(), {}
+    if options.weights or len(indexes) > 1:
+        measured = measure_all(indexes, recipe, options, samples)
+        measured = with_sure_shares(measured, indexes, recipe, options)
+    sizing = recipe.wanted._replace(as_written=frozenset(), rough=True)
+    return assemble_corpus(options, indexes, recipe, sizing, measured, samples)
 
 
-def with_step(corpus: Corpus, step: Step, options: CorpusOptions) -> Corpus:
-    """The corpus with one more step, after which its tokens are counted anew."""
-    recipe = reading_for(step, corpus)
-    recipe = replace(recipe, steps=(*recipe.steps, step))
-    extended = Corpus(options, corpus.indexes, recipe, corpus.samples)
-    extended.warned = corpus.warned
-    return _warn_of_mixture(extended, stacklevel=5)
+def assemble_corpus(
+    options: CorpusOptions,
+    indexes: dict[str, SourceIndex],
+    recipe: Recipe,
+    sizing: Wanted,
+    measured: dict[str, Measured],
+    samples: Samples,
+) -> Corpus:
+    sizes = {name: _pass_size(indexes[name], measured, options) for name in options.sources}
+    era = Era.first(sizes, options.weights, options.tokens, options.chunk_bytes, options.max_passes)
+    identities = {name: _identity(index, options) for name, index in indexes.items()}
+    corpus = Corpus(options, indexes, recipe, sizing, measured, samples, era, [era], identities)
+    merge_schemas([] if recipe.steps else corpus.schemas)  # A conflict is an error now.
+    return corpus
+
+
+def new_corpus(options: CorpusOptions, recipe: Recipe) -> Corpus:
+    options, indexes = index_sources(options, has_transform=bool(recipe.steps))
+    warn(*layout_warnings(indexes, options))
+    corpus = build(options, indexes, recipe)
+    warn(*_mixture_warnings(corpus).values())
+    return corpus
+
+
+def extended(corpus: Corpus, work: Step | Ending, options: CorpusOptions) -> Corpus:
+    """The corpus with more work for its tasks. After a step, its tokens are counted anew."""
+    if isinstance(work, Ending):
+        return replace(corpus, options=options, recipe=replace(corpus.recipe, ending=work))
+    recipe = reading_for(work, corpus)
+    recipe = replace(recipe, steps=(*recipe.steps, work))
+    new, said = build(options, corpus.indexes, recipe, corpus.samples), _mixture_warnings(corpus)
+    warn(*(text for topic, text in _mixture_warnings(new).items() if topic not in said))
+    return new
 
 
 def reading_for(step: Step, corpus: Corpus) -> Recipe:
@@ -62,13 +103,41 @@ def reading_for(step: Step, corpus: Corpus) -> Recipe:
     return replace(recipe, wanted=wanted)
 
 
-def _warn_of_mixture(corpus: Corpus, stacklevel: int) -> Corpus:
-    """Warn of many repeats and of an early end. Returns the corpus."""
+def without_tokens(measured: dict[str, Measured], options: CorpusOptions) -> list[str]:
+    """The sources whose tokens the weights would count, if they had any."""
+    if not options.weights or options.unit == "bytes":
+        return []
+    return [name for name in options.sources if measured[name].tokens is None]
+
+
+def _pass_size(
+    index: SourceIndex, measured: dict[str, Measured], options: CorpusOptions
+) -> PassSize:
+    name, length = index.name, int(index.sizes.sum())
+    if not options.weights:
+        return PassSize(length, index.nbytes, length if index.counts_tokens else 0)
+    counts_bytes = options.unit == "bytes" or without_tokens(measured, options)
+    tokens = index.nbytes if counts_bytes else measured[name].tokens or 0
+    if not tokens and any(shares[name] for _, shares in options.weights):
+        raise ValueError(
+            f"source {name!r} gave no tokens in a sample of its rows, so it cannot fill its "
+            "weight; check the transform, or give it the weight 0"
+        )
+    return PassSize(length, index.nbytes, tokens)
+
+
+def _mixture_warnings(corpus: Corpus) -> dict[str, str]:
+    """Of many repeats and of an early end, by topic."""
     found = repeat_warnings(corpus.first_era, corpus.options.unit)
-    if corpus.without_tokens:  # It cannot run before `tokenize` follows, which counts again.
-        found = {} if corpus.options.tokens else {k: v for k, v in found.items() if k != "end"}
-    new = [text for topic, text in found.items() if topic == "end" or topic not in corpus.warned]
-    corpus.warned |= set(found)
-    for text in new:
-        warnings.warn(text, stacklevel=stacklevel)
-    return corpus
+    if not without_tokens(corpus.measured, corpus.options):
+        return found
+    # It cannot run before `tokenize` follows, which counts again.
+    return {} if corpus.options.tokens else {k: v for k, v in found.items() if "source" in k}
+
+
+def _identity(index: SourceIndex, options: CorpusOptions) -> dict[str, Any]:
+    """What a state holds of a source. docs/resume.md describes the keys."""
+    found = {**index.identity, "paths": index.paths, "line": index.line_digest(options)}
+    if options.holdout:
+        found["marks"] = " ".join(sorted({known.short_mark for known in index.files}))
+    return found | {"length": int(index.sizes.sum()), "read_as": index.declared.to_json()}

@@ -3,8 +3,10 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from .parts import side_by_side
-from .stream import Corpus
+from tabulate import tabulate
+
+from .corpus import Corpus
+from .tokens.measuring import measure_all
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class CorpusDescription:
         return asdict(self) | {"tokens": self.tokens}
 
     def __str__(self) -> str:
-        rows = [("source", "files", "bytes", "tokens", "share", "tokens drawn", "passes")]
+        header, rows = ("source", "files", "bytes", "tokens", "share", "tokens drawn", "passes"), []
         for name, source in self.sources.items():
             about = "~" * source.estimated
             tokens, drawn = (
@@ -64,11 +66,8 @@ class CorpusDescription:
             rows.append(
                 (name, *sizes, f"{source.share:.1%}", drawn, f"{about}{source.passes:,.2f}")
             )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-            for name, *cells in rows
-        ]
+        right = ("left", *["right"] * 6)
+        lines = [tabulate(rows, header, "plain", colalign=right, disable_numparse=True)]
         if self.tokens is None:
             lines.append("Some sources have no tokens until tokenize(), so shares are of bytes.")
         else:
@@ -83,7 +82,10 @@ class CorpusDescription:
 
 def describe(corpus: Corpus) -> CorpusDescription:
     era, names = corpus.first_era, list(corpus.options.sources)
-    measured = dict(zip(names, side_by_side(corpus.measure_tokens, names, False), strict=True))
+    measured = corpus.measured
+    if not corpus.options.weights:  # Then its own sample was too small to count tokens.
+        weighted = corpus.options.changed(weights=[(0, dict.fromkeys(names, 1.0))])
+        measured = measure_all(corpus.indexes, corpus.recipe, weighted, corpus.samples)
     passes = era.passes_in(0)
     has_tokens = all(found.tokens is not None for found in measured.values())
     sizes = {

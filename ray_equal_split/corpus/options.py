@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._common.checks import column_name, column_names, one_of, true_or_false, whole_number
-from .formats import Wanted
-from .mixture import WeightSchedule
+from .formats.base import Wanted
 from .source import Source, as_source
+
+WeightSchedule = list[tuple[int, dict[str, float]]]
 
 UNNAMED = "data"  # The name of a corpus's only source, if it was given none.
 

@@ -1,73 +1,66 @@
-"""Runs many small jobs on the cluster, with progress."""
+"""Runs many small jobs side by side."""
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import ray
+from tqdm import tqdm
 
 from .. import _ray
-from .._common.progress import ProgressLine
+from .options import CorpusOptions
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-_MOST_TASKS = 512
-_JOBS_AT_ONCE = 64
 _MOST_NAMES = 64
+_QUIET_S = 2  # Work that is done sooner shows no progress.
 _connecting = threading.Lock()
 
 
-def map_on_cluster(
-    function: Callable[[Sequence[T]], list[U]],
-    jobs: Sequence[T],
-    task_options: dict[str, Any] | None,
-    progress: ProgressLine,
-    files_of: Callable[[Sequence[T]], Iterable[str]],
-) -> list[U]:
-    """A result for each job. `function` gets them a batch at a time, and a ValueError as it is.
+def side_by_side(function: Callable[[T], U], jobs: Iterable[T], is_local: bool) -> list[U]:
+    """Map `function` over the jobs: in threads, which hide a server's latency, unless local."""
+    with ThreadPoolExecutor(16) as pool:
+        return list((map if is_local else pool.map)(function, jobs))
 
-    `files_of` names the files behind some jobs, for an error. Without `task_options` this process
-    does the work, and no cluster is needed.
+
+def with_progress(items: Iterable[T], label: str) -> Iterable[T]:
+    return tqdm(items, label, delay=_QUIET_S, mininterval=_QUIET_S)
+
+
+def on_cluster(
+    function: Callable[[T], U],
+    jobs: Sequence[T],
+    options: CorpusOptions,
+    label: str,
+    files_of: Callable[[T], Iterable[str]],
+) -> list[U]:
+    """Map `function` over the jobs, in a task each. A `ValueError` is raised as it is.
+
+    `files_of` names the files behind a job, for an error.
     """
-    progress.total = len(jobs)
-    if task_options is None:
-        return _map_here(function, jobs, progress)
+    if options.task_options is None:
+        return list(map(function, with_progress(jobs, label)))
     connect()
-    tasks = min(_MOST_TASKS, 8 * int(ray.cluster_resources().get("CPU", 1)))
-    size = -(-len(jobs) // tasks)
-    remote = _run.options(**_ray.plain_task_options(task_options))
-    shared = ray.put(function)
-    refs = [remote.remote(shared, jobs[i : i + size]) for i in range(0, len(jobs), size)]
-    results: dict[Any, list[U]] = {}
-    pending, done = refs, list[Any]()
+    remote, shared = (
+        _run.options(**_ray.plain_task_options(options.task_options)),
+        ray.put(function),
+    )
+    refs = [remote.remote(shared, job) for job in jobs]
+    results: list[U] = []
     try:
-        while pending:
-            done, pending = ray.wait(pending, timeout=1)
-            results |= {ref: ray.get(ref) for ref in done}
-            progress.add(sum(len(results[ref]) for ref in done))
+        for ref in with_progress(refs, label):
+            results.append(ray.get(ref))
     except ray.exceptions.RayTaskError as error:
         if isinstance(error.cause, ValueError):
             raise error.cause from error
         raise
     except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError) as error:
-        start = refs.index(done[0]) * size
-        raise ValueError(killed_its_worker(files_of(jobs[start : start + size]))) from error
+        raise ValueError(killed_its_worker(files_of(jobs[len(results)]))) from error
     finally:
-        progress.close()
-        for ref in pending:
+        for ref in refs[len(results) :]:
             ray.cancel(ref)
-    return [result for ref in refs for result in results[ref]]
-
-
-def _map_here(
-    function: Callable[[Sequence[T]], list[U]], jobs: Sequence[T], progress: ProgressLine
-) -> list[U]:
-    results: list[U] = []
-    for start in range(0, len(jobs), _JOBS_AT_ONCE):
-        results += function(jobs[start : start + _JOBS_AT_ONCE])
-        progress.add(len(results) - start)
-    progress.close()
     return results
 
 
@@ -89,5 +82,5 @@ def killed_its_worker(files: Iterable[str]) -> str:
 
 
 @ray.remote
-def _run(function: Callable[[Sequence[Any]], list[Any]], jobs: Sequence[Any]) -> list[Any]:
-    return function(jobs)
+def _run(function: Callable[[Any], Any], job: Any) -> Any:
+    return function(job)

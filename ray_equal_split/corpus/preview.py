@@ -10,18 +10,16 @@ import pyarrow as pa
 import ray
 
 from .._common.arrow import take_rows
-from .._common.progress import ProgressLine
-from .chunk import Recipe
-from .formats import File, FileError, Wanted, without_damage
-from .index import SourceIndex
+from .chunk.reading import with_provenance
+from .chunk.recipe import Recipe
+from .index.heads import HEAD_FILES, heads
+from .index.source_index import SourceIndex
 from .options import CorpusOptions
-from .parallel import map_on_cluster
-from .parts import side_by_side, with_provenance
+from .parallel import on_cluster, side_by_side
 
-_FILES, _BYTES, _ROWS = 8, 8 << 20, 256  # Of each source.
+_ROWS = 256  # Of each source.
 _ROWS_PER_COLUMN = 4
 _SOURCES_AT_ONCE = 8
-_ROW = "__row__"
 
 
 class Glimpse(NamedTuple):
@@ -48,38 +46,14 @@ def preview(
             yield from glimpses
             continue
         with contextlib.suppress(ValueError, ray.exceptions.RayError):
-            run, progress = (
-                functools.partial(_run_steps, recipe),
-                ProgressLine("Looked at {} files."),
-            )
-            yield from map_on_cluster(
-                run, [glimpses], options.task_options, progress, lambda _: ()
-            )[0]
-
-
-def heads(
-    index: SourceIndex, wanted: Wanted, files: Sequence[int] | None = None
-) -> Iterator[tuple[File, np.ndarray, pa.Table]]:
-    """The first sound rows of some `files`, with their numbers. By default, evenly spread ones."""
-    files = files or range(0, len(index.files), -(-len(index.files) // _FILES))
-    for number in files:
-        known, nbytes, first = index.files[number], 0, 0
-        with contextlib.suppress(FileError):
-            reader = known.reader(known.file, wanted)
-            reader.notes, units = known.notes, index.units_of(number)
-            for table in (table for unit in units for table in reader.rows(unit, index.schema)):
-                numbered = table.append_column(_ROW, [np.arange(first, first + len(table))])
-                sound, _ = without_damage(numbered)
-                yield known.file, sound[_ROW].to_numpy(), sound.drop_columns([_ROW])
-                nbytes, first = nbytes + table.nbytes, first + len(table)
-                if nbytes >= _BYTES // len(files):
-                    break
+            run = functools.partial(_run_steps, recipe)
+            yield from on_cluster(run, [glimpses], options, "Looking at rows", lambda _: ())[0]
 
 
 def _glimpses(index: SourceIndex, recipe: Recipe) -> Iterator[Glimpse]:
     seen = set[str]()
     for file, numbers, table in heads(index, recipe.wanted):
-        first = 0 if file.name in seen else _ROWS // min(_FILES, len(index.files))
+        first = 0 if file.name in seen else _ROWS // min(HEAD_FILES, len(index.files))
         seen.add(file.name)
         rows = _telling_rows(table, first)
         table = take_rows(table, rows)
@@ -97,8 +71,7 @@ def _telling_rows(table: pa.Table, first: int) -> np.ndarray:
     return np.unique(np.concatenate(rows))
 
 
-def _run_steps(recipe: Recipe, jobs: Sequence[list[Glimpse]]) -> list[list[Glimpse]]:
-    def made(glimpse: Glimpse) -> Glimpse:
-        return Glimpse(recipe.run_steps(glimpse.table, "", str, recipe.steps), glimpse.file, None)
-
-    return [list(map(made, job)) for job in jobs]
+def _run_steps(recipe: Recipe, glimpses: list[Glimpse]) -> list[Glimpse]:
+    return [
+        Glimpse(recipe.run_steps(g.table, "", str, recipe.steps), g.file, None) for g in glimpses
+    ]

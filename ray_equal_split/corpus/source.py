@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from .._common.checks import column_name, one_of, whole_number
-from .formats import FORMATS, Declared
-from .formats.stores import without_secrets
+from .files.file import Declared
+from .files.names import FORMATS
+from .files.stores import without_secrets
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 

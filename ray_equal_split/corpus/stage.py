@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -9,19 +10,18 @@ from ray.data import DataContext, Dataset
 
 from .. import _ray
 from .._common.checks import known_options
-from .building import index_sources, new_corpus, reading_for, with_step
-from .chunk import Recipe
+from .building import extended, new_corpus
+from .chunk.making import make_chunk
+from .chunk.recipe import Recipe, Reports
+from .chunk.steps import Ending, Step
+from .corpus import Corpus
 from .description import CorpusDescription, describe
-from .formats import merge_schemas
+from .formats.types import merge_schemas
 from .options import CorpusOptions
 from .parallel import connect
-from .preview import Glimpse, preview
 from .source import Paths, Source
-from .steps import Ending, Step
-from .stream import Corpus
+from .stream import CorpusStream
 from .totals import Damage, Passes, SourceTotals
-
-_BLOCK_BYTES, _MOST_BLOCKS = 16 << 20, 16  # A chunk leaves its task as blocks of about this size.
 
 
 def read_corpus(
@@ -96,29 +96,16 @@ def read_corpus(
         part,
         unit,
     )
-    options, indexes = index_sources(options, has_transform=transform is not None)
-    steps = []
-    if transform is not None:
-        steps.append(
-            Step("transform", transform if inspect.isclass(transform) else lambda: transform)
-        )
-    blocks = min(max(1, options.chunk_bytes // _BLOCK_BYTES), _MOST_BLOCKS)
+    make = transform if inspect.isclass(transform) else lambda: transform
+    steps = [] if transform is None else [Step("transform", make)]
+    totals, passes, damage = SourceTotals(), Passes(), Damage()
+    reports = Reports(totals.add, passes.send, damage.tell, totals.attempt)
+    corpus = new_corpus(options, Recipe.of(options, *steps))
     connect()
     context = DataContext.get_current().copy()
-    totals, passes, damage = SourceTotals(), Passes(), Damage()
     for counter in (totals, passes, damage) if options.wanted.skips else (totals, passes):
         counter.attach(context)
-    recipe = Recipe(
-        options.wanted,
-        options.provenance,
-        blocks,
-        tuple(steps),
-        report=totals.add,
-        report_passes=passes.send,
-        report_damage=damage.tell,
-        attempt=totals.attempt,
-    )
-    return _dataset(new_corpus(options, indexes, recipe), context)
+    return _dataset(replace(corpus, recipe=replace(corpus.recipe, reports=reports)), context)
 
 
 def describe_corpus(ds: Dataset) -> CorpusDescription:
@@ -164,13 +151,9 @@ def extend(ds: Dataset, work: Step | Ending, task_options: dict[str, Any]) -> Da
     options = corpus.options.changed(
         task_options=(corpus.options.task_options or {}) | task_options
     )
-    if isinstance(work, Step):
-        corpus = with_step(corpus, work, options)
-    else:
-        corpus = corpus.ended(work, options)
-    extended = _dataset(corpus, ds.context.copy())
-    extended.set_name(ds.name)
-    return extended
+    new = _dataset(extended(corpus, work, options), ds.context.copy())
+    new.set_name(ds.name)
+    return new
 
 
 def corpus_in(ds: Dataset) -> Corpus:
@@ -179,20 +162,13 @@ def corpus_in(ds: Dataset) -> Corpus:
     return corpus
 
 
-def rows_for(ds: Dataset, step: Step, sources: Iterable[str]) -> Iterator[Glimpse]:
-    """A few of the rows that `step` would get of these sources, if it were to extend `ds`."""
-    corpus = corpus_in(ds)
-    indexes = [corpus.indexes[name] for name in sources]
-    return preview(indexes, reading_for(step, corpus), corpus.options)
-
-
 def _dataset(corpus: Corpus, context: DataContext) -> Dataset:
     recipe, options = corpus.recipe, corpus.options
 
     def read_chunks(blocks: Iterable[pa.Table]) -> Iterator[pa.Table]:
         for chunk in _ray.chunks_in(blocks):
-            with recipe.attempt(chunk):
-                yield from recipe.make(chunk, _ray.is_for_splits(DataContext.get_current()))
+            with recipe.reports.attempt(chunk):
+                yield from make_chunk(recipe, chunk, _ray.is_for_splits(DataContext.get_current()))
 
     schemas = [recipe.before_steps(name, index.schema) for name, index in corpus.indexes.items()]
     schema = rows = None
@@ -201,7 +177,7 @@ def _dataset(corpus: Corpus, context: DataContext) -> Dataset:
         if None not in counts:  # Then every file was read to its end, or has a schema.
             schema = merge_schemas(schemas)
             rows = None if options.weights or options.wanted.skips else sum(filter(None, counts))
-    chunks = _ray.chunk_dataset(corpus, context)
+    chunks = _ray.chunk_dataset(CorpusStream.of(corpus), context)
     return _ray.map_blocks(
         chunks, read_chunks, options.task_options or {}, known_schema=schema, known_rows=rows
     )

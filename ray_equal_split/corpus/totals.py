@@ -9,13 +9,15 @@ import ray
 
 from .. import _ray
 from .._common import metrics
-from .._common.notices import Notices
 from .._common.totals import TaskTotals
-from .chunk import Chunk
+from .._common.warn import warn
+from .formats.damage import warn_of_damage
+from .order.chunks import Chunk
 from .parallel import killed_its_worker
 
 _MOST_DEATHS = 4
 _MOST_NAMED = 1000
+_NAMES_PER_REPORT = 200
 
 
 class SourceTotals(TaskTotals):
@@ -38,7 +40,7 @@ class SourceTotals(TaskTotals):
             return
         prefix = f"attempts/{execution}/{_ray.task_number()}/"
         if len(_ray.list_keys(prefix)) >= _MOST_DEATHS:
-            raise RuntimeError(killed_its_worker(known.file.name for known in chunk.files))
+            raise RuntimeError(killed_its_worker(chunk.files))
         _ray.write_key(key := prefix + uuid.uuid4().hex)
         try:
             yield
@@ -67,15 +69,21 @@ class Passes(TaskTotals):
             metrics.gauge("source_passes", about, passes, dataset=dataset, source=source)
 
 
-class Damage(Notices):
-    """The lines and row groups that `damaged="skip"` has left out."""
+class Damage(TaskTotals):
+    """The lines and row groups that `damaged="skip"` has left out. Each gets one warning."""
 
     kind = "damaged"
+    _named = 0
 
-    def sentences(self, names: Sequence[str], earlier: int) -> list[str]:
-        named = [f"skipped {name}" for name in names[: max(0, _MOST_NAMED - earlier)]]
-        if earlier <= _MOST_NAMED < earlier + len(names):
-            named.append(
-                f"skipped over {_MOST_NAMED:,} damaged places; progress() counts the further ones"
-            )
-        return named
+    def tell(self, names: Sequence[str]) -> None:
+        """In a task. If no execution collects the names, the task warns of them itself."""
+        for start in range(0, len(names), _NAMES_PER_REPORT):
+            some = dict.fromkeys(names[start : start + _NAMES_PER_REPORT], 1)
+            if not self.send(some):
+                warn_of_damage(some)
+
+    def export(self, more: Mapping[str, int], dataset: str) -> None:
+        names, earlier, self._named = list(self.totals), self._named, len(self.totals)
+        warn_of_damage(names[earlier:_MOST_NAMED])
+        if earlier <= _MOST_NAMED < self._named:
+            warn(f"skipped over {_MOST_NAMED:,} damaged places; progress() counts the further ones")

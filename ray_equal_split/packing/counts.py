@@ -1,12 +1,10 @@
 """What packing did to the data, as numbers that add up across windows."""
 
-import logging
 import operator
 from typing import NamedTuple
 
+from .._common.warn import warn
 from .options import PackOptions
-
-logger = logging.getLogger("ray_equal_split")
 
 # Windows may cost this share of all packs before they are worth a warning.
 TOLERATED_WASTE = 0.01
@@ -86,6 +84,6 @@ class Counts(NamedTuple):
             )
         return found
 
-    def log(self, options: PackOptions) -> None:
+    def warn(self, options: PackOptions) -> None:
         if found := self.warnings(options):
-            logger.warning("Packing %r: %s.", options.column, "; ".join(found))
+            warn(f"Packing {options.column!r}: {'; '.join(found)}.")

@@ -7,10 +7,13 @@ import numpy as np
 import pyarrow as pa
 from ray.data import Dataset
 
-from .. import _ray, corpus
+from .. import _ray
 from .._common.arrow import values_of, whole
-from .arrow import Packer, sizes_from, sizes_table
-from .planning import Estimate, Job, estimate_windows
+from ..corpus.chunk.steps import Ending
+from ..corpus.stage import extend, is_corpus
+from .arrow.packer import Packer
+from .arrow.sizes import sizes_from, sizes_table
+from .planning.steps import Estimate, Job, estimate_windows
 from .stage import check_dataset
 
 
@@ -55,8 +58,8 @@ def estimate(
             )
         ]
 
-    if corpus.is_corpus(ds):
-        chunks = corpus.extend(ds, corpus.Ending("estimate", measure_chunk, {}, window), {})
+    if is_corpus(ds):
+        chunks = extend(ds, Ending("estimate", measure_chunk, {}, window), {})
         rows: Iterable[Any] = _ray.copy_for_epoch(chunks, 0, ordered=True).iter_batches(
             batch_size=1, batch_format="pyarrow"
         )

@@ -5,18 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from .._common.checks import column_name, column_names, one_of, true_or_false, whole_number
-from .._lazy import lazy_names
 
 BIN_PACKING = ("ffd", "tight")
 ALGORITHMS = (*BIN_PACKING, "concat", "bucket")
 OVERLONG = ("error", "drop", "truncate", "truncate_left", "split")
-
-
-# Released under these names.
-__getattr__ = lazy_names(
-    __name__,
-    {"check_count": "_common.checks:whole_number", "check_choice": "_common.checks:one_of"},
-)
 
 
 @dataclass(frozen=True)

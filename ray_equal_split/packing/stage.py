@@ -9,10 +9,12 @@ import numpy as np
 import pyarrow as pa
 from ray.data import Dataset
 
-from .. import _ray, corpus
+from .. import _ray
 from .._common.arrow import empty_table
 from .._common.checks import known_options
-from .arrow import Packer
+from ..corpus.chunk.steps import Ending
+from ..corpus.stage import extend, is_corpus, source_schemas
+from .arrow.packer import Packer
 from .options import PackOptions
 from .totals import Totals
 
@@ -40,7 +42,7 @@ def pack(
 
     List columns are concatenated, any other column becomes a list with an entry per sequence, and
     `seq_lengths` holds the lengths. Behind `read_corpus` it joins the reading tasks. What is left
-    out or cut is logged once, when a run ends.
+    out or cut gets one warning, when a run ends.
 
     >>> import ray
     >>> ds = ray.data.from_items([{"input_ids": [7] * n} for n in (12, 9, 9, 2)])
@@ -98,12 +100,12 @@ def pack(
     def pack_chunk(table: pa.Table, order: np.ndarray | None) -> Iterator[pa.Table]:
         return totals.counted(packer.windows(table, order))
 
-    if corpus.is_corpus(ds):
+    if is_corpus(ds):
         options = asdict(packer.options) | {"per_sequence": sorted(packer.options.per_sequence)}
         options["share_prefix"] = share_prefix or None  # Which is what older states have.
         allows = functools.partial(_may_be_added, options)
-        ending = corpus.Ending("pack", pack_chunk, options, window, _load_kernels, allows)
-        return corpus.extend(ds, ending, map_batches_options)
+        ending = Ending("pack", pack_chunk, options, window, _load_kernels, allows)
+        return extend(ds, ending, map_batches_options)
 
     def pack_windows(blocks: Iterable[Any]) -> Iterator[pa.Table]:
         # `prepare` gives all blocks one form, so that they can be joined.
@@ -132,7 +134,7 @@ def check_dataset(ds: Dataset, packer: Packer) -> None:
         packer.check_names(schema.names)
         if isinstance(schema.base_schema, pa.Schema):
             packer.prepare(empty_table(schema.base_schema))
-    for name, source in corpus.source_schemas(ds).items():
+    for name, source in source_schemas(ds).items():
         if packer.options.column not in source.names:
             raise ValueError(
                 f"source {name!r} has no column {packer.options.column!r}, only {source.names}, so "

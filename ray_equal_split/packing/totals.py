@@ -1,4 +1,4 @@
-"""The counts of all packing tasks: as metrics during a run, and as one log line at its end."""
+"""The counts of all packing tasks: as metrics during a run, and as one warning at its end."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -23,6 +23,7 @@ class Totals(TaskTotals):
     """Adds up the `Counts` of a run's packing tasks."""
 
     kind = "packing"
+    _has_warned = False
 
     def __init__(self, options: PackOptions) -> None:
         super().__init__()
@@ -46,7 +47,7 @@ class Totals(TaskTotals):
                 unsent = Counts() if is_collected else unsent
             yield packs
         if unsent.windows and not (is_collected and send()):
-            unsent.log(self.options)
+            unsent.warn(self.options)
 
     def export(self, more: Mapping[str, int], dataset: str) -> None:
         for name, about in _EXPORTED.items():
@@ -56,6 +57,8 @@ class Totals(TaskTotals):
             efficiency = self.totals.get("tokens", 0) / positions
             metrics.gauge("pack_efficiency", about, efficiency, dataset=dataset)
 
-    def after_execution_succeeds(self, executor: object) -> None:
-        super().after_execution_succeeds(executor)
-        Counts(*(self.totals.get(name, 0) for name in Counts._fields)).log(self.options)
+    def conclude(self) -> None:
+        super().conclude()
+        if not self._has_warned:
+            self._has_warned = True
+            Counts(*(self.totals.get(name, 0) for name in Counts._fields)).warn(self.options)

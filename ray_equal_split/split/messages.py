@@ -40,9 +40,6 @@ class Loop(NamedTuple):
     warnings: Sequence[str] = ()
 
 
-Claim = Loop  # It was released under this name.
-
-
 class Overlap(NamedTuple):
     """A peer has left the epoch after so many `rows`, and is reading a later one."""
 

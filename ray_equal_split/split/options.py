@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from .._common.checks import column_name, known_options, one_of, true_or_false, whole_number
-from .dealing import Layout
+from .dealing.layout import Layout
 
 _NEED_EQUALITY = (
     "remainder",

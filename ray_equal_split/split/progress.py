@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from tabulate import tabulate
+
 from .messages import report_every_s
 
 _NOTABLE_WAIT = 0.2  # Of a split's time.
@@ -111,21 +113,20 @@ class Progress:
 
     def __str__(self) -> str:
         shown = self.splits if len(self.splits) <= _MOST_SHOWN else self._notable()
-        rows = [("split", "state", "epoch", "rows", "waited", "idle", "backlog")]
-        rows += (
+        header = "split", "state", "epoch", "rows", "waited", "idle", "backlog"
+        rows = (
             (
-                f"{s.split}",
+                s.split,
                 s.state,
-                f"{s.epoch}",
-                f"{s.rows:,}",
+                s.epoch,
+                s.rows,
                 f"{s.waited_s:,.1f} s",
                 f"{s.idle_s:,.1f} s",
                 f"{s.backlog_bytes / 1e6:,.1f} MB",
             )
             for s in shown
         )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+        lines = [tabulate(rows, header, "plain", intfmt=",", stralign="right")]
         if hidden := len(self.splits) - len(shown):
             lines.append(f"and {hidden:,} more splits, between these")
         if (efficiency := self.packing_efficiency) is not None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from .._common.checks import column_name, column_names, one_of, true_or_false
 from .._common.names import LABELS, PART_LENGTHS
-from .parse import OUR_NAMES
+from .parse.names import OUR_NAMES
 
 TRAIN_ON = ("assistant", "last", "each", "all", "chosen")
 

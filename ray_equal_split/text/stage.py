@@ -3,20 +3,24 @@
 import datetime
 import functools
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from ray.data import Dataset
 
-from .. import _ray, corpus
+from .. import _ray
 from .._common.checks import known_options
-from ..corpus.stage import corpus_in, rows_for
+from ..corpus.building import reading_for
+from ..corpus.chunk.steps import Step
+from ..corpus.corpus import Corpus
+from ..corpus.formats.types import RowError
+from ..corpus.preview import preview
+from ..corpus.stage import corpus_in, extend, is_corpus
 from .encode.model import digest
 from .options import UNSAID, TextOptions
-from .parse import is_bookkeeping, is_text
+from .parse.leftovers import is_bookkeeping, is_text
 from .stored import check_tokenizer
 from .tokenizer import ExampleTokenizer
 
@@ -51,7 +55,7 @@ def tokenize(
             `"chosen"` gives only that side of a pair. It must be given if the template drops the
             reasoning of earlier turns.
         keep: Columns to pass on.
-        invalid: A bad example is an `"error"`, or `"drop"` leaves it out and logs that.
+        invalid: A bad example is an `"error"`, or `"drop"` leaves it out with a warning.
         today: The date for a template that writes one. By default, that of this call, which a
             corpus keeps over its resumes.
         rename: `{their name: ours}`, to read a column, a message's key or a role as one of ours.
@@ -74,36 +78,13 @@ def tokenize(
         ignore=ignore,
         split_special_tokens=split_special_tokens,
     )
-    template = str(chat_template or examples.tokenizer.chat_template)
-    examples.log_encoder()
-    options = {
-        "tokenizer": examples.model.vocabulary_digest(),
-        "chat_template": digest(template),
-        **{"column": column, "train_on": str(train_on), "today": today and today.isoformat()},
-        "rename": examples.options.rename or None,
-        "ignore": sorted(examples.options.ignore) or None,
-        "split_special_tokens": split_special_tokens or None,
-        "start token": "".join(examples.tokenizer.convert_ids_to_tokens(examples.model.starts)),
-        "end token": examples.model.end_text,
-    }
-    is_dated = "strftime_now" in template and today is None
-    step = corpus.Step(
-        "tokenize",
-        lambda: None,
-        options,
-        by_row=True,
-        preloads=True,
-        keeps_tokens=keeps_tokens(examples),
-        allows=functools.partial(_may_be_added, options),
-        kept={"today": datetime.date.today().isoformat()} if is_dated else {},
-        **examples.wanted,
-    )
-    if corpus.is_corpus(ds):
-        _look_at_corpus(ds, step, examples)
+    step = step_for(examples)
+    if is_corpus(ds):
+        look_at_corpus(corpus_in(ds), step, examples)
     # As bytes, so that a task unpickles the tokenizer only if its process has not yet.
-    step = replace(step, make=functools.partial(_Work, pickle.dumps(examples)))
-    if corpus.is_corpus(ds):
-        return corpus.extend(ds, step, task_options)
+    step = replace(step, make=functools.partial(_unpickled, pickle.dumps(examples)))
+    if is_corpus(ds):
+        return extend(ds, step, task_options)
 
     def tokenize(table: pa.Table) -> pa.Table:
         return step(table)
@@ -114,6 +95,36 @@ def tokenize(
         batch_format="pyarrow",
         udf_modifying_row_count=True,
         **task_options,
+    )
+
+
+def step_for(examples: ExampleTokenizer) -> Step:
+    given = examples.options
+    template = str(given.chat_template or examples.tokenizer.chat_template)
+    examples.log_encoder()
+    options = {
+        "tokenizer": examples.model.vocabulary_digest(),
+        "chat_template": digest(template),
+        "column": given.column,
+        "train_on": str(given.train_on),
+        "today": given.today and given.today.isoformat(),
+        "rename": given.rename or None,
+        "ignore": sorted(given.ignore) or None,
+        "split_special_tokens": given.split_special_tokens or None,
+        "start token": "".join(examples.tokenizer.convert_ids_to_tokens(examples.model.starts)),
+        "end token": examples.model.end_text,
+    }
+    is_dated = "strftime_now" in template and given.today is None
+    return Step(
+        "tokenize",
+        lambda **kept: examples,
+        options,
+        by_row=True,
+        preloads=True,
+        keeps_tokens=functools.partial(_has_only_tokens, examples.parser.columns),
+        allows=functools.partial(_may_be_added, options),
+        kept={"today": datetime.date.today().isoformat()} if is_dated else {},
+        **examples.wanted,
     )
 
 
@@ -128,10 +139,9 @@ def _may_be_added(options: dict[str, Any], name: str, saved: Any) -> bool:
     return saved is None and name in ("column", "today", "start token", "end token")
 
 
-def _look_at_corpus(ds: Dataset, step: corpus.Step, examples: ExampleTokenizer) -> None:
+def look_at_corpus(read: Corpus, step: Step, examples: ExampleTokenizer) -> None:
     """Refuse now what some first rows show, so that nobody learns it in the middle of a job."""
-    read, parser = corpus_in(ds), examples.parser
-    has_transform = bool(read.recipe.steps)
+    parser, has_transform = examples.parser, bool(read.recipe.steps)
     for name, index in read.indexes.items():
         if _has_only_tokens(parser.columns, index.schema) and not has_transform:
             try:
@@ -139,21 +149,20 @@ def _look_at_corpus(ds: Dataset, step: corpus.Step, examples: ExampleTokenizer) 
             except ValueError as error:
                 raise ValueError(f"source {name!r}: {error}") from None
     respelled = [name for index in read.indexes.values() for name in index.respelled]
-    schemas = {name: index.schema for name, index in read.indexes.items()}
     # What a transform makes of a source is known only if it has been sampled.
-    schemas = corpus.source_schemas(ds) if has_transform else schemas
-    sources = [name for name in read.indexes if name not in schemas or not _is_plain(schemas[name])]
-    place = ""
-    for glimpse in rows_for(ds, step, sources):
+    known: Mapping[str, Any] = read.measured if has_transform else read.indexes
+    plain = {name for name, each in known.items() if each.schema and _is_plain(each.schema)}
+    indexes, place = [index for name, index in read.indexes.items() if name not in plain], ""
+    for glimpse in preview(indexes, reading_for(step, read), read.options):
         if has_transform and respelled:
             _check_spelling(glimpse.table.schema, examples)
         try:
             examples.look(glimpse.table)
-        except corpus.RowError as error:
+        except RowError as error:
             raise ValueError(f"{glimpse.place_of(error.row)}: {error.cause}") from None
-        if examples.unused and not place:
+        if examples.leftovers.names and not place:
             place = glimpse.place_of(examples.leftovers.first_row)
-    if examples.unused:
+    if examples.leftovers.names:
         raise ValueError(f"{place}: {examples.leftovers.refusal()}")
 
 
@@ -167,11 +176,6 @@ def _check_spelling(schema: pa.Schema, examples: ExampleTokenizer) -> None:
             )
 
 
-def keeps_tokens(examples: ExampleTokenizer) -> Callable[[pa.Schema], bool]:
-    """A test of whether rows with some columns are all passed on. It holds no tokenizer."""
-    return functools.partial(_has_only_tokens, examples.parser.columns)
-
-
 def _has_only_tokens(readable: frozenset[str], schema: pa.Schema) -> bool:
     return readable.isdisjoint(map(str.lower, schema.names))
 
@@ -182,19 +186,8 @@ def _is_plain(schema: pa.Schema) -> bool:
     return [(field.name, is_text(field.type)) for field in fields] == [("text", True)]
 
 
-class _Work:
-    """The step as one process does it."""
-
-    def __init__(self, pickled: bytes, today: str | None = None) -> None:
-        self._examples = examples = pickle.loads(pickled)
-        if today:
-            examples.options = replace(examples.options, today=datetime.date.fromisoformat(today))
-
-    def preload(self) -> None:
-        self._examples.preload()
-
-    def __call__(self, table: pa.Table) -> pa.Table:
-        return self._examples(table)
-
-    def with_rows(self, table: pa.Table) -> tuple[pa.Table, np.ndarray]:
-        return self._examples.valid_tokens(table)
+def _unpickled(pickled: bytes, today: str | None = None) -> ExampleTokenizer:
+    examples = pickle.loads(pickled)
+    if today:
+        examples.options = replace(examples.options, today=datetime.date.fromisoformat(today))
+    return examples

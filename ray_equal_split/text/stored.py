@@ -7,8 +7,8 @@ from .._common.arrow import is_list, lengths_of, values_of, whole
 from .._common.names import ATTENTION_MASK, IGNORED, LABELS, PART_LENGTHS, SCORE_MASKS
 from .._common.runs import offsets_of
 from .._common.tokenizers import added_tokens, check_vocabulary, tokenizer_metadata
-from ..corpus import RowError
-from .encode import Model
+from ..corpus.formats.types import RowError
+from .encode.model import Model
 
 TOKENS = "input_ids"
 STORED_COLUMNS = (TOKENS, LABELS, PART_LENGTHS, ATTENTION_MASK, *SCORE_MASKS)

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import warnings
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -13,18 +12,23 @@ import pyarrow.compute as pc
 
 from .._common.arrow import take_rows
 from .._common.checks import known_options
-from .._common.names import LABELS, PART_LENGTHS
+from .._common.names import LABELS, PART_LENGTHS, PROVENANCE
 from .._common.runs import offsets_of
 from .._common.tokenizers import PAIRS, holds_pairs, with_tokenizer
-from ..corpus import PROVENANCE, RowError
-from ..corpus.formats import concat, row_sizes
-from .encode import Disagreement, Encoder, Model, Tokens, documents_to_tokens, to_tokens, why_slow
+from .._common.warn import warn
+from ..corpus.formats.sizes import row_sizes
+from ..corpus.formats.types import RowError, concat
+from .encode.encoder import Disagreement, Encoder, why_slow
+from .encode.labels import Tokens, documents_to_tokens, to_tokens
+from .encode.model import Model
 from .errors import BadExample, Undecided, UnknownKind
 from .leftovers import Leftovers
 from .options import TextOptions
-from .parse import NESTED_COLUMNS, Chat, Parser, Text, is_text, matters, parsed
-from .parse.values import python_values
-from .render import Rendered, Renderer, render_text
+from .parse.examples import Chat, Parser, Text
+from .parse.leftovers import is_text, matters
+from .parse.names import NESTED_COLUMNS
+from .parse.values import parsed, python_values
+from .render.renderer import Rendered, Renderer, render_text
 from .stored import STORED_COLUMNS, TOKENS, is_known, passed_on
 
 logger = logging.getLogger("ray_equal_split")
@@ -64,11 +68,6 @@ class ExampleTokenizer:
         return self.model.tokenizer
 
     @property
-    def unused(self) -> list[str]:
-        """The names of the `leftovers`."""
-        return self.leftovers.names
-
-    @property
     def wanted(self) -> dict[str, Any]:
         """In which form it wants the values of a file, as fields of a `Wanted` or a `Step`."""
         verbatim = (*NESTED_COLUMNS, *filter(None, [self.options.column]))
@@ -78,15 +77,15 @@ class ExampleTokenizer:
         return {name: value for name, value in vars(self).items() if name not in _PER_PROCESS}
 
     def __call__(self, table: pa.Table) -> pa.Table:
-        return self.valid_tokens(table)[0]
+        return self.with_rows(table)[0]
 
-    def valid_tokens(self, table: pa.Table) -> tuple[pa.Table, np.ndarray]:
-        """The tokens and their rows. A bad example is raised or logged, as `invalid` says."""
+    def with_rows(self, table: pa.Table) -> tuple[pa.Table, np.ndarray]:
+        """The tokens and their rows. A bad example is raised or warned of, as `invalid` says."""
         tokens, problems = self.encode(table)
         for row, error in list(problems.items())[:1]:
             self._check_valid(table, problems)
             self.dropped += len(problems)
-            logger.warning(
+            warn(
                 f"Tokenizing left out {len(problems):,} of {len(table):,} examples as invalid, "
                 f"such as {_describe(table, row)}: {error}."
             )
@@ -114,7 +113,7 @@ class ExampleTokenizer:
             made, problems = self._encode_or_pass_on(table, is_stored)
         else:
             made, problems = self._encode_examples(table, np.arange(len(table)))
-        if self.unused:
+        if self.leftovers.names:
             row = self.leftovers.first_row
             raise RowError(row, self.leftovers.refusal(), _describe(table, row))
         names = dict.fromkeys([*self.options.keep, *_provenance(table)])
@@ -181,10 +180,9 @@ class ExampleTokenizer:
         try:
             return self._encode(table, rows, fast=True)
         except Disagreement as error:
-            warnings.warn(
+            warn(
                 f"fastokens and Transformers gave other ids for {error.args[0]!r:.80}, so "
                 f"Transformers has encoded these {len(table):,} rows",
-                stacklevel=3,
             )
             return self._encode(table, rows, fast=False)
 
@@ -204,9 +202,7 @@ class ExampleTokenizer:
     def log_encoder(self) -> None:
         """Say which encoder is in use. The slow one is worth a warning."""
         if reason := why_slow(self.model):
-            logger.warning(
-                f"Tokenizing with Transformers, since the faster fastokens cannot: {reason}."
-            )
+            warn(f"Tokenizing with Transformers, since the faster fastokens cannot: {reason}.")
         else:
             logger.info("Tokenizing with fastokens.")
 

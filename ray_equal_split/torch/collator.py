@@ -12,7 +12,6 @@ from ray.data.collate_fn import ArrowBatchCollateFn
 from .._common.checks import column_names, true_or_false, whole_number
 from .._common.names import ATTENTION_MASK, GROUP_SIZES, IGNORED, LABELS, POSITION_IDS
 from .._common.tokenizers import holds_pairs
-from .._lazy import lazy_names
 from .collating.attention import MaskForm, bounds_of, for_shared_prefixes
 from .collating.choice import MEDIA_INPUTS, Choice
 from .collating.columns import is_per_token, per_sequence, per_token
@@ -24,8 +23,6 @@ from .masks import Visibility, segment_ids
 from .scores import shows_its_sequences
 
 _MOST_UNSCORED_BATCHES = 5  # In a row, or half as many as have scored something.
-
-__getattr__ = lazy_names(__name__, {"scored_tokens": "torch.scores"})  # Released from here.
 
 
 @dataclass

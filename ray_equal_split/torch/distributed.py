@@ -11,7 +11,10 @@ from ray import cloudpickle
 from ray.data import Dataset
 
 from .. import _ray
-from ..split import SplitError, SplitIterator, SplitOptions, start_shared_splits
+from ..split.consumer.iterator import SplitIterator
+from ..split.consumer.start import start_shared_splits
+from ..split.errors import SplitError
+from ..split.options import SplitOptions
 
 
 def distributed_split(ds: Dataset | None, **options: Any) -> SplitIterator:

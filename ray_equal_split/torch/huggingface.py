@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ..split import SplitIterator
-from .trainer import STATE_FILE, SplitTraining
+from ..split.consumer.iterator import SplitIterator
+from .trainer.base import SplitTraining
 
-__all__ = ["STATE_FILE", "SplitTrainer"]
+__all__ = ["SplitTrainer"]
 
 
 class SplitTrainer(SplitTraining):

@@ -10,7 +10,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from .._common.scalars import split_off_scalars
-from ..split import Batching, SplitError, SplitIterator, StateError
+from ..split.consumer.iterator import SplitIterator
+from ..split.consumer.reading import Batching
+from ..split.errors import SplitError, StateError
 from ._compat import (
     accelerate_shares_rows,
     calling_fit_loop,

@@ -10,9 +10,9 @@ from trl import SFTConfig, SFTTrainer
 
 from .._common.names import ATTENTION_MASK, IGNORED, LABELS
 from .._common.scalars import is_packed
-from ..split import SplitIterator
+from ..split.consumer.iterator import SplitIterator
 from ._compat import private_attribute
-from .trainer import SplitTraining
+from .trainer.base import SplitTraining
 
 # Options of TRL's own preparation, which a split does not go through, and what does their job.
 _PREPARATION = {

@@ -1,17 +1,16 @@
 """Small corpora on disk, and a way to read them with no cluster."""
 
-from dataclasses import replace
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ray_equal_split.corpus import Step
-from ray_equal_split.corpus.building import index_sources
-from ray_equal_split.corpus.chunk import Recipe
+from ray_equal_split.corpus.building import build, extended, index_sources
+from ray_equal_split.corpus.chunk.making import make_chunk
+from ray_equal_split.corpus.chunk.recipe import Recipe
 from ray_equal_split.corpus.options import CorpusOptions
-from ray_equal_split.corpus.stream import Corpus
+from ray_equal_split.corpus.stream import CorpusStream
 from ray_equal_split.text import ExampleTokenizer
+from ray_equal_split.text.stage import step_for
 
 
 def sequences(first, rows, longest=40, kind=None):
@@ -35,12 +34,12 @@ def write_source(folder, first, files, rows, group=25, **how):
 def corpus_of(sources, **options):
     """What `read_corpus` builds, with all work done in this process."""
     options, indexes = index_sources(CorpusOptions(sources, **{"task_options": None} | options))
-    return Corpus(options, indexes, Recipe(options.wanted, options.provenance, 1))
+    return CorpusStream.of(build(options, indexes, Recipe(options.wanted, options.provenance, 1)))
 
 
 def chunks_of(corpus, epoch=0, first=0):
     """Each chunk as one table, or None if it is empty."""
-    return [next(corpus.recipe.make(chunk), None) for chunk in corpus.chunks(epoch, first)]
+    return [next(make_chunk(corpus.recipe, chunk), None) for chunk in corpus.chunks(epoch, first)]
 
 
 def rows_of(corpus, epoch=0, first=0):
@@ -53,10 +52,5 @@ def ids_of(corpus, epoch=0, first=0):
 
 def tokenized(corpus, tokenizer, **options):
     """The corpus as `tokenize` extends it."""
-    examples = ExampleTokenizer(tokenizer, **options)
-    examples.with_rows = examples.valid_tokens
-    step = Step("tokenize", lambda: examples, by_row=True, **examples.wanted)
-    wanted = corpus.recipe.wanted._replace(**examples.wanted)
-    return Corpus(
-        corpus.options, corpus.indexes, replace(corpus.recipe, wanted=wanted, steps=(step,))
-    )
+    step = step_for(ExampleTokenizer(tokenizer, **options))
+    return CorpusStream.of(extended(corpus, step, corpus.options))

@@ -12,8 +12,9 @@ import pytest
 from byte_tokenizer import byte_tokenizer
 
 from ray_equal_split import StateError, pack, read_corpus
-from ray_equal_split.corpus import index, stage
+from ray_equal_split.corpus.chunk import recipe
 from ray_equal_split.corpus.formats import json as json_format
+from ray_equal_split.corpus.index import source_index
 from ray_equal_split.text import tokenize
 from tests.corpus.files import corpus_of, rows_of, write_source
 from tests.corpus.test_formats import FILES, damaged_group
@@ -49,7 +50,7 @@ DAMAGED = {
 def test_skipping_gives_every_other_row_once_under_its_own_number(
     name, small_bytes, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(index, "_SMALL_SOURCE_BYTES", small_bytes)
+    monkeypatch.setattr(source_index, "_SMALL_SOURCE_BYTES", small_bytes)
     monkeypatch.setattr(json_format, "_HEAD_BYTES", 100)
     monkeypatch.setattr(json_format, "BATCH_CHARS", 700)
     content, lost, places = DAMAGED[name]
@@ -93,7 +94,7 @@ def real(steps):
 
 
 def test_a_bad_line_is_skipped_from_a_resume_on_or_repaired(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(index, "_SMALL_SOURCE_BYTES", 0)
+    monkeypatch.setattr(source_index, "_SMALL_SOURCE_BYTES", 0)
     text = "".join(json.dumps({"id": n, "text": "a" * 99}) + "\n" for n in range(2000))
     (path := tmp_path / "a.jsonl").write_text(text[:-20])
     options = {"chunk_bytes": 40_000, "shuffle": False, "concurrency": 1}
@@ -135,7 +136,7 @@ def packs_of(sources, max_length=128, **options):
 def test_a_remix_takes_any_change_and_repeats_no_row_of_an_unchanged_source(
     cluster, sources, change, monkeypatch
 ):
-    monkeypatch.setattr(stage, "_BLOCK_BYTES", CHUNK // 2)
+    monkeypatch.setattr(recipe, "_BLOCK_BYTES", CHUNK // 2)
     steps, states = record(splits_of(packs_of(sources), 2, **PAD), 2)
     seen, state, rest = real(steps[:9]), states[9], real(steps[9:])
     if change == "lost file":

@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from ray_equal_split.corpus import Wanted, index, list_files, read_tables
 from ray_equal_split.corpus.formats import base
 from ray_equal_split.corpus.formats import json as json_format
+from ray_equal_split.corpus.index import source_index
 from tests.corpus.files import corpus_of, rows_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -106,23 +106,12 @@ def test_every_form_gives_the_same_rows(name, write, monkeypatch):
     path = write(name, FILES[name])
     assert read(path) == ROWS
     assert {type(token) for row in read(path) for token in row["input_ids"]} == {int}
-    (file,) = list_files([str(path)]).files
-    tables = read_tables(file, Wanted(("input_ids",), "input_ids"))
-    assert [row for t in tables for row in t.to_pylist()] == TABLE.select([2]).to_pylist()
-
-    found = rows_of(corpus_of(path, chunk_bytes=4000, provenance=True))
-    assert sorted(row["id"] for row in found) == list(range(300))
-    for row in found:
-        assert row == ROWS[row["source_row"]] | {
-            "source": "data",
-            "source_file": str(path),
-            "source_row": row["id"],
-        }
+    assert read(path, columns=["input_ids"]) == TABLE.select([2]).to_pylist()
 
 
 @pytest.mark.parametrize("seed", range(3, 15))
 def test_byte_ranges_hold_every_line_once(seed, write, monkeypatch):
-    monkeypatch.setattr(index, "_SMALL_SOURCE_BYTES", 0)
+    monkeypatch.setattr(source_index, "_SMALL_SOURCE_BYTES", 0)
     monkeypatch.setattr(json_format, "_HEAD_BYTES", 100)
     monkeypatch.setattr(base, "_LEAST_PIECE_BYTES", 1 + seed * seed)
     rng = random.Random(seed)

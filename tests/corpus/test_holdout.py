@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from ray_equal_split import Source, StateError, pack, read_corpus
-from ray_equal_split.corpus import index
-from ray_equal_split.corpus.holdout import choose_runs
+from ray_equal_split.corpus.index import source_index
+from ray_equal_split.corpus.index.holdout import choose_runs
 from tests.corpus.files import chunks_of, corpus_of, ids_of, rows_of, write_source
 from tests.corpus.token_files import (
     END,
@@ -68,7 +68,7 @@ def test_the_parts_are_disjoint_whole_and_stable(tmp_path, kind, share, monkeypa
     assert numbers(Source(folder, **how), 3, part="holdout", **small) == held != sorted(held)
 
     # Another name, neighbour, seed and chunk size, and a source too large to be read whole.
-    monkeypatch.setattr(index, "_SMALL_SOURCE_BYTES", 0)
+    monkeypatch.setattr(source_index, "_SMALL_SOURCE_BYTES", 0)
     for path in list(folder.iterdir()):
         path.rename(path.with_stem("z"))
     WRITERS[kind](folder, documents(500, first=ROWS))

@@ -12,9 +12,11 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from ray_equal_split import Source
-from ray_equal_split.corpus import index, list_files, preview
-from ray_equal_split.corpus.cache import SETTING, cache_folder
-from ray_equal_split.corpus.urls import location
+from ray_equal_split.corpus import index
+from ray_equal_split.corpus.files.listing import list_files
+from ray_equal_split.corpus.files.urls import location
+from ray_equal_split.corpus.index import heads, source_index
+from ray_equal_split.corpus.index.cache import SETTING, cache_folder
 from tests.corpus.files import corpus_of, ids_of, rows_of, write_source
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -98,7 +100,7 @@ def test_the_same_rows_twice_are_refused(name, tmp_path):
 
 @pytest.mark.parametrize("first_test_row", [1, 2999])
 def test_a_column_that_names_two_splits_is_refused(first_test_row, tmp_path, monkeypatch):
-    monkeypatch.setattr(preview, "_BYTES", 1)
+    monkeypatch.setattr(heads, "_BYTES", 1)
     splits = ["train"] * first_test_row + ["test"] * (3000 - first_test_row)
     table = pa.table({"id": range(3000), "split": splits})
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=100)
@@ -164,7 +166,7 @@ def test_the_hub_is_read_at_one_commit(monkeypatch):
     info = SimpleNamespace(sha="1234")
     monkeypatch.setattr("huggingface_hub.HfApi.repo_info", lambda *_, **where: info)
     Hub().pipe({f"datasets/a/b{at}/d/x.jsonl": b"{}" for at in ("", "@1234")})
-    (file,) = list_files(["hf://datasets/a/b/d"], Hub()).files
+    (file,) = list_files(["hf://datasets/a/b/d"], Hub())
     assert file.path.endswith("datasets/a/b@1234/d/x.jsonl")
 
 
@@ -181,7 +183,7 @@ def test_the_hub_is_listed_once(monkeypatch):
 @pytest.fixture
 def surveyed(monkeypatch):
     """The names of the files that an index has read."""
-    names, reader_for = [], index.reader_for
+    names, reader_for = [], source_index.reader_for
     monkeypatch.setattr(
         index, "reader_for", lambda file, how: names.append(file.name) or reader_for(file, how)
     )

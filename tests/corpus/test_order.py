@@ -18,10 +18,12 @@ import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 import pytest
 
+from ray_equal_split._common.chance import permutation
 from ray_equal_split.corpus.advice import layout_warnings
-from ray_equal_split.corpus.mixture import Era, PassSize
+from ray_equal_split.corpus.chunk.making import make_chunk
 from ray_equal_split.corpus.options import CorpusOptions
-from ray_equal_split.corpus.order import Line, permutation
+from ray_equal_split.corpus.order.line import Line
+from ray_equal_split.corpus.order.mixture import Era, PassSize
 from tests.corpus.files import chunks_of, corpus_of, ids_of, rows_of, sequences, write_source
 
 ROWS = {"a": 1200, "b": 400, "c": 60}  # A source's ids start at its multiple of 10,000.
@@ -82,10 +84,10 @@ def test_any_stretches_of_a_pass_hold_each_row_once(seed):
     edges = line.length * 3 + np.sort(np.r_[0, rng.integers(0, line.length, 12), line.length])
     sizes, seen = rng.integers(1, 9, 5), Counter()
     for start, stop in zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True):
-        for unit, piece, cut in line.stretches(start, stop):
+        for unit, piece, cut in line.slots(start, stop):
             seen.update((unit, piece, row) for row in (cut.rows(sizes) if cut else range(5)))
         edge = line.nearest_edge(start)
-        assert all(cut is None for *_, cut in line.stretches(edge, line.length * 4))
+        assert all(cut is None for *_, cut in line.slots(edge, line.length * 4))
     assert len(seen) == seen.total() == 5 * counts.sum()
 
 
@@ -209,7 +211,7 @@ def test_chains_of_remixes_repeat_and_skip_no_row_of_a_pass(sources, seed):
         saved = json.loads(json.dumps(corpus.describe(epoch, first)))
         corpus = random_corpus().resumed(saved, epoch, begun, remix=True, check=True)
         if begun:  # The chunk under way finishes as it was, also if its source was removed.
-            again = next(corpus.recipe.make(next(corpus.chunks(epoch, first))), None)
+            again = next(make_chunk(corpus.recipe, next(corpus.chunks(epoch, first))), None)
             assert (again and again["id"].to_pylist()) == (
                 chunks[-1] and chunks[-1]["id"].to_pylist()
             )

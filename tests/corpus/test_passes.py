@@ -12,7 +12,7 @@ from ray_equal_split import Source, StateError, describe_corpus, pack, read_corp
 from ray_equal_split.cli import main
 from ray_equal_split.corpus.advice import repeat_warnings
 from ray_equal_split.corpus.description import describe
-from ray_equal_split.corpus.mixture import Era, PassSize, chunk_bounds
+from ray_equal_split.corpus.order.mixture import Era, PassSize, chunk_bounds
 from ray_equal_split.text import tokenize
 from tests.corpus.files import corpus_of, ids_of, rows_of, write_source
 from tests.helpers import flat, ids, load, splits_of

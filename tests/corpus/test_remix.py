@@ -11,8 +11,9 @@ from byte_tokenizer import byte_tokenizer
 
 from ray_equal_split import Source, StateError, pack, read_corpus
 from ray_equal_split._common.seekable import Consumed
-from ray_equal_split.corpus.chunk import summarize
-from ray_equal_split.corpus.formats import stores
+from ray_equal_split.corpus.chunk.making import make_chunk
+from ray_equal_split.corpus.chunk.summary import summarize
+from ray_equal_split.corpus.files import stores
 from ray_equal_split.text import tokenize
 from tests.corpus.files import chunks_of, corpus_of, ids_of, write_source
 from tests.corpus.test_resume import PAD, real, thinned
@@ -34,7 +35,7 @@ def sources(tmp_path_factory):
 
 def remixed(old, new, epoch, chunk, rows):
     """`new`, going on from a state that has consumed so many `rows` of a chunk of `old`."""
-    block = next(old.recipe.make(next(old.chunks(epoch, chunk)), noted=True))
+    block = next(make_chunk(old.recipe, next(old.chunks(epoch, chunk)), noted=True))
     saved = old.describe(epoch, chunk) | {"begun": [[chunk, *summarize("input_ids", block)]]}
     how = {"remix": True, "check": True, "consumed": Consumed(0, 0, rows, [], 0)}
     return new.resumed(json.loads(json.dumps(saved)), epoch, chunk + 1, **how)

@@ -11,7 +11,7 @@ import ray
 
 from ray_equal_split import StateError, pack, read_corpus
 from ray_equal_split._ray import execution
-from ray_equal_split.corpus import stage
+from ray_equal_split.corpus.chunk import recipe
 from ray_equal_split.split.coordinator import horizon
 from tests.corpus.files import chunks_of, corpus_of, write_source
 from tests.helpers import (
@@ -63,7 +63,7 @@ def real(steps):
     [(2, {}), (6, {"replicas": 2, "multiple_of": 4, **PAD}), (3, {"interleave": True, **PAD})],
 )
 def test_a_stop_at_every_step_resumes_exactly(sources, n, options, monkeypatch):
-    monkeypatch.setattr(stage, "_BLOCK_BYTES", CHUNK // n)  # Several blocks in a chunk.
+    monkeypatch.setattr(recipe, "_BLOCK_BYTES", CHUNK // n)  # Several blocks in a chunk.
     ds = packs_of(sources["a"], transform=thinned())
     steps, states = record(splits_of(ds, n, **options), 2)
     assert len({state["seek"]["chunk"] for state in states}) >= 4
@@ -76,7 +76,7 @@ def test_a_stop_at_every_step_resumes_exactly(sources, n, options, monkeypatch):
 
 
 def test_a_chain_of_resumes_at_other_world_sizes_gives_every_row_once(sources, monkeypatch):
-    monkeypatch.setattr(stage, "_BLOCK_BYTES", CHUNK // 4)
+    monkeypatch.setattr(recipe, "_BLOCK_BYTES", CHUNK // 4)
     seen, state = [], None
     for n in (3, 1, 8, 2, 5):
         steps, states = record(splits_of(packs_of(sources), n, state, **PAD), 2)
@@ -205,14 +205,14 @@ def test_another_corpus_is_refused_by_name_but_a_moved_one_is_not(sources, tmp_p
     )
 
 
-def test_behind_another_stage_a_resume_works_and_says_once_why_it_is_slow(sources, caplog):
+def test_behind_another_stage_a_resume_works_and_says_once_why_it_is_slow(sources, warned):
     def staged(source):
         return packs_of(source).map_batches(lambda table: table, batch_format="pyarrow")
 
     steps, states = record(splits_of(staged(sources["a"]), 2), 4)
     resumed = splits_of(staged(sources["a"]), 2, states[3])
     assert record(resumed, 4)[0] == steps[3:]
-    assert caplog.text.count("read_corpus(transform=)") == 1
+    assert warned.text.count("read_corpus(transform=)") == 1
     with pytest.raises(StateError, match="remix=True needs"):
         load(resumed, states[3], remix=True)
     with pytest.raises(StateError, match="files have another order, or other content"):

@@ -11,9 +11,9 @@ import pytest
 from byte_tokenizer import byte_tokenizer
 
 from ray_equal_split import read_corpus
-from ray_equal_split.corpus import sample
 from ray_equal_split.corpus.formats import text_reader
 from ray_equal_split.corpus.stage import corpus_in
+from ray_equal_split.corpus.tokens import sample
 from ray_equal_split.text import tokenize
 
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.filterwarnings("error::UserWarning")]

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pytest
 
 from ray_equal_split import Packer
-from ray_equal_split.corpus import Ending
+from ray_equal_split.corpus.chunk.making import make_chunk
+from ray_equal_split.corpus.chunk.steps import Ending
 from release_tests.bench_index import entries, first_chunk
 from tests.corpus.files import corpus_of, write_source
 
@@ -26,13 +27,13 @@ def test_a_task_needs_about_three_chunks_of_memory(tmp_path, group, packed):
     sources = {n: write_source(tmp_path / n, 0, 1, 20_000, group, longest=400) for n in "ab"}
     corpus = corpus_of(sources, weights={"a": 3, "b": 1}, chunk_bytes=CHUNK)
     packer = Packer(2048, window=1000)
-    ending = Ending("pack", lambda *rows: (packs for packs, _ in packer.windows(*rows)), {})
+    ending = Ending("pack", lambda *rows: (packs for packs, _ in packer.windows(*rows)), {}, 1000)
     recipe = replace(corpus.recipe, ending=ending if packed else None)
     usual = pa.default_memory_pool()
     POOLS.append(pa.proxy_memory_pool(usual))
     pa.set_memory_pool(POOLS[-1])
     try:
-        assert all(sum(map(len, recipe.make(chunk))) for chunk in corpus.chunks(0, 5))
+        assert all(sum(map(len, make_chunk(recipe, chunk))) for chunk in corpus.chunks(0, 5))
     finally:
         pa.set_memory_pool(usual)
     assert CHUNK < POOLS[-1].max_memory() < 3 * CHUNK
@@ -44,7 +45,7 @@ from pathlib import Path
 import numpy as np, pyarrow as pa, pyarrow.parquet as pq
 from ray_equal_split import Source
 from ray_equal_split.corpus import Step, sample
-from ray_equal_split.corpus.building import with_step
+from ray_equal_split.corpus.building import extended
 from tests.corpus.files import corpus_of, rows_of
 folder = Path(sys.argv[1])
 
@@ -65,7 +66,7 @@ flat_files(5000, 30_000)
 source = Source(folder, dtype="uint16", end_token=0)
 corpus = corpus_of(source, holdout=0.01, part="holdout", chunk_bytes=8 << 20)
 cap(3 * 8 + 40)
-assert sum(len(block) for chunk in corpus.chunks(0, 0) for block in corpus.recipe.make(chunk))
+assert sum(len(table) for c in corpus.chunks(0, 0) for table in make_chunk(corpus.recipe, c))
 """,
     "the samples of many sources": """
 flat_files(1, 1 << 20)
@@ -73,7 +74,7 @@ sample._ALL_SAMPLES_BYTES = 16 << 20
 sources = {f"s{n}": Source(folder, dtype="uint16", end_token=0) for n in range(300)}
 corpus = corpus_of(sources, weights=dict.fromkeys(sources, 1))
 cap(450)  # All samples take 600 MB, and each of 16 threads has a stack and a source in hand.
-corpus = with_step(corpus, Step("transform", lambda: lambda table: table), corpus.options)
+corpus = extended(corpus, Step("transform", lambda: lambda table: table), corpus.options)
 assert len(corpus.measured) == 300
 """,
     "a document that is too large": """
@@ -116,5 +117,5 @@ def test_a_seek_takes_memory_for_the_index_and_none_for_the_chunks_before_it():
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert (count, len(chunk.sources[0].parts)) == (50_000, 4)
+    assert (count, len(chunk.sources[0].pieces)) == (50_000, 4)
     assert peak < 130 * 5000 * 40  # Bytes for each row group.

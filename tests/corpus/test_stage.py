@@ -13,7 +13,10 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 from ray_equal_split import Packer, estimate, pack, read_corpus, streaming_split
-from ray_equal_split.corpus import Ending, extend, index
+from ray_equal_split.corpus import parallel
+from ray_equal_split.corpus.chunk.steps import Ending
+from ray_equal_split.corpus.index import source_index
+from ray_equal_split.corpus.stage import extend
 from tests.corpus.files import chunks_of, corpus_of, ids_of, sequences, write_source
 from tests.helpers import eventually, flat, ids
 
@@ -58,7 +61,7 @@ def test_chunks_are_planned_only_as_they_are_needed(folder):
         assert len(ids(streaming_split(endless, 2, rows_per_split=30)[0])) == 30
 
 
-def test_pack_joins_the_reading_task_and_starts_its_windows_anew(folder, caplog):
+def test_pack_joins_the_reading_task_and_starts_its_windows_anew(folder, warned):
     options = {"window": 130, "overlong": "truncate"}
     ds = read_corpus(folder, chunk_bytes=CHUNK, num_cpus=0.5)
     chunks = chunks_of(corpus_of(folder, chunk_bytes=CHUNK))
@@ -66,7 +69,7 @@ def test_pack_joins_the_reading_task_and_starts_its_windows_anew(folder, caplog)
     packs = pack(ds, 32, **options)
     assert in_order(packs) == expected
     assert packs.stats().count("tasks executed") == 1
-    (report,) = (record.message for record in caplog.records if record.name == "ray_equal_split")
+    (report,) = warned.messages
     assert "of 1,500 sequences over 32 tokens" in report
     assert estimate(ds, 32, **options).packs == len(expected)
     with pytest.raises(ValueError, match="no column 'tokens'"):
@@ -132,11 +135,11 @@ def test_errors_name_their_cause(folder):
 
 
 def test_the_index_is_built_on_the_cluster_once_and_shows_progress(tmp_path, monkeypatch, capsys):
-    folder, progress = write_source(tmp_path / "a", 0, 30, 5), index.ProgressLine
-    monkeypatch.setattr(index, "_FEW_FILES", 0)
-    monkeypatch.setattr(index, "ProgressLine", lambda text: progress(text, every_s=0))
+    folder = write_source(tmp_path / "a", 0, 30, 5)
+    monkeypatch.setattr(source_index, "_FEW_FILES", 0)
+    monkeypatch.setattr(parallel, "_QUIET_S", 0)
     ds = read_corpus(folder)
-    assert "Indexed 30 of 30 files of source 'data'." in capsys.readouterr().err
+    assert "Indexing data: 100%" in capsys.readouterr().err
     (folder / "later.parquet").write_bytes(b"damaged")
     assert [len(ds.take_all()) for _ in range(2)] == [150, 150]
     with pytest.raises(ValueError, match=r"^/.*later\.parquet: not Parquet"):

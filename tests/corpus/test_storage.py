@@ -18,8 +18,11 @@ from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
 from ray_equal_split import Source
-from ray_equal_split.corpus import index, urls
-from ray_equal_split.corpus.formats import StorageError, storage, stores
+from ray_equal_split.corpus.chunk.making import make_chunk
+from ray_equal_split.corpus.files import stores, urls
+from ray_equal_split.corpus.files.file import File
+from ray_equal_split.corpus.files.stores import StorageError
+from ray_equal_split.corpus.index import source_index
 from tests.corpus.files import corpus_of, ids_of, rows_of, sequences, write_source
 from tests.corpus.token_files import END, write_flat, write_megatron
 
@@ -125,7 +128,7 @@ def test_a_signature_reaches_only_the_server(tmp_path, monkeypatch):
         shown = [
             corpus.describe(0, 0),
             corpus.options,
-            *corpus.recipe.make(next(corpus.chunks(0, 0))),
+            *make_chunk(corpus.recipe, next(corpus.chunks(0, 0))),
         ]
         path.unlink()
         for read in (lambda: ids_of(corpus), lambda: corpus_of(url)):
@@ -153,7 +156,7 @@ class Tagged(MemoryFileSystem):
 
 
 def test_a_file_of_the_same_size_is_told_by_its_etag(tmp_path, monkeypatch):
-    monkeypatch.setattr(index, "_SMALL_SOURCE_BYTES", 0)
+    monkeypatch.setattr(source_index, "_SMALL_SOURCE_BYTES", 0)
     store, content = Tagged(), b'{"id": 1}\n' * 9000
     store.pipe(path := f"{tmp_path}/a.jsonl", content)
     corpus = corpus_of(path, filesystem=store)
@@ -187,7 +190,7 @@ def write_one(kind, folder, first):
 def test_a_touched_file_is_the_same_and_a_rewritten_one_is_not(
     kind, small_bytes, store, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(index, "_SMALL_SOURCE_BYTES", small_bytes)
+    monkeypatch.setattr(source_index, "_SMALL_SOURCE_BYTES", small_bytes)
     source = write_one(kind, tmp_path / "a", 10_000)
     corpus = corpus_of(source, filesystem=store, holdout=0.1)
     expected, before = rows_of(corpus), {path: path.stat() for path in (tmp_path / "a").iterdir()}
@@ -292,11 +295,11 @@ def test_a_chunk_reads_its_sources_side_by_side(tmp_path, monkeypatch):
     for number, path in enumerate(sources.values()):
         store.pipe(path, b'{"id": %d}' % number)
     corpus, together = corpus_of(sources, filesystem=store), threading.Barrier(len(names))
-    now = storage.File.now
+    now = File.now
 
     def once_all_ask(file):
         together.wait(timeout=60)
         return now(file)
 
-    monkeypatch.setattr(storage.File, "now", once_all_ask)
+    monkeypatch.setattr(File, "now", once_all_ask)
     assert sorted(ids_of(corpus)) == [0, 1, 2, 3]

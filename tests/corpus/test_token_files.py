@@ -14,6 +14,7 @@ from datatrove.data import Document
 from datatrove.pipeline.tokens import DocumentTokenizer, MegatronDocumentTokenizer
 
 from ray_equal_split import Source
+from ray_equal_split.corpus.chunk.making import make_chunk
 from ray_equal_split.corpus.formats import indexed_tokens, limits
 from tests.corpus.files import chunks_of, corpus_of, rows_of
 from tests.corpus.token_files import (
@@ -202,7 +203,7 @@ def test_the_index_reads_no_tokens_and_a_chunk_little_more_than_its_own(tmp_path
     assert store.fetched < 0.05 * 2 * sum(map(len, docs))
     for chunk in corpus.chunks(0, 0):
         store.fetched = 0
-        used = 2 * len(next(corpus.recipe.make(chunk))["input_ids"].combine_chunks().values)
+        used = 2 * len(next(make_chunk(corpus.recipe, chunk))["input_ids"].combine_chunks().values)
         assert used <= store.fetched <= 1.2 * used
 
 

@@ -14,8 +14,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from ray_equal_split import Source
-from ray_equal_split.corpus import index
-from ray_equal_split.corpus.formats import limits, row_sizes
+from ray_equal_split.corpus.formats import limits
+from ray_equal_split.corpus.formats.sizes import row_sizes
+from ray_equal_split.corpus.index import source_index
 from tests.corpus.files import chunks_of, corpus_of, rows_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -158,7 +159,7 @@ def test_nesting_has_a_limit(name, depth, tmp_path):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.jsonl.gz", "a.csv"])
 def test_a_row_has_a_limit(name, tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MOST_ROW_BYTES", 1 << 20)
-    monkeypatch.setattr(index, "_SMALL_SOURCE_BYTES", 0)
+    monkeypatch.setattr(source_index, "_SMALL_SOURCE_BYTES", 0)
     rows = [{"text": "a"}, {"text": "b" * 5_000_000}]
     text = {
         "a.json": "[" + ",\n".join(map(json.dumps, rows)) + "]",

@@ -1,3 +1,4 @@
+import contextlib
 import gzip
 import json
 import re
@@ -10,6 +11,7 @@ import ray
 import torch
 import torch.distributed as dist
 import train_packed
+from byte_tokenizer import byte_tokenizer
 from launch import fit
 from tiny_lm import TinyLM
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -63,39 +65,30 @@ def command_line(monkeypatch):
 
 
 @pytest.fixture
-def load(command_line):
+def load(cluster, command_line):
     def load(*args):
         command_line(*args)
-        return train_packed.load_sequences(train_packed.parse_args())
+        return train_packed.load(train_packed.parse_args()).to_pydict()
 
     return load
 
 
-def test_data_in_each_format(load, tmp_path):
-    lines = b'\xef\xbb\xbf{"text": "ab"}\r\n\r\n{"text": null}\r\n{"text": "\xc3\xa9"}'
-    (tmp_path / "a.jsonl").write_bytes(lines)
-    (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress(lines))
-    pq.write_table(pa.table({"text": ["ab", None, "é"]}), tmp_path / "c.parquet")
-    expected = [[97, 98], [], [195, 169]]
-    for file in tmp_path.iterdir():
-        assert load("--data", file) == (expected, 196)
-    assert load("--data", tmp_path, "--documents", 7)[0] == (expected * 3)[:7]
+def test_text_tokens_and_a_named_column(load, tmp_path):
+    end = byte_tokenizer().eos_token_id
+    (file := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"body": "ab"}\n' * 3))
+    assert (
+        load("--data", file, "--column", "body", "--documents", 2)["input_ids"]
+        == [[*byte_tokenizer().encode("ab"), end]] * 2
+    )
+    pq.write_table(pa.table({"input_ids": [[7, 200]]}), file := tmp_path / "b.parquet")
+    assert load("--data", file)["input_ids"] == [[7, 200]]
 
 
-def test_token_ids_and_a_named_column(load, tmp_path):
-    (file := tmp_path / "a.jsonl").write_text(json.dumps({"input_ids": [7, 900], "body": "a"}))
-    assert load("--data", file) == ([[7, 900]], 901)
-    assert load("--data", file, "--column", "body")[0] == [[97]]
-
-
-def test_chats_and_pairs_get_labels(command_line, tmp_path):
+def test_chats_and_the_chosen_side_of_pairs_get_labels(load, tmp_path):
     turns = [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "hello"}]
     rows = [{"conversations": turns}, {"prompt": "a", "chosen": "b", "rejected": "cc"}]
     (file := tmp_path / "my-chats.json").write_text(json.dumps(rows))
-    command_line("--data", file)
-    table, vocab_size = train_packed.load_table(train_packed.parse_args())
-    scored = [sum(label >= 0 for label in labels) for labels in table["labels"].to_pylist()]
-    assert (scored, table["part_lengths"][1].as_py(), vocab_size) == ([6, 5], [3, 4], 258)
+    assert [sum(n >= 0 for n in labels) for labels in load("--data", file)["labels"]] == [6, 2]
 
 
 def test_a_tokenizer(load, tmp_path):
@@ -103,25 +96,23 @@ def test_a_tokenizer(load, tmp_path):
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "words")
     (file := tmp_path / "a.jsonl").write_text('{"text": "to be or"}')
-    assert load("--data", file, "--tokenizer", tmp_path / "words") == ([[1, 2, 0]], 3)
+    assert load("--data", file, "--tokenizer", tmp_path / "words")["input_ids"] == [[1, 2, 0]]
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (None, "no such file"),
-        (b"", "found no tokens"),
+        (b"", "has no rows"),
         (b'{"text": "a"}\n\n{"text": ', "line 3: not JSON Lines"),
-        (b'[{"text": "a"}, 5]', "line 1: a row must be a JSON object"),
-        (b'null\n{"text": "a"}', "line 1: not JSON Lines"),
-        (b'{"body": "a"}', r"no column 'text', only \['body'\]"),
-        (b'{"text": 5}', "holds 5, neither text nor token ids"),
+        (b'{"body": "a"}', "column="),
         (b'{"text": "\xe9"}', "UTF-8"),
     ],
 )
-def test_bad_data_is_one_line_before_ray_starts(command_line, tmp_path, content, message):
+def test_bad_data_is_one_line(cluster, command_line, monkeypatch, tmp_path, content, message):
     if content is not None:
         (tmp_path / "a.jsonl").write_bytes(content)
     command_line("--data", tmp_path / "a.jsonl")
+    monkeypatch.setattr(train_packed, "local_ray", lambda *_, **__: contextlib.nullcontext())
     with pytest.raises(SystemExit, match=f"^error: .*{message}.*$"):
         train_packed.main()

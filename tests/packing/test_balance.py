@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from ray_equal_split.packing.options import PackOptions
-from ray_equal_split.packing.planning import Job, estimate_windows, lay_out
 from ray_equal_split.packing.planning.balance import cost, idle_share
+from ray_equal_split.packing.planning.steps import Job, estimate_windows
+from ray_equal_split.packing.planning.window import lay_out
 
 LENGTHS = np.random.default_rng(0).lognormal(8.9, 1.0, 30_000).astype(np.int64).clip(1, 65_536)
 

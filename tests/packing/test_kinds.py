@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 
 from ray_equal_split import Packer, plan_packs
-from ray_equal_split.packing.arrow import sizes_from, sizes_table
-from ray_equal_split.packing.planning import Job, estimate_windows
+from ray_equal_split.packing.arrow.sizes import sizes_from, sizes_table
+from ray_equal_split.packing.planning.steps import Job, estimate_windows
 from release_tests.lengths import load
 from tests.helpers import flat
 from tests.packing.test_packer import by_id, sequences, unpack
@@ -116,14 +116,14 @@ def test_tight_is_within_a_hundredth_of_the_bound_when_both_bind(on_short_rows):
 
 
 @pytest.mark.parametrize(("most", "binds"), [(27, True), (10_000, False)])
-def test_first_fit_says_what_tight_would_save_under_a_budget(most, binds, caplog):
+def test_first_fit_says_what_tight_would_save_under_a_budget(most, binds, warned):
     table = sequences(*load("alpaca-cleaned", None, 3_000))
     table = table.append_column("images", [np.random.default_rng(0).integers(0, 3, len(table))])
     tight = len(Packer(2048, budgets={"images": most}, algorithm="tight")(table))
-    assert not caplog.text
+    assert not warned.text
     loose = len(Packer(2048, budgets={"images": most})(table))
-    assert (f"{loose - tight} of {loose} packs would be saved" in caplog.text) == binds
-    assert bool(caplog.text) == binds
+    assert (f"{loose - tight} of {loose} packs would be saved" in warned.text) == binds
+    assert bool(warned.text) == binds
 
 
 def test_a_row_that_uses_a_budget_is_dropped_whole_or_not_at_all():
@@ -153,21 +153,21 @@ def test_buckets_hold_little_padding(max_length, more_rows):
     assert len(rows) < more_rows * lengths.sum() / max_length
 
 
-def test_truncate_left_keeps_the_end_and_reports_lost_labels(caplog):
+def test_truncate_left_keeps_the_end_and_reports_lost_labels(warned):
     table = sequences(5, 5).append_column("labels", [[[-100, 1, 1, -100, -100], [-100] * 4 + [1]]])
     packs = Packer(3, overlong="truncate_left", shuffle=False)(table)
     assert packs["input_ids"].to_pylist() == [[2, 3, 4], [7, 8, 9]]
-    assert "cut all the labels of 1 of them" in caplog.text
+    assert "cut all the labels of 1 of them" in warned.text
 
 
-def test_padded_input_is_unpadded_or_gets_a_warning(caplog):
+def test_padded_input_is_unpadded_or_gets_a_warning(warned):
     mask = [[1, 1, 0, 0], [0, 1, 1, 0], [0] * 4, [1] * 4]
     table = sequences(4, 4, 4, 4).append_column("attention_mask", [mask])
     table = table.append_column("labels", table["input_ids"])
     packs = packed(table, 8, unpad=True)
     assert unpack(packs, "labels") == unpack(packs) == {0: [0, 1], 1: [5, 6], 3: [12, 13, 14, 15]}
     assert len(Packer(8)(table)) == 2
-    assert "3 sequences have tokens whose attention_mask is 0" in caplog.text
+    assert "3 sequences have tokens whose attention_mask is 0" in warned.text
     pair = groups([2, 2]).append_column("attention_mask", [[[1, 0, 1, 1]]])
     assert packed(pair, 8, unpad=True)["seq_lengths"].to_pylist() == [[1, 2]]
 

@@ -184,27 +184,27 @@ def test_only_empty_sequences_give_no_packs_and_the_usual_schema(rows):
         ("drop", [2], "dropped 1 of 2 sequences over 4 tokens, 9 tokens in all"),
     ],
 )
-def test_overlong_sequences_are_reported(overlong, kept, report, caplog):
+def test_overlong_sequences_are_reported(overlong, kept, report, warned):
     packs = Packer(4, overlong=overlong)(sequences(9, 2))
     assert sorted(packs["seq_lengths"].combine_chunks().flatten().to_pylist()) == kept
-    assert caplog.messages == [f"Packing 'input_ids': {report}."]
+    assert warned.messages == [f"Packing 'input_ids': {report}."]
 
 
 @pytest.mark.parametrize(("name", "off"), [("labels", -100), ("completion_mask", 0)])
-def test_truncation_that_cuts_all_labels_is_reported(name, off, caplog):
+def test_truncation_that_cuts_all_labels_is_reported(name, off, warned):
     rows = [[off, off, off, 1], [off, off, 1, 1], [off, off, off, off], [1, off, off, 1]]
     Packer(3, overlong="truncate")(sequences(4, 4, 4, 4).append_column(name, pa.array(rows)))
-    assert "cut all the labels of 2 of them" in caplog.text
+    assert "cut all the labels of 2 of them" in warned.text
 
 
-def test_small_windows_get_a_warning_only_where_they_waste(caplog):
+def test_small_windows_get_a_warning_only_where_they_waste(warned):
     table = sequences(*[10] * 3_000)
     Packer(100, window=1_001)(table)
     Packer(100, window=10)(table)
     Packer(100)(table.slice(0, 11))
-    assert not caplog.messages
+    assert not warned.messages
     Packer(100, window=15)(table)
-    assert "waste 24.9%, because window=15 gives only about 2 packs at a time" in caplog.text
+    assert "waste 24.9%, because window=15 gives only about 2 packs at a time" in warned.text
 
 
 def test_a_window_of_too_many_tokens_is_refused():

@@ -11,7 +11,7 @@ import ray
 
 from ray_equal_split import Packer, estimate, pack
 from ray_equal_split.cli import main
-from ray_equal_split.packing.planning import lay_out
+from ray_equal_split.packing.planning.window import lay_out
 from tests.torch.sharing import X, groups, in_order, table_of
 
 PAIR = [([1, 2, 3, 4, 5, 6], [X, X, X, X, 5, 6]), ([1, 2, 3, 4, 5, 7, 8], [X, X, X, X, 5, 7, 8])]
@@ -71,16 +71,16 @@ def test_truncation_keeps_an_end_of_each_sequence(overlong, max_length):
     assert counts.lost_tokens == lost > 0 and counts.shared_tokens
 
 
-def test_masks_and_other_inputs_limit_what_is_shared(caplog):
+def test_masks_and_other_inputs_limit_what_is_shared(warned):
     def shared(**columns):
         table = pa.table({"input_ids": [[1, 2, 3, 4] * 2], "part_lengths": [[4, 4]], **columns})
         return Packer(8, share_prefix=True)(table)["seq_shared"].to_pylist()[0][1]
 
     mask = [[0, 0, 0, 1] * 2]
-    assert shared(completion_mask=mask) == 2 and not caplog.text
+    assert shared(completion_mask=mask) == 2 and not warned.text
     assert shared(completion_mask=mask, token_type_ids=[[0, 0, 0, 0, 0, 1, 1, 1]]) == 1
     assert shared(labels=[[X] * 8]) == 3
-    assert shared() == 0 and "has shared no token" in caplog.text
+    assert shared() == 0 and "has shared no token" in warned.text
 
 
 def test_balance_counts_the_attention_to_a_shared_prefix():

@@ -31,10 +31,6 @@ def in_order(ds):
     return ds.take_all()
 
 
-def reports(caplog):
-    return [record.message for record in caplog.records if record.name == "ray_equal_split"]
-
-
 @pytest.mark.parametrize("rows", [50, 333, 600])
 def test_packs_do_not_depend_on_the_blocks(rows):
     packs = pack(in_blocks(TABLE, rows), 64, window=140, balance=4)
@@ -90,7 +86,7 @@ def test_an_empty_dataset():
     assert estimate(ds, 64, world_size=2).steps_per_epoch == 0
 
 
-def test_each_run_reports_its_own_totals_once(caplog):
+def test_each_run_reports_its_own_totals_once(warned):
     table = pa.table({"input_ids": [[1] * 9, [2] * 2, [3] * 2, []] * 5})
     packs = pack(in_blocks(table, 7), 4, window=4, overlong="truncate")
     assert len(list(zip(packs.iter_rows(), packs.iter_rows(), strict=True))) == 10
@@ -98,10 +94,10 @@ def test_each_run_reports_its_own_totals_once(caplog):
         "Packing 'input_ids': left out 5 of 20 sequences as empty; "
         "truncated 5 of 20 sequences over 4 tokens, which cut 25 tokens."
     )
-    assert reports(caplog) == [report] * 2
+    assert warned.messages == [report] * 2
 
 
-def test_a_task_that_runs_twice_is_counted_once(caplog, monkeypatch, tmp_path):
+def test_a_task_that_runs_twice_is_counted_once(warned, monkeypatch, tmp_path):
     class FailsOnce(Packer):
         def pack(self, table):
             if table["id"][0].as_py() == 10 and not (tmp_path / "failed").exists():
@@ -113,7 +109,7 @@ def test_a_task_that_runs_twice_is_counted_once(caplog, monkeypatch, tmp_path):
     ds = ray.data.from_arrow(pa.table({"input_ids": [[1] * 4, []] * 10, "id": range(20)}))
     assert pack(ds, 4, window=10, retry_exceptions=True).count() == 10
     assert (tmp_path / "failed").exists()
-    assert reports(caplog) == ["Packing 'input_ids': left out 10 of 20 sequences as empty."]
+    assert warned.messages == ["Packing 'input_ids': left out 10 of 20 sequences as empty."]
 
 
 def test_counts_leave_the_key_value_store_while_the_run_lasts(tmp_path):

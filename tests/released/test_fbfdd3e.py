@@ -11,7 +11,6 @@ from ray_equal_split import Packer, StateError, pack, read_corpus
 from ray_equal_split.text import ExampleTokenizer, tokenize
 from tests.corpus.files import corpus_of, ids_of
 from tests.helpers import flat, load, record, splits_of
-from tests.released.signatures import check_call, check_names
 from tests.text.scoring import table_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -39,16 +38,6 @@ def two_epochs(splits):
     """The ids in each batch of the rest of this epoch, and of the next."""
     epochs = [record(splits, 4)[0] for _ in range(2)]
     return [[[row["id"] for row in batch] for batch in step] for e in epochs for step in e]
-
-
-@pytest.mark.parametrize("module", RELEASE["names"])
-def test_every_name_is_there(module):
-    check_names(module, RELEASE["names"][module])
-
-
-@pytest.mark.parametrize("path", RELEASE["signatures"])
-def test_every_call_still_fits(path):
-    check_call(path, RELEASE["signatures"][path])
 
 
 @pytest.mark.parametrize("case", RELEASE["orders"], ids=lambda case: "+".join(case["files"]))

@@ -8,8 +8,10 @@ from dataclasses import replace
 import pytest
 
 from ray_equal_split import SplitError
-from ray_equal_split.split.dealing import Dealer, History, Layout
-from ray_equal_split.split.resume import State
+from ray_equal_split.split.dealing.dealer import Dealer
+from ray_equal_split.split.dealing.history import History
+from ray_equal_split.split.dealing.layout import Layout
+from ray_equal_split.split.resume.state import State
 
 SEEDS = range(40)  # Each seed tries many cases.
 

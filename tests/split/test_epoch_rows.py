@@ -8,7 +8,9 @@ import pytest
 import ray
 
 from ray_equal_split import EqualSplitConfig, SplitError, pack, read_corpus, streaming_split
-from ray_equal_split.split.dealing import Dealer, History, Layout
+from ray_equal_split.split.dealing.dealer import Dealer
+from ray_equal_split.split.dealing.history import History
+from ray_equal_split.split.dealing.layout import Layout
 from tests.helpers import SKEWED, distinct, flat, ids, load, numbered, record, splits_of, streamed
 
 

@@ -12,8 +12,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from ray_equal_split import SplitError, StateError
 from ray_equal_split.split.coordinator.lifecycle import TRANSITIONS, Event, Lifecycle, Phase
-from ray_equal_split.split.dealing import Layout, Position
-from ray_equal_split.split.resume import State
+from ray_equal_split.split.dealing.layout import Layout
+from ray_equal_split.split.dealing.position import Position
+from ray_equal_split.split.resume.state import State
 
 STATES = [State(epoch, Position(Layout(1), rows, 0, rows)) for epoch, rows in [(0, 4), (1, 0)]]
 SPLITS = st.integers(0, 2)

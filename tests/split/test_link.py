@@ -7,9 +7,9 @@ import pytest
 from ray.exceptions import RayActorError
 
 from ray_equal_split import SplitError
-from ray_equal_split.split import SplitOptions
 from ray_equal_split.split.consumer import link
-from ray_equal_split.split.coordinator import Coordinator
+from ray_equal_split.split.coordinator.actor import Coordinator
+from ray_equal_split.split.options import SplitOptions
 
 
 def test_a_coordinator_that_dies_of_a_shutdown_is_not_blamed(monkeypatch):

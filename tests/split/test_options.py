@@ -7,7 +7,7 @@ import ray
 
 from ray_equal_split import EqualSplitConfig, streaming_split
 from ray_equal_split._ray.fit import newer_attribute, replace_attribute
-from ray_equal_split.split.coordinator.queues import Budget
+from ray_equal_split.split.budget import Budget
 from ray_equal_split.split.options import SplitOptions
 
 

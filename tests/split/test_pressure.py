@@ -195,14 +195,17 @@ def test_an_unfinished_epoch_does_not_starve_the_next():
 
 @pytest.mark.parametrize("pool", [None, 2])
 def test_an_epoch_that_all_have_left_frees_everything(pool):
-    used_before = store_stats().object_store_bytes_used
+    gc.collect()  # What earlier tests have left must not hide what this one leaves.
+    eventually(lambda: store_stats().object_store_bytes_used < MB)
     splits = streaming_split(heavy(600, pool, rows_per_task=4), 2)
     held = [start(split)[0] for split in splits]
+    assert all(next(loop) and next(loop) for loop in held)  # More than a look.
+    assert store_stats().object_store_bytes_used > MB
     assert bool(live_actors("MapWorker")) == bool(pool)
     del held
     eventually(lambda: not live_actors("MapWorker"))
     eventually(lambda: ray.available_resources().get("CPU") == CPUS)
-    eventually(lambda: store_stats().object_store_bytes_used < used_before + MB)
+    eventually(lambda: store_stats().object_store_bytes_used < MB)
 
 
 @pytest.mark.parametrize("ending", ["enough rows", "left", "error"])

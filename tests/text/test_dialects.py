@@ -9,7 +9,6 @@ import pyarrow as pa
 import pytest
 
 from ray_equal_split.cli import main
-from ray_equal_split.corpus import Wanted, list_files, read_tables
 from ray_equal_split.text import ExampleTokenizer
 from tests.corpus.files import corpus_of, rows_of, tokenized
 from tests.text.scoring import scored, table_of
@@ -196,9 +195,6 @@ def test_half_a_character_is_one_bad_example(tmp_path):
     assert len(rows_of(tokenized(corpus, TOKENIZER, invalid="drop"))) == 2
     with pytest.raises(ValueError, match=r"a\.jsonl: row 1: its text has half of a character"):
         rows_of(tokenized(corpus, TOKENIZER))
-    examples = ExampleTokenizer(TOKENIZER, invalid="drop")
-    (file,) = list_files([str(path)]).files
-    assert [len(examples(t)) for t in read_tables(file, Wanted(None, "", **examples.wanted))] == [2]
 
 
 class Words:
@@ -269,10 +265,12 @@ def test_each_word_is_in_the_tokens_or_its_field_is_named(name):
             try:
                 (row,) = examples(table_of(example)).to_pylist()
             except ValueError as error:
-                if not examples.unused:
+                if not examples.leftovers.names:
                     raise
                 said, told = str(error), copy.copy(examples)
-                vars(told).update(options=replace(examples.options, ignore=examples.unused))
+                vars(told).update(
+                    options=replace(examples.options, ignore=examples.leftovers.names)
+                )
                 (row,) = told(table_of(example)).to_pylist()
         except ValueError as error:
             assert "template" in str(error), seed

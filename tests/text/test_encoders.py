@@ -10,7 +10,8 @@ import pyarrow as pa
 import pytest
 
 from ray_equal_split.text import ExampleTokenizer
-from ray_equal_split.text.encode import Encoder, Model, why_slow
+from ray_equal_split.text.encode.encoder import Encoder, why_slow
+from ray_equal_split.text.encode.model import Model
 from tests.text.scoring import scored, table_of
 from tests.text.styles import STYLES, TAGS, odd_text, styled
 
@@ -46,14 +47,16 @@ def test_labels_are_those_that_offsets_give(style, tag, monkeypatch):
 
 
 @pytest.mark.parametrize("style", STYLES)
-def test_the_log_names_the_encoder_that_is_used(style, caplog):
+def test_the_log_names_the_encoder_that_is_used(style, warned, caplog):
     model = Model(styled(style))
     is_fast = Encoder(model, False)._fast is not None
     assert is_fast == (not why_slow(model))
     assert is_fast or style not in ("gpt2", "llama3", "qwen", "gemma", "roberta")
     caplog.set_level("INFO", "ray_equal_split")
     ExampleTokenizer(styled(style)).log_encoder()
-    assert f"with {'fastokens' if is_fast else 'Transformers'}" in caplog.text
+    assert (
+        f"with {'fastokens' if is_fast else 'Transformers'}" in (caplog if is_fast else warned).text
+    )
 
 
 def test_a_difference_in_the_sample_switches_to_transformers(monkeypatch):

@@ -176,7 +176,7 @@ BAD = [
 
 
 @pytest.mark.parametrize(("example", "options", "message"), BAD)
-def test_a_bad_example_names_its_row_or_is_dropped_and_counted(example, options, message, caplog):
+def test_a_bad_example_names_its_row_or_is_dropped_and_counted(example, options, message, warned):
     table, options = (
         table_of({"text": "fine", "id": 0}, example | {"id": 1}),
         {"tokenizer": TOKENIZER} | options,
@@ -185,7 +185,7 @@ def test_a_bad_example_names_its_row_or_is_dropped_and_counted(example, options,
         ExampleTokenizer(**options)(table.drop_columns("id"))
     dropping = ExampleTokenizer(**options, invalid="drop", keep=["id"])
     assert (dropping(table)["id"].to_pylist(), dropping.dropped) == (["0"], 1)
-    assert "left out 1 of 2 examples" in caplog.text
+    assert "left out 1 of 2 examples" in warned.text
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,10 @@ import ray
 from byte_tokenizer import byte_tokenizer
 
 from ray_equal_split import StateError, estimate, pack, read_corpus
+from ray_equal_split.corpus.chunk.making import make_chunk
+from ray_equal_split.corpus.rules import BY_VERSION
 from ray_equal_split.corpus.stage import corpus_in
-from ray_equal_split.split.resume import State
+from ray_equal_split.split.resume.state import State
 from ray_equal_split.text import stage, tokenize
 from tests.helpers import load, record, splits_of
 from tests.text.scoring import scored
@@ -210,8 +212,10 @@ def test_tokenizing_window_by_window_gives_the_packs_of_the_whole_chunk(sources)
     packs = pack(tokenize(corpus, TOKENIZER), 512, window=500)
     packs.context.execution_options.preserve_order = True
     (chunk,) = corpus_in(packs).chunks(0, 0)
-    first_order = chunk._replace(sizing=chunk.sizing._replace(order=1))  # It tokenizes first.
-    at_once = pa.concat_tables(corpus_in(packs).recipe.make(first_order))
+    first_order = chunk._replace(
+        sizing=chunk.sizing._replace(rules=BY_VERSION[1])
+    )  # It tokenizes first.
+    at_once = pa.concat_tables(make_chunk(corpus_in(packs).recipe, first_order))
     assert packs.take_all() == at_once.to_pylist()
     (split,) = splits_of(packs, 1)
     assert len(record([split], 1)[0]) == split.progress().packing["packs"]
@@ -235,7 +239,7 @@ def test_first_batches_do_not_wait_for_the_rest_of_their_chunk(tmp_path, hole):
         assert record(resumed, 4) == (steps[step:], states[step:])
     if not hole:
         corpus = corpus_in(packs())
-        blocks = corpus.recipe.make(next(corpus.chunks(0, 0)))
+        blocks = make_chunk(corpus.recipe, next(corpus.chunks(0, 0)))
         assert len(next(blocks))
         with pytest.raises(ValueError, match="row 400"):
             list(blocks)

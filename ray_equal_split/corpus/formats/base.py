@@ -13,14 +13,14 @@ import numpy as np
 import pyarrow as pa
 
 from ..._common.arrow import empty_table
+from ..files.file import File
+from ..files.stores import FileError
+from ..rules import NEWEST, Rules
 from .damage import DAMAGE, allow_damage, is_damage, placeholders
 from .sizes import row_sizes, token_counts
-from .storage import File
-from .stores import FileError
 from .types import RowError, concat, merge_schemas, normalize
 
 UNKNOWN = -1
-ORDER = 2  # The version of a corpus's order. docs/resume.md says how the versions differ.
 _END_BYTES = 1 << 14
 _PIECES_PER_CHUNK = 32
 _LEAST_PIECE_BYTES, MOST_PIECE_BYTES = 1 << 10, 1 << 26
@@ -37,7 +37,7 @@ class Wanted(NamedTuple):
     # In lower case, the columns that will become text. They keep their spelling, as in 3.10.
     as_written: frozenset[str] = frozenset()
     skips: bool = False  # Whether damage gives placeholders in place of an error.
-    order: int = ORDER
+    rules: Rules = NEWEST
     rough: bool = False  # Only types and sizes are wanted. They decide the order, so never change.
     chunk_bytes: int = 128 << 20
 
@@ -93,11 +93,6 @@ class Reader(ABC):
     @abstractmethod
     def batches(self, unit: Unit, schema: pa.Schema) -> Iterator[pa.Table]:
         """The rows of a unit, a part at a time. `schema` is that of the file's whole source."""
-
-    def tables(self) -> Iterator[pa.Table]:
-        schema, units = self.survey()
-        for unit in units:
-            yield from self.rows(unit, schema)
 
     def rows(self, unit: Unit, schema: pa.Schema) -> Iterator[pa.Table]:
         """The `batches` of a unit, with damage raised or replaced by placeholders."""
@@ -157,7 +152,7 @@ class Reader(ABC):
 
     def _decoded(self, estimate: int, measured: float) -> int:
         """A unit's `nbytes`: the estimate from its stored size, unless that is far too low."""
-        is_off = self.wanted.order > 1 and measured > _MOST_GROWTH * estimate
+        is_off = self.wanted.rules.measures_growth and measured > _MOST_GROWTH * estimate
         return int(measured) if is_off else estimate
 
     def _checked(self, table: pa.Table, first_row: int) -> pa.Table:

@@ -1,4 +1,4 @@
-"""Says which reader a file needs, and which other files belong to it."""
+"""Says which reader a file needs."""
 
 import contextlib
 import re
@@ -6,6 +6,16 @@ from pathlib import PurePosixPath
 
 import pyarrow as pa
 
+from ..files.file import File
+from ..files.names import (
+    BY_SUFFIX,
+    FLAT_SUFFIXES,
+    FORMATS,
+    index_path,
+    suffix_of,
+    text_to_write,
+)
+from ..files.stores import FileError
 from .base import Reader, Wanted
 from .csv import CsvReader
 from .flat_tokens import BoundedTokensReader, FlatTokensReader
@@ -14,26 +24,9 @@ from .ipc import IpcReader
 from .json import JsonLinesReader, JsonStreamReader
 from .parquet import ParquetReader
 from .plain import DocumentReader, LinesReader, LineStreamReader
-from .storage import Declared, File
-from .stores import FileError
-from .text import COMPRESSED, is_plain_lines, is_raw_utf8, open_text
+from .text import is_plain_lines, is_raw_utf8, open_text
 from .token_arrays import states_its_type
 from .tokens import source_to_write
-
-# The suffixes of each format. Files of the first four are rows wherever they lie.
-FORMATS: dict[str, tuple[str, ...]] = {
-    "parquet": (".parquet", ".pq"),
-    "arrow": (".arrow", ".arrows", ".feather", ".ipc"),
-    "csv": (".csv", ".tsv"),
-    "json": (".json", ".jsonl", ".ndjson"),
-    "megatron": (".bin", ".idx"),
-    "datatrove": (".ds",),
-    "text": (),
-    "lines": (),
-}
-SUFFIXES = {suffix for name in ("parquet", "arrow", "csv", "json") for suffix in FORMATS[name]}
-FLAT_SUFFIXES = (".bin", ".npy", ".ds")
-_BY_SUFFIX = {suffix: name for name, suffixes in FORMATS.items() for suffix in suffixes}
 
 # Where the name of a format settles the reader.
 _BY_FORMAT: dict[str | None, type[Reader]] = {
@@ -49,45 +42,9 @@ READERS: tuple[type[Reader], ...] = (
     *(JsonLinesReader, JsonStreamReader, LinesReader, LineStreamReader),
     *(FlatTokensReader, BoundedTokensReader),
 )
-# From the name of a token file to that of its labels or mask: datatrove, GPT-NeoX and OLMo.
-_LABEL_NAMES = (
-    (r"\.ds$", ".ds.loss"),
-    (r"_document\.bin$", "_label_document.bin"),
-    (r"_text_document\.bin$", "_label_document.bin"),
-    (r"token_ids(_part_\d+\.npy)$", r"labels_mask\1"),
-    (r"input_ids\.npy$", "label_mask.npy"),
-)
-
 _HEAD_BYTES = 4096
 _HAS_JSON = re.compile(r'^[\s\ufeff\[]*\{\s*("|\}|\Z)|\A[\s\ufeff\[\]]*\Z', re.MULTILINE)
 _BINARY = re.compile("[\0-\x08]")
-
-
-def suffix_of(path: str) -> str:
-    """The suffix that names a file's format, in lower case."""
-    name = PurePosixPath(path.lower())
-    return (PurePosixPath(name.stem) if name.suffix in COMPRESSED else name).suffix
-
-
-def has_data_suffix(path: str) -> bool:
-    return suffix_of(path) in SUFFIXES
-
-
-def index_path(path: str, declared: Declared) -> str | None:
-    """Where a file's index of documents would lie, if it is to be read by one."""
-    if path.endswith(".npy") and not declared.format:
-        return f"{path.removesuffix('.npy')}.csv.gz"
-    name = _BY_SUFFIX.get(PurePosixPath(path).suffix)
-    if declared.is_flat or declared.format not in (None, name):
-        return None
-    return {"megatron": path.removesuffix(".bin") + ".idx", "datatrove": f"{path}.index"}.get(
-        name or ""
-    )
-
-
-def label_paths(path: str) -> list[str]:
-    """Where the labels or the mask of a token file could lie."""
-    return [re.sub(name, other, path) for name, other in _LABEL_NAMES if re.search(name, path)]
 
 
 def reader_for(file: File, wanted: Wanted) -> Reader:
@@ -97,7 +54,7 @@ def reader_for(file: File, wanted: Wanted) -> Reader:
 
 def _reader_class(file: File) -> type[Reader]:
     declared = file.declared
-    name = declared.format or _BY_SUFFIX.get(suffix_of(file.name))
+    name = declared.format or BY_SUFFIX.get(suffix_of(file.name))
     if file.index:
         return _BY_INDEX.get(PurePosixPath(file.index.path).suffix, BoundedTokensReader)
     if declared.is_flat:
@@ -138,10 +95,3 @@ def _what_to_write(file: File, head: bytes) -> str:
     if suffix_of(file.name) in FLAT_SUFFIXES or _BINARY.search(_text_at_start(file)):
         return f"it is in no format that states its layout. {source_to_write(file, 'uint16')}"
     return f"it is not Parquet, Arrow or JSON. {text_to_write(file.name)}"
-
-
-def text_to_write(name: str) -> str:
-    return (
-        f'Read plain text as Source({name!r}, format="text") for one document a file, or with '
-        'format="lines" for one a line'
-    )

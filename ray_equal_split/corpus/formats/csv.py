@@ -11,11 +11,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..files.file import File
+from ..rules import Rules
 from . import limits
 from .base import Survey, Unit
 from .damage import DAMAGE
 from .json_rows import Row, TableMaker
-from .storage import File
 from .text import BATCH_CHARS, read_line
 from .text_reader import NO_SCHEMA, TextReader
 from .types import holds_ids
@@ -37,15 +38,14 @@ class CsvReader(TextReader):
         tables = self._streamed(self._texts)
         return self._survey_whole((self._typed(table, None), size) for table, size in tables)
 
-    def tables(self) -> Iterator[pa.Table]:
-        return (table for table, _ in self._streamed(self._texts) if len(table))
-
     def batches(self, unit: Unit, schema: pa.Schema) -> Iterator[pa.Table]:
-        return (self._typed(table, schema) for table in self.tables())
+        return (
+            self._typed(table, schema) for table, _ in self._streamed(self._texts) if len(table)
+        )
 
     def _texts(self, text: io.TextIOBase) -> Iterator[tuple[pa.Table, int]]:
         maker, rows, size = self._maker(NO_SCHEMA), [], 0
-        for row in _Records(text, self.file, maker, self.wanted.order):
+        for row in _Records(text, self.file, maker, self.wanted.rules):
             size += sum(map(len, row.values.values())) + len(row.values)
             values = {name: self._cell(name, cell) for name, cell in row.values.items()}
             rows.append(row._replace(values=values))
@@ -95,8 +95,8 @@ class CsvReader(TextReader):
 class _Records:
     """The rows of a file, each with its cells by column name and the line that it starts on."""
 
-    def __init__(self, text: io.TextIOBase, file: File, maker: TableMaker, order: int) -> None:
-        self._text, self._file, self._maker, self._order = text, file, maker, order
+    def __init__(self, text: io.TextIOBase, file: File, maker: TableMaker, rules: Rules) -> None:
+        self._text, self._file, self._maker, self._rules = text, file, maker, rules
         self._read = 0  # Lines so far.
         self._line = self._size = 0  # The first line of the row under way, and its bytes so far.
 
@@ -110,7 +110,9 @@ class _Records:
             delimiter = _delimiter_of(first, is_tsv=".tsv" in self._file.name.lower()[-9:])
         self._line = self._read - 1
         # A header that is typed as "a, b" says that such a space is no part of a cell.
-        is_spaced = self._order > 1 and 0 < first.count(f"{delimiter} ") == first.count(delimiter)
+        is_spaced = self._rules.trims_spaces and 0 < first.count(f"{delimiter} ") == first.count(
+            delimiter
+        )
         reader = csv.reader(
             itertools.chain([first], lines),
             delimiter=delimiter,

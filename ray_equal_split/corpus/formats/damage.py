@@ -4,11 +4,14 @@ A placeholder is a row of nulls that says what is wrong in a hidden column. It k
 row at its number, so that cuts and provenance are the same as in an undamaged file.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 import pyarrow as pa
 
 from ..._common.arrow import take_rows
-from .stores import FileError
+from ..._common.warn import warn
+from ..files.stores import FileError
 
 DAMAGE = "__damage__"
 
@@ -34,6 +37,15 @@ def without_damage(table: pa.Table) -> tuple[pa.Table, list[str]]:
     """The rows that are no placeholders, and what is wrong with the others."""
     if DAMAGE not in table.column_names:
         return table, []
-    marks = table[DAMAGE]
-    good = np.flatnonzero(marks.is_null().to_numpy())
-    return take_rows(table, good).drop_columns([DAMAGE]), marks.drop_null().unique().to_pylist()
+    causes = table[DAMAGE].drop_null().unique().to_pylist()
+    return take_rows(table, sound_rows(table)).drop_columns([DAMAGE]), causes
+
+
+def sound_rows(table: pa.Table) -> np.ndarray:
+    if DAMAGE not in table.column_names:
+        return np.arange(len(table))
+    return np.flatnonzero(table[DAMAGE].is_null().to_numpy())
+
+
+def warn_of_damage(places: Iterable[str]) -> None:
+    warn(*(f"skipped {place}" for place in places))

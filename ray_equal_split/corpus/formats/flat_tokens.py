@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from ..files.stores import FileError
 from . import limits
 from .base import MOST_PIECE_BYTES, UNKNOWN, Survey, Unit
 from .ranges import RangeReader
-from .stores import FileError
 from .token_arrays import HEAD_BYTES, TokenArray, array_in
 from .tokens import TokenReader
 

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 
 from ..._common.runs import offsets_of
+from ..files.file import File
+from ..files.stores import FileError
 from . import limits
 from .base import Survey, Unit, hash_ends
-from .storage import File
-from .stores import FileError
 from .tokens import TokenReader
 
 _SLAB = 1 << 18  # So many entries of an index are in memory at a time.

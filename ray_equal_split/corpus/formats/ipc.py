@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from ..._common.arrow import empty_table
+from ..files.stores import retried
 from .base import UNKNOWN, Reader, Survey, Unit
 from .sizes import row_sizes, token_counts
-from .stores import retried
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 

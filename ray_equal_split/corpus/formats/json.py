@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ..files.stores import FileError
 from . import limits
 from .base import MOST_PIECE_BYTES, UNKNOWN, Survey, Unit
 from .json_rows import Row, TableMaker, is_message, stripped
 from .ranges import RangeReader
-from .stores import FileError
 from .text import BATCH_CHARS, count_lines, has_value_per_line, read_line
 from .text_reader import NO_SCHEMA, TextReader
 
@@ -41,9 +41,6 @@ class JsonLinesReader(RangeReader[tuple[int, bytes]], TextReader):
         schema, units = self._survey_whole([(head, head_bytes)])
         growth = units[0].nbytes / head_bytes if units else 1
         return Survey(schema, [Unit(0, 0, UNKNOWN, self._decoded(size, size * growth), UNKNOWN)])
-
-    def tables(self) -> Iterator[pa.Table]:
-        return self.batches(None, NO_SCHEMA)
 
     def rows_in(self, start: int, stop: int, schema: pa.Schema) -> pa.Table:
         return self._parse(start, stop, schema)[0]
@@ -107,10 +104,7 @@ class JsonStreamReader(TextReader):
     def survey(self) -> Survey:
         return self._survey_whole(self._sized_tables(NO_SCHEMA))
 
-    def tables(self) -> Iterator[pa.Table]:
-        return self.batches(None, NO_SCHEMA)
-
-    def batches(self, unit: Unit | None, schema: pa.Schema) -> Iterator[pa.Table]:
+    def batches(self, unit: Unit, schema: pa.Schema) -> Iterator[pa.Table]:
         return (table for table, _ in self._sized_tables(schema) if len(table))
 
     def _sized_tables(self, schema: pa.Schema) -> Iterator[tuple[pa.Table, int]]:

@@ -12,11 +12,11 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from ..._common.arrow import JSON
+from ..files.stores import FileError
 from . import limits
 from .base import Wanted
 from .damage import DAMAGE, allow_damage
 from .json_types import depth_of, exact_type, kinds_of
-from .stores import FileError
 from .text import NOT_UTF8
 from .types import RowError, as_json, normalize
 
@@ -201,7 +201,7 @@ class TableMaker:
     ) -> pa.Array:
         wanted, kinds = self._wanted, kinds_of(values)
         if not self._is_spelled(name, kinds):
-            kind = exact_type(values, spare_keys=wanted.order == 1)
+            kind = exact_type(values, spare_keys=not wanted.rules.limits_keys)
             if kind is not None:
                 return pa.array(values, kind)
         is_nested = bool(kinds & {list, dict})

@@ -67,7 +67,7 @@ class ParquetReader(Reader):
             if rows := group.num_rows:
                 units.append(Unit(number, first_row, rows, max(rows, nbytes), tokens))
             first_row += rows
-        if self.wanted.order > 1:
+        if self.wanted.rules.measures_growth:
             units = self._with_repeats(units, leaves)
         return Survey(empty.schema.remove_metadata(), units)
 

@@ -42,7 +42,7 @@ class RangeReader(Reader, Generic[Rows]):
             latest = self._latest = (start, stop), self._fetch(start, stop)
         return latest[1]
 
-    def batches(self, unit: Unit | None, schema: pa.Schema) -> Iterator[pa.Table]:
+    def batches(self, unit: Unit, schema: pa.Schema) -> Iterator[pa.Table]:
         tables = (self.rows_in(start, stop, schema) for start, stop in self._batches())
         return (table for table in tables if len(table))
 

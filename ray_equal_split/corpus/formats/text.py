@@ -1,8 +1,8 @@
 """Opens text as people save it: compressed, with a byte-order mark, or as UTF-16."""
 
-import codecs
 import contextlib
 import io
+import json
 import lzma
 import re
 from collections.abc import Callable, Iterator
@@ -11,23 +11,15 @@ from typing import Any
 
 import pyarrow as pa
 
+from ..files.file import File
+from ..files.names import COMPRESSED
+from ..files.stores import FileError
 from . import limits
-from .storage import File
-from .stores import FileError
 
-COMPRESSED = {
-    ".gz": "gzip",
-    ".bz2": "bz2",
-    ".zst": "zstd",
-    ".zstd": "zstd",
-    ".lz4": "lz4",
-    ".xz": "xz",
-}
 BATCH_CHARS = 1 << 20
 _FETCH_BYTES = 4 << 20
 NOT_UTF8 = "the text is not UTF-8; save the file as UTF-8"
 
-_UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 # An array, or an object that goes on in the next line.
 _SPREAD_OUT = re.compile(r"[\s\ufeff]*(\[|\{\s*[\r\n]|\{[^\r\n]*[,:[{][ \t]*[\r\n])")
 
@@ -46,7 +38,11 @@ def is_plain_lines(file: File, head: bytes) -> bool:
 
 
 def is_raw_utf8(file: File, head: bytes) -> bool:
-    return not (compression_of(file) or head.startswith(_UTF16))
+    return not compression_of(file) and _encoding_of(head) != "utf-16"
+
+
+def _encoding_of(head: bytes) -> str:
+    return json.detect_encoding(head[:3])  # With so few bytes, it goes by a mark alone.
 
 
 @contextlib.contextmanager
@@ -60,8 +56,9 @@ def open_text(file: File) -> Iterator[io.TextIOWrapper]:
             stream = pa.CompressedInputStream(stream, codec)
         try:
             buffered = io.BufferedReader(stream, 1 << 18)
-            encoding = "utf-16" if buffered.peek(2).startswith(_UTF16) else "utf-8-sig"
-            yield io.TextIOWrapper(buffered, encoding, "surrogateescape", newline="")
+            yield io.TextIOWrapper(
+                buffered, _encoding_of(buffered.peek(3)), "surrogateescape", newline=""
+            )
         except lzma.LZMAError as error:
             raise ValueError(str(error)) from error
         except OSError as error:

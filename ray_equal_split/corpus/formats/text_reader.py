@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 
 import pyarrow as pa
 
+from ..files.file import File
 from .base import Reader, Wanted
 from .damage import is_damage
 from .json_rows import TableMaker
-from .storage import File
 from .text import open_text
 
 NO_SCHEMA = pa.schema([])

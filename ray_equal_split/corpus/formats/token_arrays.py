@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
-from .storage import File
+from ..files.file import File
 from .tokens import source_to_write
 
 _LLM_C_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # By its magic number and version.

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from ..._common.names import IGNORED, LABELS
+from ..files.file import File
+from ..files.stores import FileError
 from .base import Reader
-from .storage import File
-from .stores import FileError
 
 _LABEL = np.dtype("<i4")
 

@@ -14,8 +14,7 @@ from ..._common.runs import offsets_of
 from ..._common.tokenizers import tokenizer_metadata, with_tokenizer
 from ..counts import Counts
 from ..options import PackOptions
-from ..planning import Sizes
-from ..planning.cutting import aligned
+from ..planning.cutting import Sizes, aligned
 from . import columns
 from .sequences import Sequences
 from .sizes import is_per_token, sizes_of, unpadded
@@ -36,7 +35,7 @@ class Packer:
         self.options = PackOptions(max_length, **options)
 
     def __call__(self, table: pa.Table) -> pa.Table:
-        """The packs. What was left out or cut is logged as one warning."""
+        """The packs. What was left out or cut gets one warning."""
         packs, counts = self.pack(table)
         if counts.packs % (self.options.balance or 1):
             raise ValueError(
@@ -44,7 +43,7 @@ class Packer:
                 f"among balance={self.options.balance} ranks, so some would take fewer steps and "
                 "hang the job; for a step whose samples are fixed, use plan_step"
             )
-        counts.log(self.options)
+        counts.warn(self.options)
         return packs
 
     def pack(self, table: pa.Table) -> tuple[pa.Table, Counts]:

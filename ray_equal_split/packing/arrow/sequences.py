@@ -17,7 +17,8 @@ from ..._common.runs import offsets_of, ranges
 from ..._common.tokenizers import tokenizer_metadata, with_tokenizer
 from ..counts import Counts
 from ..options import PackOptions
-from ..planning import Sizes, WindowPlan, lay_out
+from ..planning.cutting import Sizes
+from ..planning.window import WindowPlan, lay_out
 from . import columns
 from .gather import gather, is_plain
 from .sizes import has_groups, is_per_token, sizes_of

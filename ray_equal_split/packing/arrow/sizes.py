@@ -8,7 +8,7 @@ from ..._common.arrow import is_list, lengths_of, values_of, whole
 from ..._common.names import ATTENTION_MASK, PART_LENGTHS
 from ..._common.runs import offsets_of
 from ..options import PackOptions
-from ..planning import Sizes
+from ..planning.cutting import Sizes
 from .columns import check_per_token
 from .sharing import shared_tokens
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from tabulate import tabulate
 
 from ..._common.checks import one_of, whole_number
 from ..._common.runs import whole_steps
@@ -69,7 +70,7 @@ class Estimate:
                 f"{self.idle_share_balanced:.1%} with it"
             )
         notes = [("warning", warning) for warning in self.warnings]
-        return "\n".join(f"{name:<17}{value}" for name, value in [*rows.items(), *notes])
+        return tabulate([*rows.items(), *notes], tablefmt="plain")
 
 
 def estimate_windows(

@@ -1,6 +1,5 @@
 """The iterator that `streaming_split` returns."""
 
-import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -11,13 +10,15 @@ from ... import _ray
 from ..._common.checks import true_or_false, whole_number
 from ..._common.repeats import with_repeats
 from ..._common.scalars import split_off_scalars
-from ..coordinator import Coordinator
+from ..._common.warn import warn
+from ..coordinator.actor import Coordinator
 from ..errors import SUPERSEDED, SplitError, StateError
 from ..messages import Changes, EpochSummary
 from ..options import SplitOptions
 from ..progress import Progress
-from ..resume import State, other_length
-from .link import NOT_FOR_WORKERS, Link, warn
+from ..resume.mismatch import other_length
+from ..resume.state import State
+from .link import NOT_FOR_WORKERS, Link
 from .prefetch import ahead, mapped
 from .reading import Batching, LoopReader, Usage
 from .siblings import Siblings
@@ -25,7 +26,6 @@ from .siblings import Siblings
 if TYPE_CHECKING:
     from ray.data.dataset import MaterializedDataset, Schema
 
-logger = logging.getLogger("ray_equal_split")
 
 T = TypeVar("T")
 
@@ -177,11 +177,9 @@ class SplitIterator(DataIterator):
         self._need_determinism("load_state_dict()")
         how = true_or_false("check_stream", check_stream), true_or_false("remix", remix)
         link, saved = self._link, State.from_dict(state)
-        notes, warnings = link.call(Coordinator.load, link.split, saved, *how)
-        for text in notes:
-            logger.warning(text)
+        warnings = link.call(Coordinator.load, link.split, saved, *how)
         self._supersede()
-        warn([*warnings, *other_length(saved.position.layout, self.options.layout)])
+        warn(*warnings, *other_length(saved.position.layout, self.options.layout))
 
     def _need_determinism(self, call: str) -> None:
         if not self.options.deterministic:

@@ -1,8 +1,7 @@
 """A split's connection to its coordinator, and to the blocks that it is dealt."""
 
 import os
-import warnings
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from concurrent import futures
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -15,7 +14,7 @@ from ray.exceptions import GetTimeoutError, OwnerDiedError, RayActorError, RayTa
 
 from ..._common.names import MARKS_REPEATS
 from ..._ray import connection, is_driver, order_hash, pick_rows, slice_rows
-from ..coordinator import Coordinator
+from ..coordinator.actor import Coordinator
 from ..errors import SplitError
 from ..messages import Span
 from ..options import SplitOptions
@@ -168,8 +167,3 @@ class Link:
             return answer.result()
         finally:
             del answer  # It holds its error, whose traceback holds this frame.
-
-
-def warn(texts: Iterable[str]) -> None:
-    for text in texts:
-        warnings.warn(text, stacklevel=2)

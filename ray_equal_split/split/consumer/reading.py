@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ..._common.checks import whole_number
+from ..._common.warn import warn
 from ..._ray import rebatch
-from ..coordinator import Coordinator
+from ..coordinator.actor import Coordinator
 from ..errors import SplitError, StateError
 from ..messages import REPORT_EVERY_S, Activity, Changes, Outcome, Overlap, Reply, report_every_s
-from ..resume import State
+from ..resume.state import State
 from .heartbeat import heartbeat
-from .link import Link, warn
+from .link import Link
 from .prefetch import ahead
 from .shuffle import shuffle
 
@@ -187,7 +188,7 @@ class LoopReader:
         outcome = Outcome(self._activity())
         warnings = self._link.call(Coordinator.finish, self._link.split, self._loop.id, outcome)
         self.open = False
-        warn(warnings)
+        warn(*warnings)
 
     def _count(self, rows: int) -> float:
         """End a wait that has brought `rows`. Returns the time."""
@@ -198,7 +199,7 @@ class LoopReader:
         self._rows += rows
         self._usage.rows += rows
         while self._warnings:
-            warn([self._warnings.pop(0)])
+            warn(self._warnings.pop(0))
         return now
 
     def give_up(self, reason: str = "") -> None:

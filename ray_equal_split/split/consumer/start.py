@@ -9,7 +9,7 @@ from ray.data import Dataset
 
 from ... import _ray
 from ..._common.totals import needs_interleave
-from ..coordinator import Coordinator
+from ..coordinator.actor import Coordinator
 from ..directory import new_name
 from ..options import SplitOptions
 from .iterator import SplitIterator

@@ -1,5 +1,1 @@
 """The actor behind a set of splits, and the epochs that it runs."""
-
-from .actor import Coordinator
-
-__all__ = ["Coordinator"]

@@ -10,23 +10,23 @@ import ray
 from ray.data import DataContext, Dataset
 
 from ... import _ray
+from ..dataset import SplitDataset
 from ..errors import SplitError, StateError
 from ..messages import Activity, Changes, EpochSummary, Loop, Outcome, Reply, Span
 from ..options import SplitOptions
 from ..progress import Progress
-from ..resume import State
+from ..resume.origin import Origin
+from ..resume.state import State
+from ..threads import SharedWork, in_thread
 from .alerts import Alerts
-from .dataset import SplitDataset
+from .feeders import Feeders
 from .jobs import follow_jobs
 from .lag import backlog_of
 from .lifecycle import Lifecycle, Phase
 from .loans import Loans
 from .monitor import Monitor
 from .nodes import NodeWatch
-from .origin import Origin
-from .pipeline import first_blocks
-from .runs import LiveRuns
-from .threads import SharedWork, in_thread
+from .pipeline import count_rows, first_blocks
 
 _MOST_COPIED_BYTES = 2**30
 
@@ -35,19 +35,19 @@ class Coordinator:
     """Passes out references to blocks. It is async, so a waiting split costs no thread.
 
     It only routes calls. The `Lifecycle` says who reads which epoch, the `Origin` where epochs
-    start, `LiveRuns` runs them, and the `Monitor` and `Alerts` say how that goes.
+    start, `Feeders` deal their blocks, and the `Monitor` and `Alerts` say how that goes.
     """
 
     def __init__(self, ds: Dataset, options: SplitOptions) -> None:
         _ray.allow_blocking_calls()
         self._options, self._own_id = options, ds.get_dataset_id()
-        self._data = SplitDataset(ds, options)
-        self._origin = Origin(self._data)
-        self._lifecycle = Lifecycle(options.n, repeatable=options.deterministic)
         self._alerts = Alerts()
-        self._runs = LiveRuns(self._data, self._origin, self._lifecycle, self._alerts)
+        self._data = SplitDataset(ds, options)
+        self._origin = Origin(self._data, functools.partial(count_rows, self._data))
+        self._lifecycle = Lifecycle(options.n, repeatable=options.deterministic)
+        self._feeders = Feeders(self._data, self._origin, self._lifecycle, self._alerts)
         self._nodes = NodeWatch(self._data, self._alerts)
-        backlog = functools.partial(backlog_of, self._runs.by_run)
+        backlog = functools.partial(backlog_of, self._feeders.by_run)
         self._monitor = Monitor(self._data.name, self._lifecycle, backlog)
         self._loans = Loans(options.n)
         self._peeks = SharedWork[list[_ray.Block]](keep=False)
@@ -79,11 +79,11 @@ class Coordinator:
     # Reading an epoch: claim, take until the last reply, then finish or leave.
 
     async def claim(self, split: int, batch_size: int, changes: Changes | None = None) -> Loop:
-        live = self._runs.claim(split, batch_size, changes or {})
+        feeder = self._feeders.claim(split, batch_size, changes or {})
         loop = self._lifecycle.splits[split].loop
         assert loop
         self._monitor.begin(split)
-        seed = (live.seed, split // self._options.replicas)
+        seed = (feeder.seed, split // self._options.replicas)
         return loop._replace(seed=seed, warnings=self._alerts.take())
 
     async def take(
@@ -94,35 +94,34 @@ class Coordinator:
         may_be_look: bool = True,
     ) -> Reply:
         """`hashes` are of the shared blocks in the split's last reply."""
-        live = self._runs.of(split, loop)
+        feeder = self._feeders.of(split, loop)
         self._nodes.look_if_due()
         if hashes:
-            await live.check_blocks(hashes)
+            await feeder.check_blocks(hashes)
         is_current = functools.partial(self._lifecycle.is_current, split, loop)
-        spans, last = await live.take(split, is_current, may_be_look)
+        spans, last = await feeder.take(split, is_current, may_be_look)
         run = self._lifecycle.run_of(split, loop)  # The split may have left while it waited.
-        if live.stream_length:
-            self._alerts.check_length(run.epoch, live.dealer, *live.stream_length)
-        self._alerts.pass_on(live.execution.counters if live.execution else ())
+        if feeder.stream_length:
+            self._alerts.check_length(run.epoch, feeder.dealer, *feeder.stream_length)
         self._loans.add(split, spans)
-        return Reply(spans, last, self._alerts.take(), live.overlap)
+        return Reply(spans, last, self._alerts.take(), feeder.overlap)
 
     async def send_again(self, refs: list[Any]) -> list[Any]:
         return refs
 
     async def report(self, split: int, loop: int, activity: Activity) -> None:
         if self._lifecycle.is_current(split, loop):
-            live = self._runs.of(split, loop)
-            live.horizon.report(split, activity.rows)
+            feeder = self._feeders.of(split, loop)
+            feeder.horizon.report(split, activity.rows)
             if activity.batches > 2:  # One more than a look, for a caller that reads ahead.
-                live.forget_look(split)
-            execution = live.execution
+                feeder.forget_look(split)
+            execution = feeder.execution
             self._monitor.record(split, activity, execution.id if execution else self._own_id)
 
     async def finish(self, split: int, loop: int, outcome: Outcome) -> list[str]:
         await self.report(split, loop, outcome.activity)
-        run, overlap = self._lifecycle.run_of(split, loop), self._runs.of(split, loop).overlap
-        self._runs.end_loop(split, loop, outcome)
+        run, overlap = self._lifecycle.run_of(split, loop), self._feeders.of(split, loop).overlap
+        self._feeders.end_loop(split, loop, outcome)
         if overlap and outcome.activity.rows > overlap.rows:
             raise SplitError(overlap.error)
         if not run.members:
@@ -133,24 +132,24 @@ class Coordinator:
         """The loop was left. Nobody waits for the answer, and the split may have moved on."""
         await self.report(split, loop, outcome.activity)
         if self._lifecycle.is_current(split, loop):
-            self._runs.end_loop(split, loop, outcome)
+            self._feeders.end_loop(split, loop, outcome)
 
     async def set_epoch(self, split: int, epoch: int) -> None:
         self._lifecycle.set_epoch(split, epoch)
-        self._runs.left_at.pop(split, None)
-        self._runs.follow()
+        self._feeders.left_at.pop(split, None)
+        self._feeders.follow()
 
     async def close(self, split: int) -> None:
         self._lifecycle.close(split)
-        self._runs.follow()
+        self._feeders.follow()
 
     async def progress(self) -> Progress:
-        return self._monitor.progress(self._runs.latest)
+        return self._monitor.progress(self._feeders.latest)
 
     # Resume
 
     async def state_within(self, split: int, loop: int, rows: int) -> State:
-        return self._with_lengths(await self._runs.of(split, loop).state(rows))
+        return self._with_lengths(await self._feeders.of(split, loop).state(rows))
 
     async def state_between(self, split: int) -> State:
         """The state of a split whose caller has no loop open."""
@@ -160,7 +159,7 @@ class Coordinator:
                 f"another copy of split {split} is in the middle of an epoch, and only that copy "
                 "knows how many rows it has handed out; call state_dict() on the one that iterates"
             )
-        if left_at := self._runs.left_at.get(split):
+        if left_at := self._feeders.left_at.get(split):
             return self._with_lengths(await asyncio.shield(left_at))
         epoch, layout = status.next_epoch, self._options.layout
         state = status.next_resume or await self._origin.resumption.state_before(epoch, layout)
@@ -169,22 +168,19 @@ class Coordinator:
     def _with_lengths(self, state: State) -> State:
         return replace(state, lengths=dict(self._origin.lengths))
 
-    async def load(
-        self, split: int, state: State, check_stream: bool, remix: bool
-    ) -> tuple[list[str], list[str]]:
-        """Returns what the caller should log, and what it should warn of."""
+    async def load(self, split: int, state: State, check_stream: bool, remix: bool) -> list[str]:
+        """Returns what the caller should warn of."""
         state, resumption = await self._origin.prepare(state, check_stream, remix)
         self._lifecycle.load(split, state)
         self._origin.go_on(state, resumption)
-        self._runs.left_at.pop(split, None)
-        self._runs.follow()
-        self._alerts.remixed(resumption.warning)
-        return self._alerts.to_log(resumption.note), self._alerts.take()
+        self._feeders.left_at.pop(split, None)
+        self._feeders.follow()
+        return self._alerts.take()
 
     # Questions that use up no epoch
 
     async def summary(self, split: int) -> EpochSummary | None:
-        return self._runs.summaries.get(split)
+        return self._feeders.summaries.get(split)
 
     async def num_rows(self, split: int, epoch: int | None, may_count: bool) -> int | None:
         status = self._lifecycle.splits[split]

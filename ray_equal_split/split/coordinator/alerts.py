@@ -1,10 +1,9 @@
 """Warnings about jobs that run, but not as their author thinks."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 
-from ..._common.notices import Notices
-from ..dealing import Dealer
+from ..._common.warn import keep_for_splits
+from ..dealing.dealer import Dealer
 
 _NOTABLE_SHARE = 0.25  # Of a stream that is dropped, or of an epoch that is padding.
 
@@ -17,33 +16,20 @@ class Alerts:
     """
 
     def __init__(self) -> None:
-        self._given: set[Hashable] = set()
-        self._new: list[str] = []
-        self._noticed: dict[str, set[str]] = defaultdict(set)  # By the kind of the notices.
+        self._new = keep_for_splits()
+        self._topics: set[Hashable] = set()
+        self._given: set[str] = set()
 
     def take(self) -> list[str]:
-        new, self._new = self._new, []
+        found = dict.fromkeys(self._new.popleft() for _ in range(len(self._new)))
+        new = [text for text in found if text not in self._given]
+        self._given.update(new)
         return new
 
-    def _warn(self, key: Hashable, text: str) -> None:
-        if key not in self._given:
-            self._given.add(key)
+    def _warn(self, topic: Hashable, text: str) -> None:
+        if topic not in self._topics:
+            self._topics.add(topic)
             self._new.append(text)
-
-    def pass_on(self, counters: Iterable[object]) -> None:
-        """Take over the warnings that a pipeline's tasks have sent."""
-        for notices in (counter for counter in counters if isinstance(counter, Notices)):
-            self._new += notices.take(self._noticed[notices.kind])
-
-    def remixed(self, text: str) -> None:
-        if text:
-            self._warn(text, text)
-
-    def to_log(self, note: str) -> list[str]:
-        """The note, for the log of the first split that asks."""
-        is_new = bool(note) and note not in self._given
-        self._given.add(note)
-        return [note] if is_new else []
 
     def check_length(self, epoch: int, dealer: Dealer, rows: int, about: str) -> None:
         """Compare an epoch that is fully dealt with its stream, of `about` so many `rows`."""

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
 from ... import _ray
-from .threads import in_thread
+from ..threads import in_thread
 
 _LOOK_EVERY_S = 2
 

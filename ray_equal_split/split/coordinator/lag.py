@@ -4,22 +4,22 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 
+from ..dataset import SplitDataset
 from .alerts import Alerts
-from .dataset import SplitDataset
+from .feeder import Feeder
 from .lifecycle import Lifecycle, Run
-from .run import LiveRun
 
 
-def backlog_of(runs: Mapping[Run, LiveRun]) -> Counter[int]:
+def backlog_of(runs: Mapping[Run, Feeder]) -> Counter[int]:
     """The bytes that are queued for each split, over all epochs."""
     backlog = Counter[int]()
-    for live in runs.values():
-        backlog.update(live.backlog)
+    for feeder in runs.values():
+        backlog.update(feeder.backlog)
     return backlog
 
 
 def limit_lag(
-    data: SplitDataset, lifecycle: Lifecycle, runs: Mapping[Run, LiveRun], alerts: Alerts
+    data: SplitDataset, lifecycle: Lifecycle, runs: Mapping[Run, Feeder], alerts: Alerts
 ) -> bool:
     """Warn of each laggard or cut it off, and return whether the lifecycle may have changed.
 
@@ -28,7 +28,7 @@ def limit_lag(
     limit = data.options.max_lag_bytes or math.inf
     store = data.store_bytes if data.stored is None else math.inf
     bound = min(limit, store / 4)
-    if sum(max(live.backlog.values(), default=0) for live in runs.values()) <= bound:
+    if sum(max(feeder.backlog.values(), default=0) for feeder in runs.values()) <= bound:
         return False
     for split, queued in backlog_of(runs).items():
         if queued <= bound:

@@ -15,7 +15,7 @@ from enum import Enum
 
 from ..errors import SUPERSEDED, SplitError, StateError
 from ..messages import Changes, Loop
-from ..resume import State
+from ..resume.state import State
 
 
 class Phase(Enum):

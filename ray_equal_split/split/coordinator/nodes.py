@@ -4,9 +4,9 @@ import asyncio
 import time
 
 from ... import _ray
+from ..dataset import SplitDataset
+from ..threads import in_thread
 from .alerts import Alerts
-from .dataset import SplitDataset
-from .threads import in_thread
 
 _LOOK_EVERY_S = 10.0
 

@@ -11,10 +11,10 @@ from ray.data import Dataset
 
 from ... import _ray
 from ..._ray import Block
-from .dataset import SplitDataset
+from ..dataset import SplitDataset
+from ..resume.tracking import Tracker
+from ..threads import in_thread
 from .room import CALL_EVERY_S, LISTEN_EVERY_S, Room
-from .threads import in_thread
-from .tracking import Tracker
 
 _PATIENCE_S = 2.0  # A pipeline calls for room after waiting this long for a block.
 _POLL_S = 0.05
@@ -22,47 +22,45 @@ _LEAST_ROOM_BYTES = 2**30
 _MOST_CALLS_UNHEEDED = 30  # By a pipeline whose rows are all out, and whose tasks do not end.
 
 
-def open_stream(data: SplitDataset, epoch: int, ds: Dataset, ordered: bool = True) -> "Stream":
+def blocks_of(data: SplitDataset, epoch: int, ds: Dataset, ordered: bool = True) -> "StoredBlocks":
     """A run of `ds`, which is the whole dataset or the rest of it. Some blocks may be empty."""
     if data.stored is not None:
-        return Stream(data)
-    return Pipeline(data, ds, epoch, ordered)
+        return StoredBlocks(data)
+    return ComputedBlocks(data, ds, epoch, ordered)
 
 
 async def first_blocks(data: SplitDataset, ds: Dataset, epoch: int, rows: int) -> list[Block]:
     """Blocks that hold the first `rows` rows of an epoch, from a run of their own."""
-    stream = Stream(data)
+    source = StoredBlocks(data)
     if data.stored is None:
         limited = await in_thread(ds.limit, rows)
-        stream = Pipeline(data, limited, epoch, ordered=True)
+        source = ComputedBlocks(data, limited, epoch, ordered=True)
     blocks, last = [], False
     try:
         while rows > 0 and not last:
-            pulled, last = await stream.pull(0)
+            pulled, last = await source.pull(0)
             for block in pulled:
                 if rows > 0 and block.rows:
                     blocks.append(block)
                     rows -= block.rows
     finally:
-        stream.stop()
+        source.stop()
     return blocks
 
 
-async def count_rows(
-    data: SplitDataset, ds: Dataset, epoch: int, tracker: Tracker | None = None
-) -> int:
+async def count_rows(data: SplitDataset, ds: Dataset, epoch: int, tracker: Tracker | None) -> int:
     """The rows that a run of `ds` has to deal, from a run of its own."""
-    stream, rows, last = open_stream(data, epoch, ds), 0, False
+    source, rows, last = blocks_of(data, epoch, ds), 0, False
     try:
         while not last:
-            blocks, last = await stream.pull(rows)
+            blocks, last = await source.pull(rows)
             rows += sum(block.rows for block in blocks if not tracker or tracker.add(block))
     finally:
-        stream.stop()
+        source.stop()
     return rows
 
 
-class Stream:
+class StoredBlocks:
     """Blocks that are already in the object store."""
 
     execution: _ray.Execution | None = None
@@ -99,7 +97,7 @@ class Stream:
         self._ready.clear()
 
 
-class Pipeline(Stream):
+class ComputedBlocks(StoredBlocks):
     """One run of the dataset's operators. It starts at once, and runs as far as Ray's budget."""
 
     def __init__(self, data: SplitDataset, ds: Dataset, epoch: int, ordered: bool) -> None:
@@ -187,7 +185,7 @@ class Pipeline(Stream):
         def pull() -> tuple[list[Block], bool]:
             blocks, last = self.execution.pull(self._data.enough, passed)
             for counter in self.execution.counters if last else ():
-                counter.collect()
+                counter.conclude()
             return self._data.locate(blocks), last
 
         await self._started

@@ -4,37 +4,14 @@ import math
 from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 from ..._ray import Block
-from ..dealing import Deal, Dealer
+from ..budget import MOST_SPANS, Budget
+from ..dealing.dealer import Deal, Dealer
 from ..messages import Span
 from ..options import SplitOptions
 
-MOST_SPANS = 256  # In one reply.
 _MOST_LEAD = 16  # Blocks by which locality may put a shard ahead of the others.
-
-
-@dataclass(frozen=True)
-class Budget:
-    """How many bytes a split may be sent at once, and be ahead of the others.
-
-    They are so few that splits in lockstep do not fill the object store.
-    """
-
-    reply: int
-    lead: float  # How far locality may put a shard ahead. Stored blocks cost nothing to hold.
-    losable: bool = False  # Whether Ray may have to rebuild blocks that a node has lost.
-
-    @classmethod
-    def of(
-        cls, options: SplitOptions, store_bytes: float, stored: bool, nodes: int = 1
-    ) -> "Budget":
-        # Interleaved splits all read the same blocks, of which each node holds one copy.
-        share = store_bytes / (min(nodes, options.n) if options.interleave else options.n)
-        reply = min(8 * 2**20, share / 32, (options.max_lag_bytes or math.inf) / 4)
-        losable = nodes > 1 or not stored
-        return cls(max(1, int(reply)), math.inf if stored else share / 4, losable)
 
 
 class EqualQueues:
@@ -46,10 +23,10 @@ class EqualQueues:
         dealer: Dealer,
         splits: Iterable[int],
         budget: Budget,
-        parts_per_block: int,
+        cuts_per_block: int,
     ) -> None:
         self._replicas, self._dealer, self._budget = options.replicas, dealer, budget
-        self._parts = parts_per_block
+        self._cuts = cuts_per_block
         self._queues: dict[int, deque[Span]] = {split: deque() for split in splits}
         self.backlog = dict.fromkeys(self._queues, 0)  # Queued bytes of each split.
         self._padding: dict[int, Iterator[Deal]] = {}
@@ -57,12 +34,12 @@ class EqualQueues:
 
     def add(self, blocks: Iterable[Block], last: bool) -> bool:
         """Deal `blocks`, and say if that was the end of the epoch's rows."""
-        dealer, parts = self._dealer, self._parts
+        dealer, cuts = self._dealer, self._cuts
         deals: list[Deal] = []
         for block in blocks:
             self._held.append((dealer.seen, block))
-            for part in range(parts):
-                rows = block.rows * (part + 1) // parts - block.rows * part // parts
+            for cut in range(cuts):
+                rows = block.rows * (cut + 1) // cuts - block.rows * cut // cuts
                 deals += dealer.add(rows, block.node, self._slack(block))
             if dealer.full:
                 break

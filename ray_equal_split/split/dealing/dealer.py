@@ -12,7 +12,6 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ..._moved import renamed_arguments
 from ..errors import SplitError, StateError
 from .history import History
 from .layout import Layout
@@ -38,7 +37,6 @@ class Dealer:
     `homes` pairs shards with nodes. Blocks are cut until every shard has `opening` rows.
     """
 
-    @renamed_arguments(ledger="history")
     def __init__(
         self,
         layout: Layout,

@@ -7,15 +7,13 @@ import datetime
 import decimal
 import hashlib
 import json
-import logging
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
 from typing import Any
 
+from ..._common.warn import warn
 from .state import Files
-
-logger = logging.getLogger("ray_equal_split")
 
 MOST_OPENED_FILES = 20_000
 _TAIL_BYTES = 4096  # In Parquet this is the footer, with its statistics.
@@ -56,7 +54,7 @@ def identify_files(files: Sequence[tuple[Any, str]], known: Sequence[bytes] = ()
     if not (files or known):
         return None
     if len(files) > MOST_OPENED_FILES:
-        logger.warning(
+        warn(
             f"The dataset has {len(files):,} files, so a resume checks their names and order but "
             "not their content."
         )

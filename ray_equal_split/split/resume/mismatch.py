@@ -1,7 +1,7 @@
 """The errors for a state that does not fit its stream. Each names a way out that is safe."""
 
 from ..._common.seekable import BegunChunk
-from ..dealing import Layout
+from ..dealing.layout import Layout
 from ..errors import StateError
 from .state import Files, Seek, State
 

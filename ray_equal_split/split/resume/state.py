@@ -8,7 +8,8 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..._common.seekable import BegunChunk
-from ..dealing import Layout, Position
+from ..dealing.layout import Layout
+from ..dealing.position import Position
 from ..errors import StateError
 
 VERSION = 2
@@ -34,13 +35,12 @@ class Seek(NamedTuple):
 
     @property
     def begun_chunks(self) -> list[BegunChunk]:
-        """Those from `chunk` up to `begun`. An older state knows only the hash of the first."""
-        if "begun" in self.stream:
-            return [BegunChunk(*chunk) for chunk in self.stream["begun"]]
-        return [BegunChunk(self.chunk, None, None, self.summary)] if self.summary else []
+        """Those from `chunk` up to `begun`."""
+        return [BegunChunk(*chunk) for chunk in self.stream.get("begun", ())]
 
     def with_chunks(self, begun: Iterable[BegunChunk]) -> "Seek":
-        return self._replace(stream=self.stream | {"begun": list(map(list, begun))})
+        chunks = list(map(list, begun))
+        return self._replace(stream=self.stream | {"begun": chunks}) if chunks else self
 
 
 @dataclass(frozen=True)

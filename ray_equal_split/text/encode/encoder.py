@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._common.runs import offsets_of
-from ..render import BREAK, broken
+from ..render.guard import BREAK, broken
 from .model import Model
 
 _SLOW_BATCH_CHARS = 1 << 18  # Transformers needs over 100 bytes for each character of a batch.

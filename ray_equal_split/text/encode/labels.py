@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._common.names import IGNORED
 from ..._common.runs import offsets_of, ranges
-from ..render import Rendered
+from ..render.renderer import Rendered
 from .encoder import Encoded, Encoder
 
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from ..errors import BadExample
-from ..parse import ASSISTANT, Chat, Message, texts_of
+from ..parse.examples import Chat
+from ..parse.messages import ASSISTANT, Message, texts_of
 from .template import marker
 
 BREAK = marker(0).swapcase()

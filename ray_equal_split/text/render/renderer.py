@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from ..errors import BadExample, Refused, Undecided
 from ..options import TextOptions, Unsaid
-from ..parse import ASSISTANT, Chat, Key, Message, Text, is_parts, matters
+from ..parse.examples import Chat, Text
+from ..parse.leftovers import matters
+from ..parse.messages import ASSISTANT, Key, Message, is_parts
 from .guard import Guard
 from .shown import shows_reasoning
 from .template import Template, marker, with_date

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..errors import BadExample
-from ..parse import ASSISTANT, Message, reasoning_of, texts_of
+from ..parse.messages import ASSISTANT, Message, reasoning_of, texts_of
 from .spellings import is_object
 
 _SCALAR = re.compile(r"(?<![A-Za-z_\d.])(?:-?\d+(?:\.\d+)?(?:e[-+]?\d+)?|true|false)", re.I)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
-from ..parse import Message, is_parts
+from ..parse.messages import Message, is_parts
 
 
 def other_spellings(messages: list[Message]) -> Iterator[list[Message]]:

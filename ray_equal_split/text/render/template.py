@@ -10,7 +10,8 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from ..errors import BadExample
-from ..parse import ASSISTANT, REASONING_KEYS, Message, is_parts, reasoning_of, texts_of
+from ..parse.messages import ASSISTANT, Message, is_parts, reasoning_of, texts_of
+from ..parse.names import REASONING_KEYS
 from .spellings import other_spellings
 
 _SECRET = f"Qz{secrets.token_hex(6)}m"  # No text in the data can hold it.

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..errors import BadExample, Refused
-from ..parse import ASSISTANT, Message, is_parts, texts_of
+from ..parse.messages import ASSISTANT, Message, is_parts, texts_of
 from .shown import check_answer, check_rewritten, check_tools, left_out
 from .spellings import other_spellings, tool_spellings
 from .template import MARKER, Template, endings_of, marker

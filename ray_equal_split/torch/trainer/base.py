@@ -15,7 +15,8 @@ from transformers import Trainer
 from transformers.trainer_utils import seed_worker
 
 from ..._common.scalars import HOST_SCALARS, is_packed, split_off_scalars
-from ...split import Batching, SplitIterator
+from ...split.consumer.iterator import SplitIterator
+from ...split.consumer.reading import Batching
 from .._compat import check_hooks
 from ..collating.choice import Choice, unwrapped
 from ..collator import PackedCollator

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 from transformers.trainer_utils import has_length
 
-from ...split import StateError
+from ...split.errors import StateError
 from .._compat import replaced
 from ..loader import ResumableSplitLoader, SplitRows
 from .loaders import TrainerLoader

@@ -1,0 +1,25 @@
+"""The advice of the library's errors, in the command's terms."""
+
+import ast
+import re
+import shlex
+
+
+def as_flags(advice: str) -> str:
+    def source(found: re.Match[str]) -> str:
+        return "with " + found[1].replace(",", "")
+
+    def each_ignored(found: re.Match[str]) -> str:
+        return " ".join(f"--ignore {shlex.quote(name)}" for name in ast.literal_eval(found[1]))
+
+    def flag(found: re.Match[str]) -> str:
+        return f"--{found[1].replace('_', '-')} {found[2] or found[3] or ''}".rstrip()
+
+    names = "column|chat_template|train_on|rename|ignore|invalid|damaged|format|field|dtype"
+    advice = advice.replace(", or pass a column on with keep=", "")
+    advice = re.sub(r"""as Source\((?:'[^']*'|"[^"]*"|path), ([^)]*)\)""", source, advice)
+    advice = re.sub(r"rename=\{'([^']*)': '([^']*)'\}", r"--rename \1=\2", advice)
+    advice = re.sub(r"ignore=(\[.*?'\])", each_ignored, advice)
+    return re.sub(
+        rf"""\b({names}|end_token|start_token)=(?:["']([^"']*)["']|(\d+))?""", flag, advice
+    )

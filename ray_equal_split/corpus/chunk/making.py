@@ -1,0 +1,174 @@
+"""The work of one task: read a chunk's pieces, run the steps, shuffle, and cut blocks."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from ..._common.arrow import take_rows, whole
+from ..._common.chance import permutation
+from ..._common.runs import offsets_of
+from ..formats.sizes import token_counts
+from ..formats.types import RowError, concat
+from ..index.splits import check_one_split
+from ..order.chunks import Chunk
+from ..parallel import side_by_side
+from .reading import Allowance, StretchReader
+from .recipe import Recipe
+from .scoring import filled, mixed_schema
+from .steps import Step
+from .summary import note_on
+
+ORIGIN = "__origin__"  # A column that the steps do not see, and that stays with its rows.
+
+NumberedBlock = tuple[int, Callable[[], pa.Table]]  # It is copied out only if it is needed.
+
+
+def make_chunk(recipe: Recipe, chunk: Chunk, noted: bool = False) -> Iterator[pa.Table]:
+    """The chunk's blocks. If `noted`, the first has what `summarize` needs of the whole."""
+    work = ChunkWork(recipe, chunk)
+    tables = work.read()
+    for number, source in enumerate(chunk.sources):
+        if source.remnant:
+            tables[number] = take_rows(tables[number], source.rows_among(len(tables[number])))
+    note = note_on(list(map(recipe.lengths_of, tables))) if noted else None
+    for number, block in work.shuffled(tables):
+        if not number:
+            yield block().replace_schema_metadata(note) if note else block()
+        elif number >= chunk.first_block:
+            yield block()
+
+
+class ChunkWork:
+    """The two halves of making a chunk. The second empties the list of tables, to free them."""
+
+    def __init__(self, recipe: Recipe, chunk: Chunk) -> None:
+        self._recipe, self._chunk, rules = recipe, chunk, chunk.sizing.rules
+        steps = recipe.keeping(chunk.kept).steps
+        is_late = rules.shuffles_first and steps and steps[-1].by_row
+        self._early = steps[:-1] if is_late else steps
+        self._late = steps[-1] if is_late else None
+        wanted, allowance = (
+            recipe.wanted._replace(rules=rules),
+            Allowance(chunk.sizing.chunk_bytes // 2),
+        )
+        self._readers = [
+            StretchReader(source, wanted, chunk.sizing, recipe.provenance, allowance)
+            for source in chunk.sources
+        ]
+
+    def read(self) -> list[pa.Table]:
+        """A table for each of the chunk's stretches, after the steps that precede the shuffle."""
+        recipe, is_local = self._recipe, all(source.is_local for source in self._chunk.sources)
+        tables = side_by_side(StretchReader.table, self._readers, is_local)
+        recipe.reports.passes(self._chunk.passes)
+        recipe.reports.damage([text for reader in self._readers for text in reader.damage])
+        for number, reader in enumerate(self._readers):
+            name = reader.source.name
+            tables[number] = recipe.run_steps(tables[number], name, reader.place_of, self._early)
+            check_one_split(name, [tables[number]])
+        return tables
+
+    def shuffled(self, tables: list[pa.Table]) -> Iterator[NumberedBlock]:
+        """The blocks that come of what `read` has given."""
+        if not any(map(len, tables)):
+            return iter(())
+        order = _order([len(table) for table in tables if len(table)], self._chunk.key)
+        if self._late:
+            return self._in_rounds(self._late, tables, order)
+        return self._cut(
+            self._joined(dict(enumerate(_drained(tables)))), order, self._recipe.blocks
+        )
+
+    def _in_rounds(
+        self, step: Step, tables: list[pa.Table], order: np.ndarray | None
+    ) -> Iterator[NumberedBlock]:
+        """Shuffle first, and then run `step` and the ending on a few windows at a time.
+
+        Each round has its own share of the block numbers, so a resume can pass over whole rounds.
+        """
+        blocks, ending = self._recipe.blocks, self._recipe.ending
+        tables = [table.combine_chunks() for table in _drained(tables)]
+        firsts = offsets_of(np.array([len(table) for table in tables]))
+        order = np.arange(firsts[-1]) if order is None else order
+        window = ending.window if ending else 1
+        windows = -(-len(order) // window)
+        rounds = min(windows, blocks)
+        for turn in range(rounds):
+            first, stop = (blocks * edge // rounds for edge in (turn, turn + 1))
+            if turn and stop <= self._chunk.first_block:
+                continue
+            start, end = (windows * edge // rounds * window for edge in (turn, turn + 1))
+            rows = order[start:end]
+            owners = firsts.searchsorted(rows, "right") - 1
+            made, places = {}, []
+            for owner in np.unique(owners).tolist():
+                own = np.flatnonzero(owners == owner)
+                made[owner], left = self._by_row(
+                    step, owner, tables[owner], rows[own] - firsts[owner]
+                )
+                places.append(own[left])
+            turns = np.concatenate(places).argsort() if len(made) > 1 else None
+            cut = self._cut(self._joined(made), turns, stop - first, exactly=rounds > 1)
+            yield from ((first + number, block) for number, block in cut)
+
+    def _by_row(
+        self, step: Step, owner: int, table: pa.Table, rows: np.ndarray
+    ) -> tuple[pa.Table, np.ndarray]:
+        """The step's result for some rows of one stretch, and which of those are left."""
+        table, origins = take_rows(table, rows), None
+        if ORIGIN in table.column_names:
+            table, origins = table.drop_columns(ORIGIN), table[ORIGIN]
+        try:
+            made, left = step.with_rows(table)
+        except RowError as error:
+            reader, row = self._readers[owner], int(rows[error.row])
+            if remnant := reader.source.remnant:
+                row = int(reader.source.rows_among(remnant.rows)[row])
+            place = functools.partial(reader.place_of, row)
+            raise self._recipe.located(error, step, reader.source.name, place) from None
+        return made if origins is None else made.append_column(ORIGIN, origins.take(left)), left
+
+    def _joined(self, tables: dict[int, pa.Table]) -> pa.Table:
+        """The rows of some stretches end to end. Their tokens are reported."""
+        column, totals = self._recipe.wanted.tokens, Counter[str]()
+        for owner in tables:
+            tokens = token_counts(tables[owner], column)
+            count = len(tables[owner]) if tokens is None else int(tokens.sum())
+            totals[self._chunk.sources[owner].name] += count
+        self._recipe.reports.tokens(totals)
+        owners = [owner for owner in tables if len(tables[owner])] or [min(tables)]
+        schema = mixed_schema([*self._chunk.schemas, *(tables[n].schema for n in owners)], column)
+        return pa.concat_tables(filled(tables.pop(owner), schema, column) for owner in owners)
+
+    def _cut(
+        self, table: pa.Table, order: np.ndarray | None, count: int, exactly: bool = False
+    ) -> Iterator[NumberedBlock]:
+        """Run the ending, and cut the result into `count` blocks, or fewer if some are empty."""
+        if ending := self._recipe.ending:
+            table, order = concat(list(ending.run(table, order))), None
+        elif order is not None:
+            table = pa.table([whole(column) for column in table.columns], schema=table.schema)
+        edges = [len(table) * block // count for block in range(count + 1)]
+        for number, (start, stop) in enumerate(pairwise(edges if exactly else sorted(set(edges)))):
+            if order is None:
+                yield number, functools.partial(table.slice, start, stop - start)
+            else:
+                yield number, functools.partial(take_rows, table, order[start:stop])
+
+
+def _drained(tables: list[pa.Table]) -> Iterator[pa.Table]:
+    while tables:
+        yield tables.pop(0)
+
+
+def _order(rows: list[int], key: int | None) -> np.ndarray | None:
+    if key is not None:
+        return permutation(sum(rows), key)
+    if len(rows) == 1:
+        return None
+    places = np.concatenate([(np.arange(count) + 0.5) / count for count in rows])
+    return places.argsort(kind="stable")  # The sources take turns, each in its own order.

@@ -1,0 +1,1 @@
+"""From paths and URLs to the files of a source, and their bytes."""

@@ -1,0 +1,1 @@
+"""From a source's files to its pieces and their sizes."""

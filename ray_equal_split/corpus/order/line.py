@@ -1,0 +1,134 @@
+"""The order of a source's pieces.
+
+A source's pieces lie end to end on a *line*, in a new order in each pass, and the passes lie end
+to end too. A position on that line says exactly what has been read.
+"""
+
+import base64
+import functools
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._common.chance import permutation, random_key
+from ..._common.runs import offsets_of, ranges
+from ..index.pieces import Cut
+from ..index.source_index import SourceIndex
+
+
+class Remnant(NamedTuple):
+    """The rows that a remix has left unread, of a stretch of a line that a begun chunk held.
+
+    They take the place of whatever lies on the line from `start` to `stop`. That has been read, or
+    is in a remnant too.
+    """
+
+    start: int
+    stop: int
+    origin: int  # Where the stretch begins, and
+    end: int  # where it ends.
+    rows: int  # That it has, after a transform.
+    bits: str  # One for each of those, set if it is unread. Compressed, and in base 64.
+
+    @classmethod
+    def of(cls, start: int, stop: int, origin: int, end: int, is_unread: np.ndarray) -> "Remnant":
+        bits = base64.b64encode(zlib.compress(np.packbits(is_unread).tobytes())).decode()
+        return cls(start, stop, origin, end, len(is_unread), bits)
+
+    def cut(self, start: int, stop: int, seed: str | None) -> Cut | None:
+        """Its cut between two positions of the line, if it has one."""
+        start, stop = max(start, self.start), min(stop, self.stop)
+        key = None if seed is None else random_key(seed, "remnant", self.origin)
+        size = self.stop - self.start
+        return Cut(start - self.start, stop - self.start, size, key) if start < stop else None
+
+    def rows_in(self, cut: Cut) -> np.ndarray:
+        bits = np.frombuffer(zlib.decompress(base64.b64decode(self.bits)), np.uint8)
+        unread = np.flatnonzero(np.unpackbits(bits))
+        return unread[cut.rows(np.ones_like(unread))]
+
+
+class Slot(NamedTuple):
+    """A piece, or a cut of one, as it lies on a line."""
+
+    unit: int
+    piece: int  # Within the unit.
+    cut: Cut | None  # None is the whole piece.
+
+
+class Line:
+    """A source's pieces end to end, pass after pass.
+
+    Unit `i` is `sizes[i]` long, in `counts[i]` pieces. With no `seed`, no pass is shuffled. Unless
+    it `reshuffles`, every pass has the order of the first.
+    """
+
+    def __init__(
+        self, sizes: np.ndarray, counts: np.ndarray, seed: str | None, reshuffles: bool = True
+    ) -> None:
+        self.length, self._reshuffles = int(sizes.sum()), reshuffles
+        self._sizes, self._counts, self.seed = sizes, counts, seed
+        self._first_piece = offsets_of(counts)
+        self._pass = functools.lru_cache(2)(self._lay_out)
+
+    @classmethod
+    def of(cls, index: SourceIndex, seed: int | None, reshuffles: bool = True) -> "Line":
+        key = None if seed is None else f"{seed}/{index.name}"
+        return cls(index.sizes, index.units["pieces"], key, reshuffles)
+
+    def slots(self, start: int, stop: int) -> Iterator[Slot]:
+        """What lies between two positions, in order."""
+        while start < stop:
+            number, begin = divmod(start, self.length)
+            end = min(self.length, begin + stop - start)
+            if end - begin == self.length:  # The order of a whole pass is lost in the chunk's.
+                yield from self._every_piece
+            else:
+                yield from self._within(number * self._reshuffles, begin, end)
+            start += end - begin
+
+    def nearest_edge(self, position: int) -> int:
+        """The closest position that cuts no piece."""
+        number, within = divmod(position, self.length)
+        if not within:
+            return position
+        edges = self._pass(number * self._reshuffles)[1]
+        after = int(edges.searchsorted(within))
+        edge = min(map(int, edges[after - 1 : after + 1]), key=lambda edge: abs(edge - within))
+        return number * self.length + edge
+
+    @functools.cached_property
+    def _every_piece(self) -> list[Slot]:
+        counts = enumerate(self._counts.tolist())
+        return [Slot(unit, piece, None) for unit, count in counts for piece in range(count)]
+
+    def _within(self, number: int, begin: int, end: int) -> Iterator[Slot]:
+        order, edges = self._pass(number)
+        first, last = int(edges.searchsorted(begin, "right")) - 1, int(edges.searchsorted(end))
+        units, pieces = self._locate(order[first:last])
+        spans = edges[first:last].tolist(), edges[first + 1 : last + 1].tolist()
+        for unit, piece, low, high in zip(units.tolist(), pieces.tolist(), *spans, strict=True):
+            cut = None
+            if low < begin or end < high:
+                key = None if self.seed is None else random_key(self.seed, number, unit, piece)
+                cut = Cut(max(begin, low) - low, min(end, high) - low, high - low, key)
+            yield Slot(unit, piece, cut)
+
+    def _locate(self, pieces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        units = self._first_piece.searchsorted(pieces, "right") - 1
+        return units, pieces - self._first_piece[units]
+
+    def _lay_out(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """The pieces of a pass in their order, and the edges between them."""
+        count = int(self._first_piece[-1])
+        if self.seed is None:
+            order = np.arange(count)
+        else:
+            order = permutation(count, random_key(self.seed, number))
+        sizes = np.repeat(self._sizes // self._counts, self._counts)
+        sizes[ranges(self._first_piece[:-1], self._sizes % self._counts)] += 1
+        edges = np.zeros(count + 1, np.int64)
+        np.take(sizes, order, out=edges[1:], mode="clip")
+        return order, np.cumsum(edges, out=edges)

@@ -1,0 +1,67 @@
+"""What a state holds of a corpus, in today's form. Only this file knows what older ones lack."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..._common.seekable import BegunChunk
+from ..building import assemble_corpus
+from ..corpus import Corpus
+from ..files.urls import location
+from ..index.partition import index_part
+from ..order.mixture import Era
+from ..rules import BY_VERSION, NEWEST
+
+Identity = dict[str, Any]  # What a state holds of a source.
+
+_LINE_OPTIONS = ("seed", "shuffle", "chunk_bytes", "column", "columns")
+
+
+class Saved(NamedTuple):
+    """docs/resume.md describes the stored form."""
+
+    options: dict[str, Any]
+    sources: dict[str, Identity]
+    eras: list[Era]
+    begun: list[BegunChunk]
+
+
+def as_saved(new: Corpus, saved: dict[str, Any]) -> Corpus:
+    """The corpus, ordering and cutting its rows as the saved one did."""
+    version = saved["options"].get("order", 1)
+    if version not in BY_VERSION:
+        raise ValueError(
+            f"its order has version {version}, and this release knows up to {NEWEST.version}; "
+            "upgrade it"
+        )
+    rules, verbatim = BY_VERSION[version], tuple(saved.get("verbatim", new.sizing.verbatim))
+    sizing = new.sizing._replace(rules=rules, verbatim=verbatim)
+    recipe, options = new.recipe.keeping(saved.get("kept", {})), new.options
+    if rules == new.sizing.rules:
+        return replace(new, sizing=sizing, recipe=recipe)
+    indexes = {n: index_part(n, source, options, rules) for n, source in options.sources.items()}
+    return assemble_corpus(options, indexes, recipe, sizing, new.measured, new.samples)
+
+
+def upgraded(saved: dict[str, Any], corpus: Corpus) -> Saved:
+    """What an older state does not say of a source is taken to be as it is in `corpus`."""
+    options, now = {"order": 1} | saved["options"], corpus.stream_options()
+    eras = [Era.from_json(era) for era in saved["eras"]]
+    has_other_lines = any(options[name] != now[name] for name in _LINE_OPTIONS)
+    sources = {}
+    for name, identity in saved["sources"].items():
+        today = corpus.identities.get(name, {})
+        lengths = (era.sizes[name].length for era in [*eras, corpus.first_era] if name in era.sizes)
+        lacking: Identity = {
+            "sample": today.get("sample"),
+            "length": next(lengths, None),
+            "read_as": {},
+        }
+        lacking["line"] = "other" if has_other_lines else today.get("line")
+        paths = [location(path, corpus.options.filesystem) for path in identity["paths"]]
+        known = {key: value for key, value in identity.items() if value is not None}
+        source = sources[name] = lacking | known | {"paths": paths}  # Those held a URL's query.
+        is_same = not has_other_lines and source["length"] == today.get("length")
+        if is_same and today["read_as"] == {"format": "csv"} and not source["read_as"]:
+            # That only says that a quote may span rows, as it did for the saved job.
+            source |= {"read_as": today["read_as"], "line": today["line"]}
+    return Saved(options, sources, eras, [BegunChunk(*chunk) for chunk in saved.get("begun", ())])

@@ -1,0 +1,1 @@
+"""Counts a source's tokens on a sample, for the weights."""

@@ -1,0 +1,46 @@
+"""Finds each source's columns and tokens in the cheapest way that is good enough."""
+
+import functools
+
+from ..._common.arrow import empty_table
+from ..chunk.recipe import Recipe
+from ..formats.sizes import token_counts
+from ..index.source_index import SourceIndex
+from ..options import CorpusOptions
+from ..parallel import side_by_side
+from .counting import count, most_doubtful
+from .sample import Measured, Samples, measure
+
+
+def measure_all(
+    indexes: dict[str, SourceIndex], recipe: Recipe, options: CorpusOptions, samples: Samples
+) -> dict[str, Measured]:
+    run = functools.partial(_measure, recipe, options, samples)
+    found = side_by_side(run, indexes.values(), len(indexes) == 1)
+    return dict(zip(indexes, found, strict=True))
+
+
+def with_sure_shares(
+    measured: dict[str, Measured],
+    indexes: dict[str, SourceIndex],
+    recipe: Recipe,
+    options: CorpusOptions,
+) -> dict[str, Measured]:
+    while name := most_doubtful(measured, options):
+        tokens, error = count(indexes[name], recipe, options)
+        measured = measured | {name: measured[name]._replace(tokens=tokens, error=error)}
+    return measured
+
+
+def _measure(
+    recipe: Recipe, options: CorpusOptions, samples: Samples, index: SourceIndex
+) -> Measured:
+    stated = int(index.sizes.sum()) if index.counts_tokens else None
+    has_tokens = token_counts(empty_table(index.schema), options.column) is not None
+    if not (recipe.steps or (options.weights and has_tokens and stated is None)):
+        return Measured(recipe.before_steps(index.name, index.schema), stated, is_exact=True)
+    if stated is None or not all(step.keeps_tokens(index.schema) for step in recipe.steps):
+        return measure(samples.of(index, recipe, options), recipe, options)
+    small = options.changed(weights=None)  # The files' count holds, so only columns are needed.
+    schema = measure(samples.of(index, recipe, small), recipe, small).schema
+    return Measured(schema, stated, is_exact=True)

@@ -1,0 +1,116 @@
+"""The runs that are under way, kept in step with the lifecycle."""
+
+import asyncio
+
+from ... import _ray
+from ..dataset import SplitDataset
+from ..errors import StateError
+from ..messages import Changes, EpochSummary, Outcome, Overlap
+from ..resume.origin import Origin
+from ..resume.state import State
+from ..threads import in_background
+from .alerts import Alerts
+from .feeder import Feeder
+from .lag import limit_lag
+from .lifecycle import Lifecycle, Run
+from .monitor import count_remainder
+
+
+class Feeders:
+    """Starts a `Feeder` for each run that the lifecycle begins, and frees what that releases.
+
+    Attributes:
+        summaries: Each split's last finished epoch.
+        left_at: Where each split that has left its loop did so, until it begins or names an epoch.
+        latest: The execution of the epoch that was claimed last.
+    """
+
+    def __init__(
+        self, data: SplitDataset, origin: Origin, lifecycle: Lifecycle, alerts: Alerts
+    ) -> None:
+        self._data, self._origin, self._lifecycle, self._alerts = data, origin, lifecycle, alerts
+        self.by_run: dict[Run, Feeder] = {}
+        self.summaries: dict[int, EpochSummary] = {}
+        self.left_at: dict[int, asyncio.Task[State]] = {}
+        self.latest: _ray.Execution | None = None
+        self._prefetch: asyncio.Task[None] | None = None
+
+    def of(self, split: int, loop: int) -> Feeder:
+        return self.by_run[self._lifecycle.run_of(split, loop)]
+
+    def claim(self, split: int, batch_size: int, changes: Changes) -> Feeder:
+        """Begin a loop of the split over its next epoch."""
+        run = self._lifecycle.claim(split, changes)
+        self.left_at.pop(split, None)
+        self.follow(batch_size)
+        feeder = self.by_run[run]
+        self._data.stats, self.latest = feeder.stats, feeder.execution
+        if self._data.options.prefetch_next_epoch and run.claims == 1:
+            self._prefetch = asyncio.create_task(self._prefetch_after(run, batch_size))
+        self._find_overlaps()
+        return feeder
+
+    def end_loop(self, split: int, loop: int, outcome: Outcome) -> None:
+        run, feeder = self._lifecycle.run_of(split, loop), self.of(split, loop)
+        rows = outcome.activity.rows
+        if outcome.read_all:
+            summary = self.summaries[split] = feeder.summary(split, outcome.activity.waited_s)
+            if not feeder.summarized:
+                feeder.summarized = True
+                count_remainder(self._data.name, summary)
+        is_named = self._lifecycle.splits[split].has_named
+        if self._data.options.deterministic and not (outcome.read_all or is_named or run.changes):
+            self.left_at[split] = in_background(_state_of(feeder, outcome))
+        if outcome.only_looked and self._lifecycle.undo_look(split, loop):
+            feeder.rewind(split)
+        elif outcome.read_all:
+            self._lifecycle.finish(split, loop)
+        else:
+            feeder.left_alone = (split, rows) if run.claims == 1 else None
+            self._lifecycle.leave(split, loop)
+        self.follow()
+        if outcome.read_all:
+            self._limit_lag()
+
+    def _find_overlaps(self) -> None:
+        """Note where a split reads on in an epoch beside a peer that has left it for a later one.
+
+        Ranks that all leave at the same step are never further than that.
+        """
+        for run, feeder in self.by_run.items():
+            split, rows = feeder.left_alone or (0, 0)
+            later = self._lifecycle.splits[split].run
+            if feeder.left_alone and run.readers and later and later.epoch > run.epoch:
+                feeder.overlap = Overlap(
+                    rows,
+                    f"split {split} left epoch {run.epoch} after {rows:,} rows and reads epoch "
+                    f"{later.epoch}, while split {min(run.readers)} goes on in epoch {run.epoch}, "
+                    "so their rows overlap. Look at more than one batch with peek(), or call "
+                    "set_epoch() on every rank",
+                )
+
+    def follow(self, opening: int = 1) -> None:
+        """Free what the lifecycle's last event released, and start the runs that it began."""
+        released = self._lifecycle.take_released()
+        for run, split in released:
+            self.by_run[run].release(split)
+        for run in {run for run, _ in released if not run.members}:
+            self.by_run.pop(run).stop()
+        for run in self._lifecycle.runs:
+            if run not in self.by_run:
+                self.by_run[run] = Feeder(self._data, self._origin, run, opening, self._limit_lag)
+
+    def _limit_lag(self) -> None:
+        if limit_lag(self._data, self._lifecycle, self.by_run, self._alerts):
+            self.follow()
+
+    async def _prefetch_after(self, run: Run, opening: int) -> None:
+        if run in self.by_run and await self.by_run[run].pipeline_has_run():
+            self._lifecycle.begin_early(run.epoch + 1, run.changes)
+            self.follow(opening)
+
+
+async def _state_of(feeder: Feeder, outcome: Outcome) -> State:
+    if outcome.stateless:
+        raise StateError(outcome.stateless)
+    return await feeder.state(outcome.activity.rows)

@@ -1,0 +1,2 @@
+from .stage import tokenize as tokenize
+from .tokenizer import ExampleTokenizer as ExampleTokenizer
