@@ -119,8 +119,8 @@ def test_text_with_a_tokenizer(tmp_path, plan):
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
     for name in ("a.jsonl", "a.parquet"):
-        report = plan(tmp_path / name, "--tokenizer", str(tmp_path / "words"))
-        assert (report["tokens"], report["empty"], report["packs"]) == (5, 1, 1)
+        report = plan(tmp_path / name, "--tokenizer", str(tmp_path / "words"), "--invalid=drop")
+        assert (report["tokens"], report["invalid"], report["packs"]) == (5, 1, 1)
 
 
 @pytest.fixture
@@ -213,13 +213,13 @@ def test_progress_goes_to_standard_error(sample, capsys, monkeypatch):
     ("content", "options", "message"),
     [
         (None, [], "no such file or folder"),
-        (b"", [], "found no tokens"),
+        (b"", [], "has no rows"),
         (b'{"input_ids": [1]}\n\n{"input_ids": [1', [], "line 3: not JSON Lines"),
         (b'[{"input_ids": [1]}', [], "line 1: not a JSON array"),
-        (b'{"text": "a"}', [], "no column 'input_ids', only ['text']"),
-        (b'{"text": "a"}', ["--column=text"], "holds text; pass --tokenizer"),
+        (b'{"text": "a"}', [], "no column 'input_ids'; the columns are ['text']"),
+        (b'{"text": "a"}', ["--column=text"], "its type is string; pass --tokenizer"),
         (b'{"input_ids": [1, null]}', [], "a token that is no integer: None"),
-        (b'{"input_ids": 7}', [], "holds 7, not a list"),
+        (b'{"input_ids": 7}', [], "its type is int64"),
         (b'{"input_ids": [1], "seq_lengths": [1]}', [], "already packed"),
         (b'{"input_ids": [1], "note": "caf\xe9"}', [], "line 1: the text is not UTF-8"),
         (b"PAR1 and no more", [], "Parquet"),

@@ -17,6 +17,7 @@ def as_flags(advice: str) -> str:
 
     names = "column|chat_template|train_on|rename|ignore|invalid|damaged|format|field|dtype"
     advice = advice.replace(", or pass a column on with keep=", "")
+    advice = advice.replace("tokenize first", "pass --tokenizer")
     advice = re.sub(r"""as Source\((?:'[^']*'|"[^"]*"|path), ([^)]*)\)""", source, advice)
     advice = re.sub(r"rename=\{'([^']*)': '([^']*)'\}", r"--rename \1=\2", advice)
     advice = re.sub(r"ignore=(\[.*?'\])", each_ignored, advice)

@@ -12,7 +12,6 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from ray_equal_split import Source
-from ray_equal_split.corpus import index
 from ray_equal_split.corpus.files.listing import list_files
 from ray_equal_split.corpus.files.urls import location
 from ray_equal_split.corpus.index import heads, source_index
@@ -185,7 +184,9 @@ def surveyed(monkeypatch):
     """The names of the files that an index has read."""
     names, reader_for = [], source_index.reader_for
     monkeypatch.setattr(
-        index, "reader_for", lambda file, how: names.append(file.name) or reader_for(file, how)
+        source_index,
+        "reader_for",
+        lambda file, how: names.append(file.name) or reader_for(file, how),
     )
     return names
 

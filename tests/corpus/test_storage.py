@@ -33,7 +33,7 @@ LINES = "\n".join(map(json.dumps, sequences(100, 100).to_pylist())).encode()
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(stores, "_FIRST_PAUSE_S", 0.001)
+    monkeypatch.setattr(stores, "_PAUSES", lambda _: 0.001)
 
 
 def serving(server):

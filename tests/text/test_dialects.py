@@ -12,7 +12,7 @@ from ray_equal_split.cli import main
 from ray_equal_split.text import ExampleTokenizer
 from tests.corpus.files import corpus_of, rows_of, tokenized
 from tests.text.scoring import scored, table_of
-from tests.text.test_templates import FOLDER, STOCK, TOKENIZER, TOOL, examples_for
+from tests.text.test_templates import FOLDER, STOCK, TOKENIZER, TOOL, examples_for, may_refuse
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -192,7 +192,8 @@ def test_files_that_differ_in_their_numbers_keep_them(tmp_path):
 def test_half_a_character_is_one_bad_example(tmp_path):
     (path := tmp_path / "a.jsonl").write_text('{"text": "a"}\n{"text": "\\ud83d"}\n{"text": "b"}')
     corpus = corpus_of(path, shuffle=False)
-    assert len(rows_of(tokenized(corpus, TOKENIZER, invalid="drop"))) == 2
+    with pytest.warns(match="left out 1 of 3"):
+        assert len(rows_of(tokenized(corpus, TOKENIZER, invalid="drop"))) == 2
     with pytest.raises(ValueError, match=r"a\.jsonl: row 1: its text has half of a character"):
         rows_of(tokenized(corpus, TOKENIZER))
 
@@ -254,6 +255,20 @@ class Words:
         return {"messages": messages} | self.extra("hint") | self.extra("system")
 
 
+def is_beyond(name, example):
+    """Whether the example has something that this template may have no way to show."""
+    messages = example["messages"]
+    calls = [message for message in messages if "tool_calls" in message]
+    has = {
+        "system": "system" in example or messages[0]["role"] == "system",
+        "reasoning field": "reasoning_content" in messages[-1],
+        "tools": calls,
+    }
+    is_rare = any(call["content"] or len(call["tool_calls"]) > 1 for call in calls)
+    is_rare |= '"poem"' in json.dumps(example)
+    return is_rare or any(has[case] and may_refuse(name, case) for case in has)
+
+
 @pytest.mark.parametrize("name", STOCK)
 @pytest.mark.slow
 def test_each_word_is_in_the_tokens_or_its_field_is_named(name):
@@ -273,7 +288,7 @@ def test_each_word_is_in_the_tokens_or_its_field_is_named(name):
                 )
                 (row,) = told(table_of(example)).to_pylist()
         except ValueError as error:
-            assert "template" in str(error), seed
+            assert "template" in str(error) and is_beyond(name, example), (seed, error)
             continue
         valid += 1
         text = TOKENIZER.decode(row["input_ids"])

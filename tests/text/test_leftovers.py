@@ -113,7 +113,7 @@ def test_a_public_dataset_needs_no_option(name, make):
         ({"text": "What is 2+2?", "response": "Four"}, ["response"]),
         ({"text": "a", "summary": PROSE}, ["summary"]),
         ({"text": "a", "input_ids": [1], "labels": [-100]}, ["input_ids", "labels"]),
-        ({"input_ids": [1, 2], "response_mask": [0, 1], "body": PROSE}, ["response_mask"]),
+        ({"input_ids": [1, 2], "action_mask": [0, 1], "body": PROSE}, ["action_mask"]),
     ],
 )
 def test_what_may_matter_is_refused_with_advice_that_works(example, names, invalid):

@@ -1,6 +1,7 @@
 """Masks under every stock chat template that TRL ships. No cluster."""
 
 import functools
+import json
 import re
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -60,14 +61,19 @@ CASES = {
                 "UNSEEN",
                 "<think>\nhm\n</think>\n\nfirst",
                 "UNSEEN",
-                "<think>\nwell\n</think>\n\nsecond",
+                "<think>\npondered\n</think>\n\nsecond",
             )
         },
-        ["first", "well", "second"],
+        ["first", "pondered", "second"],
     ),
     "reasoning field": (
-        {"messages": [PLAIN[0], PLAIN[1] | {"reasoning_content": "well", "thinking": "well"}]},
-        ["well", "first answer"],
+        {
+            "messages": [
+                PLAIN[0],
+                PLAIN[1] | {"reasoning_content": "pondered", "thinking": "pondered"},
+            ]
+        },
+        ["pondered", "first answer"],
     ),
     "tools": (
         {
@@ -116,6 +122,19 @@ def as_shown(name, messages):
     return [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
 
 
+@functools.cache
+def may_refuse(name, case):
+    """Only where Transformers' own rendering fails, or lacks some of the example's words."""
+    example, expected = CASES[case]
+    try:
+        messages = as_shown(name, example["messages"])
+        text = render(name, messages, tools=example.get("tools"), tokenize=False)
+    except Exception:
+        return True
+    unseen = json.dumps(example["messages"]).count("UNSEEN")
+    return text.count("UNSEEN") < unseen or not all(word in text for word in expected)
+
+
 def test_trl_still_ships_them():
     assert len(STOCK) > (30 if OLDEST_TRL else 100)
 
@@ -126,7 +145,7 @@ def test_the_answers_are_scored_and_nothing_else(name):
         try:
             row = row_of(name, example)
         except ValueError as error:
-            assert case not in ("many turns", "parts"), error
+            assert case not in ("many turns", "parts") and may_refuse(name, case), (case, error)
             assert re.search("template (leaves out|refuses)", str(error)), (case, error)
             continue
         found = "".join(scored(TOKENIZER, row))
