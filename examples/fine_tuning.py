@@ -17,13 +17,11 @@ from local_ray import local_ray
 from transformers import LlamaConfig
 
 from ray_equal_split import EqualSplitConfig
+from ray_equal_split.torch import PackedCollator, Steps
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # Other machines lack this folder.
 
-BATCH_SIZE = 2
-
-# A batch's summed loss, and the count that it is a mean over.
-Loss = Callable[[torch.nn.Module, pa.Table], tuple[torch.Tensor, int]]
+GLOBAL_BATCH = 4
 
 
 def tiny_llama() -> LlamaConfig:
@@ -41,38 +39,39 @@ def sequences_in(packs: pa.Table) -> Iterator[dict[str, torch.Tensor]]:
             yield {"input_ids": torch.tensor([ids]), "labels": torch.tensor([labels])}
 
 
-def train(module: torch.nn.Module, packed: Loss, one_by_one: Loss) -> list[list[float]]:
-    """One epoch on each worker. Returns each step's summed loss and count, packed and alone."""
+def train(
+    module: torch.nn.Module, loss_of: Callable[..., Any], one_by_one: Callable[..., Any]
+) -> Any:
+    """One epoch on each worker. Returns each step's loss, and its sum and count one by one."""
     model, losses = ray.train.torch.prepare_model(module, move_to_device=False), []
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    split = ray.train.get_dataset_shard("train")
-    for packs in split.iter_batches(batch_size=BATCH_SIZE, batch_format="pyarrow"):
-        loss, count = packed(model, packs)
-        with torch.no_grad():
-            totals = torch.tensor([loss, count, *one_by_one(module, packs)], dtype=torch.float64)
-        dist.all_reduce(totals)
-        (loss * dist.get_world_size() / totals[1]).backward()  # DDP divides by the world size.
+    split, collator = ray.train.get_dataset_shard("train"), PackedCollator.for_model(model)
+    for step in Steps(split, model, 2, collate_fn=lambda packs: collator(packs) | {"packs": packs}):
+        alone = torch.zeros(2, dtype=torch.float64)
+        for batch in step:
+            with torch.no_grad():
+                alone += torch.tensor(one_by_one(module, batch.pop("packs")))
+            step.track(loss_of(model, batch, step)).backward()
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(totals.tolist())
+        dist.all_reduce(alone)
+        losses.append([step.loss, *alone.tolist()])
     return losses
 
 
-def run(
-    loop: Callable[[], Any], packs_from: Callable[[Path], Any], sample: list[Any], **options: Any
-) -> None:
-    """Train on the packs of a JSON file that holds the `sample` rows, split with `options`."""
+def run(loop: Callable[[], Any], packs_from: Callable[[Path], Any], sample: list[Any]) -> None:
+    """Train on the packs of a JSON file that holds the `sample` rows."""
     args = cluster_arguments()
     with (
         tempfile.TemporaryDirectory(dir=args.storage) as folder,
         local_ray(args.address, log_to_driver=False),
     ):
         (data := Path(folder, "data.json")).write_text(json.dumps(sample))
-        config = EqualSplitConfig(multiple_of=BATCH_SIZE, **options)
+        config = EqualSplitConfig(global_batch=GLOBAL_BATCH)
         datasets = {"train": packs_from(data)}
         totals = fit(loop, 2, storage=folder, gpus=False, datasets=datasets, dataset_config=config)
-    losses = [(packed / count, alone / alone_count) for packed, count, alone, alone_count in totals]
-    print(f"the losses are means over {sum(step[1] for step in totals):.0f} items")
+    losses = [(packed, alone / count) for packed, alone, count in totals]
+    print(f"the losses are means over {sum(step[2] for step in totals):.0f} items")
     for step, (packed, alone) in enumerate(losses):
         print(f"step {step}: loss {packed:.5f}, and one by one {alone:.5f}")
     if max(abs(packed - alone) for packed, alone in losses) > 1e-3:

@@ -7,7 +7,7 @@ from transformers import LlamaForCausalLM
 
 from ray_equal_split import pack, read_corpus
 from ray_equal_split.text import tokenize
-from ray_equal_split.torch import PackedCollator, scored_tokens
+from ray_equal_split.torch import scored_tokens
 
 CHATS = [
     {
@@ -24,9 +24,8 @@ def packs_from(path):
     return pack(tokenize(read_corpus(path), byte_tokenizer()), 192)
 
 
-def packed(model, packs):
-    batch = PackedCollator.for_model(model)(packs)
-    return model(**batch, num_items_in_batch=1).loss, scored_tokens(batch)
+def packed(model, batch, step):
+    return model(**batch).loss
 
 
 def one_by_one(model, packs):

@@ -1,7 +1,7 @@
 """GRPO: sample several answers to each prompt, and move toward the better ones of each group.
 
-A step's rollouts are fixed before it trains, so `plan_step` shares them out. The answers to one
-prompt form a group, whose prompt is stored and computed once.
+Each step has the same prompts on any number of ranks. The answers to one prompt
+form a group, whose prompt is stored and computed once.
 """
 
 import pyarrow as pa
@@ -13,10 +13,10 @@ from launch import cluster_arguments, fit
 from local_ray import local_ray
 from transformers import LlamaForCausalLM
 
-from ray_equal_split import Packer, plan_step
-from ray_equal_split.torch import PackedCollator, scored_tokens, sequence_logprobs
+from ray_equal_split import EqualSplitConfig, Packer
+from ray_equal_split.torch import PackedCollator, Steps, scored_tokens, sequence_logprobs
 
-STEPS, PROMPTS, ROLLOUTS, ANSWER, MAX_TOKENS = 12, 4, 8, 4, 128  # So many prompts on each rank.
+STEPS, PROMPTS, ROLLOUTS, ANSWER, MAX_TOKENS = 12, 8, 8, 4, 128  # So many prompts in a step.
 
 
 def roll_out(model, prompt):
@@ -42,27 +42,34 @@ def loop():
     packer = Packer(MAX_TOKENS, share_prefix=True, per_sequence=["advantages"])
     collator = PackedCollator.for_model(model, sequence_columns=["advantages"])
     torch.manual_seed(rank)
-    for _ in range(STEPS):
-        prompts = [torch.randint(3, 250, (length,)) for length in torch.randint(8, 60, (PROMPTS,))]
-        gathered = [None] * ranks
-        dist.all_gather_object(gathered, [roll_out(llama, prompt) for prompt in prompts])
-        groups = pa.Table.from_pylist([row for rows in gathered for row in rows])
-        rewards.append(sum(groups["reward"].to_pylist()) / len(groups))
-
-        for micro in plan_step(packer.lengths(groups), ranks, MAX_TOKENS)[rank]:
-            # With too few groups one is empty. It runs all the same, since its peers wait for it.
-            batch = collator(packer(groups.take(micro or [0])))
-            advantages = batch.pop("advantages") * bool(micro)
+    split = ray.train.get_dataset_shard("prompts")
+    for step in Steps(split, model, 2, collate_fn=pa.Table.to_pydict, own_loss=True):
+        reward, weight = torch.zeros(()), ranks / step.sequences  # DDP divides by `ranks`.
+        for rows in step:
+            groups = [roll_out(llama, torch.tensor(prompt)) for prompt in rows["prompt"]]
+            for group, is_repeat in zip(groups, rows["repeat"], strict=True):
+                group["advantages"] = [0.0] * ROLLOUTS if is_repeat else group["advantages"]
+                reward += 0 if is_repeat else group["reward"]
+            batch = collator(packer(pa.Table.from_pylist(groups)))
+            advantages = batch.pop("advantages")
             logprobs = sequence_logprobs(model(**batch).logits, batch)
             gain = advantages * logprobs / scored_tokens(batch, per_sequence=True)
-            (-gain.sum() * ranks / (len(groups) * ROLLOUTS)).backward()  # DDP divides by `ranks`.
+            (-gain.sum() * weight / ROLLOUTS).backward()
         optimizer.step()
         optimizer.zero_grad()
+        dist.all_reduce(reward)
+        rewards.append(reward.item() / step.sequences)
     return rewards
 
 
 if __name__ == "__main__":
     args = cluster_arguments()
+    torch.manual_seed(0)
+    prompts = [
+        torch.randint(3, 250, (n,)).tolist() for n in torch.randint(8, 60, (STEPS * PROMPTS,))
+    ]
     with local_ray(args.address, log_to_driver=False):
-        for step, reward in enumerate(fit(loop, 2, storage=args.storage, gpus=False)):
+        data = {"prompts": ray.data.from_arrow(pa.table({"prompt": prompts}))}
+        job = {"datasets": data, "dataset_config": EqualSplitConfig(global_batch=PROMPTS)}
+        for step, reward in enumerate(fit(loop, 2, storage=args.storage, gpus=False, **job)):
             print(f"step {step}: reward {reward:.3f}")

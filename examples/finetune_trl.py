@@ -42,7 +42,7 @@ def main(model, train_file, val_file, folder, loop=train):
         loop,
         train_loop_config={"model": model, "cpu": cpu},
         datasets={n: pack(tokenize(read_corpus(f), model), 512) for n, f in files.items()},
-        dataset_config=EqualSplitConfig.for_training(batch_size=2),
+        dataset_config=EqualSplitConfig(global_batch=4),
         scaling_config=ray.train.ScalingConfig(num_workers=2, use_gpu=not cpu),
         run_config=ray.train.RunConfig("lora", folder, failure_config=ray.train.FailureConfig(3)),
     ).fit()

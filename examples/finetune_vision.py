@@ -7,7 +7,7 @@ from fine_tuning import run, sequences_in, tiny_llama, train
 from transformers import CLIPVisionConfig, LlavaConfig, LlavaForConditionalGeneration
 
 from ray_equal_split import pack, read_corpus
-from ray_equal_split.torch import PackedCollator, scored_tokens
+from ray_equal_split.torch import scored_tokens
 
 IMAGE, PATCHES, MOST_IMAGES = 256, 4, 4
 CAPTIONS = [
@@ -44,22 +44,21 @@ def packs_from(path):
     )
 
 
-def summed_loss(model, batch, pixels):
-    images = {"pixel_values": pixels.float()} if len(pixels) else {}
-    return model(**batch, **images, num_items_in_batch=1).loss
+def loss_of(model, batch, pixels):
+    return model(**batch, **{"pixel_values": pixels.float()} if len(pixels) else {}).loss
 
 
-def packed(model, packs):
-    batch = PackedCollator.for_model(model)(packs)
+def packed(model, batch, step):
     pixels = batch.pop("pixel_values")
-    assert len(pixels) <= MOST_IMAGES * len(packs)
-    return summed_loss(model, batch, pixels), scored_tokens(batch)
+    assert len(pixels) <= MOST_IMAGES * len(batch["input_ids"])
+    return loss_of(model, batch, pixels)
 
 
 def one_by_one(model, packs):
-    alone = list(sequences_in(packs))
-    pixels = [torch.tensor(images) for pack in packs["pixel_values"].to_pylist() for images in pack]
-    losses = (summed_loss(model, *example) for example in zip(alone, pixels, strict=True))
+    alone = [sequence | {"num_items_in_batch": 1} for sequence in sequences_in(packs)]
+    real = (pack for pack in packs.to_pylist() if not pack["repeat"])
+    pixels = [torch.tensor(images) for pack in real for images in pack["pixel_values"]]
+    losses = (loss_of(model, *example) for example in zip(alone, pixels, strict=True))
     return sum(losses), sum(map(scored_tokens, alone))
 
 

@@ -26,11 +26,11 @@ from launch import cluster_arguments, fit
 from local_ray import local_ray
 
 from ray_equal_split import EqualSplitConfig, pack, read_corpus
-from ray_equal_split.torch import PackedCollator
+from ray_equal_split.torch import PackedCollator, Steps
 
 ray.cloudpickle.register_pickle_by_value(train_packed)  # Other machines do not have this folder.
 
-MAX_LENGTH, BATCH_SIZE, EPOCH_TOKENS = 128, 4, 120_000
+MAX_LENGTH, GLOBAL_BATCH, EPOCH_TOKENS = 128, 12, 120_000
 SAVE_AT = 60  # Of about 78 steps.
 BEFORE = {"code": 0.6, "prose": 0.3, "sums": 0.1}
 AFTER = {"code": 0.2, "prose": 0.2, "sums": 0.6}
@@ -57,34 +57,34 @@ def write_sources(folder: Path) -> dict[str, Path]:
 def train(config: dict[str, Any]) -> dict[str, Any]:
     split, collate = ray.train.get_dataset_shard("train"), PackedCollator(plain_scalars=True)
     model, optimizer = train_packed.make_model(256, MAX_LENGTH)
+    steps = Steps(split, model, 4, collate_fn=lambda p: collate(p) | {"packs": p}, remix=True)
     earlier, began = [], time.perf_counter()
     if checkpoint := ray.train.get_checkpoint():
         with checkpoint.as_directory() as folder:
             saved = torch.load(Path(folder, "state.pt"))
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
-        split.load_state_dict(saved["data"], remix=True)
+        steps.load_state_dict(saved["data"])
         earlier = saved["rows"]
 
     rows, waited = [], None
-    for step, packs in enumerate(
-        split.iter_batches(batch_size=BATCH_SIZE, batch_format="pyarrow"), 1
-    ):
+    for step in steps:
         waited = waited or time.perf_counter() - began
-        train_packed.backward(model, collate(packs))
+        for batch in step:
+            train_packed.loss_of(model, batch).backward()
+            rows += gather_rows(batch["packs"])
         optimizer.step()
         optimizer.zero_grad()
-        rows += gather_rows(packs)
-        if step == SAVE_AT and not checkpoint:
-            state = {"model": model, "optimizer": optimizer, "data": split}
+        if step.number + 1 == SAVE_AT and not checkpoint:
+            state = {"model": model, "optimizer": optimizer, "data": steps}
             save({name: part.state_dict() for name, part in state.items()} | {"rows": rows})
-        if step == SAVE_AT + 3 and not checkpoint and dist.get_rank() == 1:
+        if step.number == SAVE_AT + 2 and not checkpoint and dist.get_rank() == 1:
             os._exit(1)
     return {"before": earlier, "after": rows, "waited": waited}
 
 
 def gather_rows(packs: pa.Table) -> list[tuple[str, int, int]]:
-    """The source, row and length of each sequence that any rank trained on in this step."""
+    """The source, row and length of each sequence that any rank trained on in this batch."""
     own = packs.filter(pc.invert(packs["repeat"]))
     columns = (pc.list_flatten(own[n]) for n in ("source", "source_row", "seq_lengths"))
     ranks: list[Any] = [None] * dist.get_world_size()
@@ -111,9 +111,7 @@ def run(sources: dict[str, Path], weights: dict[str, float], workers: int, stora
         name="pretrain",
         train_loop_config={},
         datasets={"train": pack(corpus, MAX_LENGTH)},
-        dataset_config=EqualSplitConfig(
-            deterministic=True, multiple_of=BATCH_SIZE, remainder="pad", padding_column="repeat"
-        ),
+        dataset_config=EqualSplitConfig(global_batch=GLOBAL_BATCH),
     )
 
 

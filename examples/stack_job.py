@@ -56,13 +56,7 @@ def run(train: Callable[[dict[str, Any]], dict[str, int]], max_failures: int = 0
             max_failures=max_failures,
             train_loop_config={"log": log},
             datasets={"train": packs},
-            dataset_config=EqualSplitConfig(
-                epoch_rows="count",  # Gives the loader its length.
-                multiple_of=BATCH_SIZE * GRAD_ACCUM,
-                remainder="pad",
-                padding_column="repeat",
-                deterministic=True,
-            ),
+            dataset_config=EqualSplitConfig(global_batch=WORKERS * BATCH_SIZE * GRAD_ACCUM),
         )
         audit.check(log, sequences, EPOCHS, steps["scheduled"] // EPOCHS * GRAD_ACCUM)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import ray.train.torch
 from ray.train.huggingface.transformers import RayTrainReportCallback
-from stack_job import BATCH_SIZE, EPOCHS, GRAD_ACCUM, run, tiny_llama
+from stack_job import BATCH_SIZE, EPOCHS, run, tiny_llama
 from transformers import TrainerCallback, TrainingArguments
 
 from ray_equal_split.torch.huggingface import SplitTrainer
@@ -31,7 +31,6 @@ def train(config: dict[str, Any]) -> dict[str, int]:
                 output_dir,
                 num_train_epochs=EPOCHS,
                 per_device_train_batch_size=BATCH_SIZE,
-                gradient_accumulation_steps=GRAD_ACCUM,
                 learning_rate=3e-3,
                 save_steps=4,
                 use_cpu=ray.train.torch.get_device().type == "cpu",

@@ -26,40 +26,35 @@ from torch.nn.functional import cross_entropy
 
 from ray_equal_split import EqualSplitConfig, estimate, pack, read_corpus
 from ray_equal_split.text import tokenize
-from ray_equal_split.torch import PackedCollator, scored_tokens
+from ray_equal_split.torch import PackedCollator, Steps
 
 ray.cloudpickle.register_pickle_by_value(tiny_lm)  # Other machines do not have this folder.
 
 Batch = dict[str, torch.Tensor]
 
 
-def backward(model: torch.nn.Module, batch: Batch) -> float:
-    """Take the gradient of the mean loss over the scored tokens of all ranks. Returns that loss."""
-    logits = model(batch["input_ids"], batch.get("position_ids"))
-    loss = cross_entropy(
-        logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten(), reduction="sum"
-    )
-    totals = torch.stack([loss.detach(), scored_tokens(batch)])
-    dist.all_reduce(totals)
-    tokens = totals[1].clamp(min=1)
-    # A mean on each rank would favour the tokens of emptier batches. DDP divides by the world size.
-    (loss * dist.get_world_size() / tokens).backward()
-    return float(totals[0] / tokens)
+def loss_of(model: torch.nn.Module, batch: Batch) -> torch.Tensor:
+    """The batch's share of the mean loss over the scored tokens of its step."""
+    logits = model(batch["input_ids"], batch.get("position_ids"))[:, :-1].flatten(0, 1)
+    summed = cross_entropy(logits, batch["labels"][:, 1:].flatten(), reduction="sum")
+    return summed / batch["num_items_in_batch"]
 
 
 def run_epoch(
-    model: torch.nn.Module, optimizer: torch.optim.Optimizer, batches: Iterable[Batch]
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, steps: Iterable[Any]
 ) -> list[dict[str, Any]]:
-    """Train on `batches`. Returns what each rank did."""
+    """Train on `steps`. Returns what each rank did."""
     losses, rows, tokens, busy = [], 0, 0, 0.0
     began = time.perf_counter()
-    for batch in batches:
+    for step in steps:
         arrived = time.perf_counter()
-        losses.append(backward(model, batch))
+        for batch in step:
+            step.track(loss_of(model, batch)).backward()
+            rows += len(batch["input_ids"])
         optimizer.step()
         optimizer.zero_grad()
-        rows += len(batch["input_ids"])
-        tokens += int(scored_tokens(batch))
+        losses.append(step.loss)
+        tokens += step.tokens
         busy += time.perf_counter() - arrived
     seconds = time.perf_counter() - began
     mine = {"losses": losses, "rows": rows, "tokens": tokens, "seconds": seconds}
@@ -78,11 +73,10 @@ def train(config: dict[str, Any]) -> None:
     """Runs on each worker."""
     model, optimizer = make_model(config["vocab_size"], config["max_length"])
     split = ray.train.get_dataset_shard("train")
+    collator = PackedCollator(plain_scalars=True)
     for epoch in range(config["epochs"]):
-        batches = split.iter_torch_batches(
-            batch_size=config["batch_size"], collate_fn=PackedCollator(plain_scalars=True)
-        )
-        ranks = run_epoch(model, optimizer, batches)
+        steps = Steps(split, model, config["batch_size"], epochs=epoch + 1, collate_fn=collator)
+        ranks = run_epoch(model, optimizer, steps)
         if dist.get_rank() == 0:
             config["messages"].put(describe_epoch(epoch, ranks))
 
@@ -100,7 +94,7 @@ def describe_packing(ds: ray.data.Dataset, max_length: int, overlong: str) -> st
 
 def describe_epoch(epoch: int, ranks: list[dict[str, Any]]) -> str:
     losses = ranks[0]["losses"]
-    speed = sum(rank["tokens"] for rank in ranks) / max(rank["seconds"] for rank in ranks)
+    speed = ranks[0]["tokens"] / max(rank["seconds"] for rank in ranks)
     lines = [] if epoch else [f"loss before training: {losses[0]:.3f}"]
     lines.append(f"epoch {epoch}: mean loss {sum(losses) / len(losses):.3f}, {speed:,.0f} tokens/s")
     lines += [
@@ -149,7 +143,8 @@ def parse_args() -> argparse.Namespace:
     add("--workers", type=count, default=2, help="default: %(default)s")
     add("--epochs", type=count, default=2, help="default: %(default)s")
     add("--max-length", type=count, default=512, help="tokens in a pack (default: %(default)s)")
-    add("--batch-size", type=count, default=4, help="packs a rank and step (default: %(default)s)")
+    add("--batch-size", type=count, default=4, help="most packs at a time (default: %(default)s)")
+    add("--global-batch", type=count, default=8, help="packs in a step (default: %(default)s)")
     return parser.parse_args()
 
 
@@ -172,10 +167,7 @@ def main() -> None:
                 args.workers,
                 train_loop_config=vars(args) | {"vocab_size": vocab_size, "messages": messages},
                 datasets={"train": pack(ds, args.max_length, overlong=overlong)},
-                # Repeats fill up the last step, so no pack is dropped. The collator scores none.
-                dataset_config=EqualSplitConfig(
-                    multiple_of=args.batch_size, remainder="pad", padding_column="repeat"
-                ),
+                dataset_config=EqualSplitConfig(global_batch=args.global_batch),
             )
         finally:
             messages.put(None)

@@ -17,7 +17,7 @@ from tiny_lm import TinyLM
 from train_packed import describe_epoch, run_epoch
 
 from ray_equal_split import pack
-from ray_equal_split.torch import PackedCollator, data_loader, distributed_split
+from ray_equal_split.torch import PackedCollator, Steps, distributed_split
 
 MAX_LENGTH, BATCH_SIZE = 256, 4
 
@@ -37,18 +37,13 @@ def main() -> None:
     is_first = dist.get_rank() == 0
     with local_ray(cluster_arguments().address) if is_first else contextlib.nullcontext():
         # The other ranks join rank 0's cluster here.
-        split = distributed_split(
-            packs() if is_first else None,
-            multiple_of=BATCH_SIZE,
-            remainder="pad",
-            padding_column="repeat",
-        )
+        split = distributed_split(packs() if is_first else None, global_batch=8)
         collator = PackedCollator(plain_scalars=True)
-        loader = data_loader(split, BATCH_SIZE, collate_fn=collator, device=device)
         model = torch.nn.parallel.DistributedDataParallel(TinyLM(256, MAX_LENGTH).to(device))
         optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
         for epoch in range(2):
-            ranks = run_epoch(model, optimizer, loader)
+            steps = Steps(split, model, BATCH_SIZE, epochs=epoch + 1, collate_fn=collator)
+            ranks = run_epoch(model, optimizer, steps)
             if is_first:
                 print(describe_epoch(epoch, ranks), flush=True)
         if not is_first:

@@ -1,6 +1,7 @@
 """Finds the source rows behind the steps of a job, from its state."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
@@ -18,7 +19,7 @@ _REPEAT = "__repeat"
 
 
 def source_rows(
-    ds: Dataset, state: Mapping[str, Any], *, batch_size: int, steps: int = 1
+    ds: Dataset, state: Mapping[str, Any], *, batch_size: int | None = None, steps: int = 1
 ) -> pa.Table:
     """The source rows of the `steps` batches that each shard took after `state`.
 
@@ -30,27 +31,20 @@ def source_rows(
         ds: The job's dataset, from `read_corpus(..., provenance=True)`. The job itself need not
             have had `provenance`.
         state: From `state_dict()`. It holds the job's world size and splitting options.
-        batch_size: The rows that one shard takes in a step.
+        batch_size: The rows that one shard takes in a step, if there is no `global_batch`.
         steps: How many to list.
     """
-    whole_number("batch_size", batch_size)
     whole_number("steps", steps)
     layout = State.from_dict(state).position.layout
-    options: dict[str, Any] = {
-        "multiple_of": layout.multiple_of,
-        "remainder": layout.remainder,
-        "padding_column": _REPEAT if layout.remainder == "pad" else None,
-        "rows_per_split": layout.rows_per_split,
-        "epoch_rows": layout.epoch_rows,
-        "interleave": layout.interleave,
-    }
-    splits = streaming_split(ds, layout.shards, deterministic=True, **options)
+    size = layout.share(1) if layout.global_batch else whole_number("batch_size", batch_size)
+    options: dict[str, Any] = asdict(layout) | {"padding_column": _REPEAT if layout.pads else None}
+    splits = streaming_split(ds, options.pop("shards"), deterministic=True, **options)
     tables: list[pa.Table] = []
     try:
         for split in splits:
             split.load_state_dict(state)
         for _ in range(steps + 1):  # Epochs. The state's own may have no step left.
-            loops = [s.iter_batches(batch_size=batch_size, batch_format="pyarrow") for s in splits]
+            loops = [s.iter_batches(batch_size=size, batch_format="pyarrow") for s in splits]
             for batches in islice(zip(*loops, strict=True), steps - len(tables)):
                 step = (_sources(batch, len(tables), shard) for shard, batch in enumerate(batches))
                 tables.append(pa.concat_tables(step))

@@ -17,7 +17,7 @@ class EqualSplitConfig(DataConfig):
     The first three arguments are Ray's. `options` are those of `streaming_split`, and
     `per_dataset` overrides them by dataset name.
 
-    >>> config = EqualSplitConfig(multiple_of=32, per_dataset={"val": {"remainder": "pad"}})
+    >>> config = EqualSplitConfig(global_batch=256, per_dataset={"val": {"global_batch": 64}})
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class EqualSplitConfig(DataConfig):
     def for_training(
         cls, batch_size: int, grad_accum: int = 1, **options: Any
     ) -> "EqualSplitConfig":
-        """The options that suit every training stack.
+        """The options for rows that are too heavy for every node to fetch, as under `global_batch`.
 
         Each rank gets a whole number of optimizer steps and knows how many. No row is left out, no
         repeat is scored, and a checkpoint can resume mid-epoch.

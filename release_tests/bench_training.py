@@ -13,8 +13,9 @@ starts Ray Data's processes, so it is shown apart. The other figures are medians
 
 import itertools
 import random
+import time
 from pathlib import Path
-from statistics import mean, median
+from statistics import median
 from typing import Any
 
 import pyarrow as pa
@@ -27,12 +28,11 @@ from local_ray import local_ray
 from ray.data.collate_fn import ArrowBatchCollateFn
 from ray.train import DataConfig
 from torch.nn.utils.rnn import pad_sequence
-from train_packed import make_model, run_epoch
+from train_packed import loss_of, make_model
 
 from ray_equal_split import EqualSplitConfig, pack
-from ray_equal_split.cli.show import show
-from ray_equal_split.text.parse.names import Table
-from ray_equal_split.torch import PackedCollator
+from ray_equal_split.torch import PackedCollator, optimizer_steps
+from release_tests.report import Table, show
 
 WORKERS, EPOCHS, BATCH_SIZE, MAX_LENGTH, DOCUMENTS = 2, 4, 4, 512, 400
 
@@ -40,22 +40,32 @@ WORKERS, EPOCHS, BATCH_SIZE, MAX_LENGTH, DOCUMENTS = 2, 4, 4, 512, 400
 def measure(
     ds: ray.data.Dataset, config: DataConfig, collator: ArrowBatchCollateFn
 ) -> dict[str, float]:
-    def train() -> list[list[dict[str, Any]]]:
+    def train() -> list[dict[str, float]]:
         model, optimizer = make_model(256, MAX_LENGTH)
-        split = ray.train.get_dataset_shard("train")
-        batches = split.iter_torch_batches(batch_size=BATCH_SIZE, collate_fn=collator)
-        return [run_epoch(model, optimizer, batches) for _ in range(EPOCHS)]
+        split, epochs = ray.train.get_dataset_shard("train"), []
+        for _ in range(EPOCHS):
+            steps, tokens, began = 0, 0.0, time.perf_counter()
+            batches = split.iter_torch_batches(batch_size=BATCH_SIZE, collate_fn=collator)
+            waits: list[float] = []
+            for (batch,) in optimizer_steps(timed(batches, waits)):
+                loss_of(model, batch).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                steps, tokens = steps + 1, tokens + WORKERS * batch["num_items_in_batch"]
+            seconds = time.perf_counter() - began
+            epochs.append(
+                {"steps": steps, "tokens": tokens, "seconds": seconds, "waited": sum(waits)}
+            )
+        return epochs
 
-    epochs = fit(train, WORKERS, datasets={"train": ds}, dataset_config=config)
-    first, *later = (
-        {
-            "steps": len(ranks[0]["losses"]),
-            "tokens": sum(rank["tokens"] for rank in ranks),
-            "seconds": max(rank["seconds"] for rank in ranks),
-            "waited": mean(rank["waited"] for rank in ranks),
-        }
-        for ranks in epochs
-    )
+    def timed(batches: Any, waits: list[float]) -> Any:
+        asked = time.perf_counter()
+        for batch in batches:
+            waits.append(time.perf_counter() - asked)
+            yield batch
+            asked = time.perf_counter()
+
+    first, *later = fit(train, WORKERS, datasets={"train": ds}, dataset_config=config)
     medians = {name: median(epoch[name] for epoch in later) for name in first}
     speed = median(epoch["tokens"] / epoch["seconds"] for epoch in later)
     return medians | {"speed": speed, "first wait": first["waited"]}

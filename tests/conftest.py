@@ -87,7 +87,11 @@ class Warned:
 
     @property
     def messages(self):
-        return [str(w.message) for w in self._caught if "ray_equal_split" in w.filename]
+        return [
+            str(w.message)
+            for w in self._caught
+            if w.category is UserWarning and "ray_equal_split" in w.filename
+        ]
 
     @property
     def text(self):

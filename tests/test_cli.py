@@ -59,6 +59,7 @@ def test_json(sample, plan):
         (9, 16, 2),
     ]
     assert report["layouts"]["unpacked_dynamic"]["padding"] == pytest.approx(1 - 34 / 48)
+    assert plan(sample, "--global-batch=2", "--world-size=3")["steps_per_epoch"] == 3
     assert plan(sample, "--balance=3")["packs"] == 6
 
 

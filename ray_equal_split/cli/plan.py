@@ -65,6 +65,7 @@ def add_parser(commands: Any) -> None:
     add("--seed", type=int, default=0, metavar="N", help="of the order of rows and of packs")
 
     add = plan.add_argument_group("training").add_argument
+    add("--global-batch", type=int, metavar="N", help="packs in an optimizer step, on all ranks")
     add("--world-size", type=int, default=1, metavar="N", help="data-parallel ranks")
     add("--batch-size", type=int, default=1, metavar="N", help="packs in one rank's batch")
     add("--grad-accum", type=int, default=1, metavar="N", help="batches in an optimizer step")

@@ -21,6 +21,7 @@ def estimate(
     ds: Dataset,
     max_length: int,
     *,
+    global_batch: int | None = None,
     world_size: int = 1,
     batch_size: int = 1,
     grad_accum: int = 1,
@@ -29,15 +30,15 @@ def estimate(
 ) -> Estimate:
     """Count what `pack(ds, max_length, **options)` will give. This runs `ds` once.
 
-    On an ordered stream the count is exact: `streaming_split(packs, world_size, deterministic=True,
-    multiple_of=batch_size * grad_accum, remainder=remainder)` gives `steps_per_epoch` steps.
+    On an ordered stream the count is exact. `steps_per_epoch` is for a split with this
+    `global_batch`, or else with `multiple_of=batch_size * grad_accum` and this `remainder`.
 
     >>> import ray
     >>> ds = ray.data.from_items([{"input_ids": [7] * 4}] * 100)
     >>> estimate(ds, 8, world_size=4, batch_size=2).steps_per_epoch
     6
     """
-    job = Job(world_size, batch_size, grad_accum, remainder)
+    job = Job(world_size, batch_size, grad_accum, remainder, global_batch)
     packer = Packer(max_length, **options)
     check_dataset(ds, packer)
     window = packer.options.window

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .dealing.lanes import Lanes
+
 REPORT_EVERY_S = 1.0
 
 Changes = dict[str, Any]  # Of the options, for one epoch. Every split asks for the same.
@@ -38,6 +40,7 @@ class Loop(NamedTuple):
     id: int  # Tells this iteration from a later one of the same split.
     seed: tuple[int, ...] = ()  # For a local shuffle. Replicas get the same.
     warnings: Sequence[str] = ()
+    lanes: Lanes | None = None  # If the split is to pick its rows from the whole stream.
 
 
 class Overlap(NamedTuple):

@@ -7,10 +7,12 @@ from .loader import data_loader
 from .masks import flex_block_mask, sdpa_mask, segment_ids
 from .scores import scored_tokens, sequence_logprobs
 from .sharding import shard_batch
-from .steps import optimizer_steps
+from .steps import Steps, validation_loss
+from .weighting import optimizer_steps
 
 __all__ = [
     "PackedCollator",
+    "Steps",
     "check_isolation",
     "data_loader",
     "distributed_split",
@@ -21,4 +23,5 @@ __all__ = [
     "segment_ids",
     "sequence_logprobs",
     "shard_batch",
+    "validation_loss",
 ]

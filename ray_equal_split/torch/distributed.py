@@ -17,7 +17,7 @@ from ..split.errors import SplitError
 from ..split.options import SplitOptions
 
 
-def distributed_split(ds: Dataset | None, **options: Any) -> SplitIterator:
+def distributed_split(ds: Dataset | None, *, mesh: Any = None, **options: Any) -> SplitIterator:
     """This rank's split of `ds`. Every rank of the default process group must call it.
 
     Rank 0 makes the splits, so the others may pass `None`. A rank that has not called `ray.init`
@@ -25,6 +25,8 @@ def distributed_split(ds: Dataset | None, **options: Any) -> SplitIterator:
 
     Args:
         ds: The dataset.
+        mesh: The data-parallel dimension of a `DeviceMesh`, such as `mesh["dp"]`. Ranks with the
+            same place in it get the same rows.
         **options: As for `streaming_split`. Only rank 0's are used.
     """
     if not dist.is_initialized():
@@ -32,6 +34,10 @@ def distributed_split(ds: Dataset | None, **options: Any) -> SplitIterator:
             "distributed_split needs a process group; call "
             "torch.distributed.init_process_group() first"
         )
+    if mesh is not None:
+        if "replicas" in options:
+            raise ValueError("mesh and replicas both say which ranks get the same rows; pass one")
+        options["replicas"] = _replicas_in(mesh)
     address = _from_rank_0(lambda: _check(ds, options))
     if not ray.is_initialized():
         ray.init(address, log_to_driver=False)
@@ -55,6 +61,17 @@ def distributed_split(ds: Dataset | None, **options: Any) -> SplitIterator:
         return splits
 
     return _from_rank_0(start)[dist.get_rank()]
+
+
+def _replicas_in(mesh: Any) -> list[list[int]]:
+    if getattr(mesh, "ndim", None) != 1:
+        raise ValueError(
+            f'mesh must be the one data-parallel dimension, such as mesh["dp"], not {mesh!r:.100}; '
+            "flatten several into one"
+        )
+    places: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(places, mesh.get_local_rank())
+    return [[rank for rank, own in enumerate(places) if own == n] for n in range(mesh.size())]
 
 
 def _check(ds: Dataset | None, options: dict[str, Any]) -> str:

@@ -79,7 +79,7 @@ def check_isolation(
             )
         return output[rows]
 
-    with _left_as_it_was(model):
+    with left_as_it_was(model):
         try:
             before, again, after = run(first), run(first), run(second)
         except NotIsolated:
@@ -109,7 +109,7 @@ def check_sharing(model: torch.nn.Module, collator: PackedCollator) -> None:
     """Raise unless a sequence that shares a prefix gets the output that it has alone."""
     inner = unwrapped(model)
     first, _, probe = _sequences(inner)
-    with _left_as_it_was(model):
+    with left_as_it_was(model):
         _check_mask(model, inner, _for_bare_packs(collator), first + probe, shares=True)
 
 
@@ -130,7 +130,7 @@ def probe_loss(model: torch.nn.Module) -> frozenset[str]:
     device = next(model.parameters(), torch.zeros(0)).device
     ids = torch.tensor([_sequences(unwrapped(model))[0]], device=device)
     try:
-        with _left_as_it_was(model):
+        with left_as_it_was(model):
             summed, rest = (
                 float(model(input_ids=ids, labels=ids, num_items_in_batch=count).loss)
                 for count in (1, 10**12)
@@ -264,7 +264,7 @@ def _way_out(model: Any, collator: Any) -> str:
 
 
 @contextmanager
-def _left_as_it_was(model: torch.nn.Module) -> Iterator[None]:
+def left_as_it_was(model: torch.nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     gpus = {parameter.device.index for parameter in model.parameters() if parameter.is_cuda}
     try:

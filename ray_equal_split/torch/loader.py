@@ -56,11 +56,7 @@ def data_loader(
         local_shuffle_seed: The seed of that draw.
         **loader_options: For `DataLoader`, such as `pin_memory` or `persistent_workers`.
     """
-    if not isinstance(split, SplitIterator):
-        raise TypeError(
-            f"split must be a SplitIterator, not a {type(split).__name__}; get one from "
-            "streaming_split, or give the trainer dataset_config=EqualSplitConfig()"
-        )
+    check_split(split)
     if batch_size is None:
         raise TypeError("batch_size must be a whole number, not None")
     if loader_options.get("shuffle"):
@@ -80,6 +76,23 @@ def data_loader(
         drop_last=drop_last,
         **loader_options,
     )
+
+
+def check_split(split: Any) -> None:
+    if not isinstance(split, SplitIterator):
+        raise TypeError(
+            f"split must be a SplitIterator, not a {type(split).__name__}; get one from "
+            "streaming_split, or give the trainer dataset_config=EqualSplitConfig()"
+        )
+
+
+def moved(batch: Any, device: torch.device, non_blocking: bool = False) -> Any:
+    """The batch on a device, except for the scalars that a model reads on the host."""
+    how, (rest, put_back) = (
+        {"device": device, "non_blocking": non_blocking},
+        split_off_scalars(batch),
+    )
+    return put_back(tree_map(lambda x: x.to(**how) if hasattr(x, "to") else x, rest))
 
 
 def refuse_packs(collator: Any) -> None:
@@ -115,7 +128,10 @@ class SplitRows(IterableDataset[Any]):
         )
 
     def batches_of(self, rows: int) -> int:
-        whole, rest = divmod(rows, self.batching.batch_size or 1)
+        layout, size = self.split.options.layout, self.batching.batch_size or 1
+        if layout.global_batch:  # No batch reaches across two steps.
+            return rows // layout.share(1) * -(-layout.share(1) // size)
+        whole, rest = divmod(rows, size)
         return whole + (rest > 0 and not self.batching.drop_last)
 
     def follow_sampler(self, epoch: int) -> None:
@@ -176,6 +192,9 @@ class SplitLoader(DataLoader[Any]):
 
         return split.read_epoch(self.dataset.batching, prepare, self.changes)
 
+    def __len__(self) -> int:
+        return self.dataset.batches_of(len(self.dataset))
+
     def lengths(self, epochs: int) -> list[int]:
         """The batches in each of the first `epochs`, which differ after a shuffle and `pack`."""
         len(self)  # Which raises if there is none.
@@ -216,11 +235,8 @@ class SplitLoader(DataLoader[Any]):
         return ((self._on_device(batch), rows) for batch, rows in self._workers.collate(blocks))
 
     def _on_device(self, batch: Any) -> Any:
-        if (device := self.dataset.device) is None:
-            return batch
-        how = {"device": device, "non_blocking": self.pin_memory}
-        rest, put_back = split_off_scalars(batch)
-        return put_back(tree_map(lambda x: x.to(**how) if hasattr(x, "to") else x, rest))
+        device = self.dataset.device
+        return batch if device is None else moved(batch, device, self.pin_memory)
 
 
 class ResumableSplitLoader(SplitLoader):

@@ -1,106 +1,254 @@
-"""Groups batches into optimizer steps whose loss is the mean over all of their scored tokens."""
+"""The optimizer steps of a whole run, which are the same on any number of ranks."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import pyarrow as pa
 import torch
-import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
+from .. import _ray
+from .._common.arrow import values_of
 from .._common.checks import true_or_false, whole_number
-from .._common.names import IGNORED, LABELS, SHIFT_LABELS
-from .labels import AVERAGES, OWN_TERM, PAIRS, UNSHIFTED, marked, marks_of
+from .._common.names import LABELS, SEQ_LENGTHS
+from .._common.repeats import repeats_in, with_repeats
+from ..split.consumer.iterator import SplitIterator
+from ..split.consumer.prefetch import ahead
+from ..split.consumer.reading import Batching
+from ..split.errors import SplitError
+from .collator import PackedCollator
+from .isolation import left_as_it_was
+from .labels import AVERAGES, PAIRS, PAIRS_REFUSED, marks_of
+from .loader import check_split, moved
+from .weighting import check_loss, check_scored, ranks_in, summed, targets_in, weighted
 
-_OWN_LOSS = "pass own_loss=True, and divide your sum over the tokens by num_items_in_batch"
+Collate = Callable[[pa.Table], Any]
+
+_TINY = 2.0**-20
 
 
-def optimizer_steps(
-    batches: Iterable[Mapping[str, Any]],
-    grad_accum: int = 1,
-    group: Any = None,
-    *,
-    own_loss: bool = False,
-) -> Iterator[list[dict[str, Any]]]:
-    """Yield the batches of each optimizer step, each with `num_items_in_batch` added.
+class Step:
+    """One optimizer step. Iterate over it for its batches.
 
-    Call `model(**batch).loss.backward()` on each. Under DDP or FSDP, which average the ranks'
-    gradients, the step then has the gradient of the mean loss over all ranks' scored tokens. No
-    batch is read ahead, so a state that is taken after a step is right.
+    Attributes:
+        number: The steps before it, over all epochs and resumes.
+        epoch: From 0.
+        tokens: Those that it scores, on all ranks.
+        sequences: Its real sequences, on all ranks.
+    """
 
-    >>> batches = [{"labels": torch.tensor([[-100, 6, 7]])}, {"labels": torch.tensor([[-100, 8]])}]
-    >>> (step,) = optimizer_steps(batches, 2)
-    >>> [batch["num_items_in_batch"] for batch in step]
-    [3.0, 3.0]
+    def __init__(
+        self,
+        batches: list[dict[str, Any]],
+        model: torch.nn.Module,
+        group: Any,
+        number: int,
+        epoch: int,
+        tokens: int,
+        sequences: int,
+    ) -> None:
+        self.number, self.epoch, self.tokens, self.sequences = number, epoch, tokens, sequences
+        self._batches, self._model, self._group = batches, model, group
+        self._tracked: list[torch.Tensor] = []
+        self._loss: float | None = None
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Under DDP, only the last batch synchronizes the gradients."""
+        ddp, self._tracked = getattr(self._model, "_orig_mod", self._model), []
+        for left, batch in zip(reversed(range(len(self))), self._batches, strict=True):
+            holds_back = left and isinstance(ddp, DistributedDataParallel)
+            with ddp.no_sync() if holds_back else contextlib.nullcontext():  # type: ignore[operator]
+                yield moved(batch, _device_of(self._model))
+        if self._tracked:  # Here, since one rank alone may read `loss`.
+            (total,) = summed([float(torch.stack(self._tracked).sum())], self._group)
+            self._loss = total / ranks_in(self._group)
+
+    def __len__(self) -> int:
+        """Its batches on each rank."""
+        return len(self._batches)
+
+    def track(self, loss: torch.Tensor) -> torch.Tensor:
+        """Note a batch's loss, and return it."""
+        self._tracked.append(loss.detach().float())
+        return loss
+
+    @property
+    def loss(self) -> float:
+        """The mean over all ranks' scored tokens, once the loop over its batches has ended."""
+        if self._loss is None:
+            raise RuntimeError(
+                "step.loss is known after the loop over its batches, if that calls step.track(loss)"
+            )
+        return self._loss
+
+
+class Steps:
+    """Iterates the optimizer steps of a split with a `global_batch`, from where it is.
+
+    Call `step.track(model(**batch).loss).backward()` on each batch of a step. Under DDP or FSDP the
+    gradient is then that of the mean loss over the step's scored tokens, on any number of ranks.
+
+    >>> packs = ray.data.from_items([{"input_ids": [1, 2, 3], "seq_lengths": [3]}] * 5)
+    >>> (split,) = streaming_split(packs, 1, global_batch=2)
+    >>> steps = Steps(split, torch.nn.Linear(1, 1), epochs=2, collate_fn=PackedCollator())
+    >>> len(steps), [step.tokens for step in steps]
+    (6, [4, 4, 2, 4, 4, 2])
 
     Args:
-        batches: Collated batches. Every rank must have the same number.
-        grad_accum: The batches in a step. The last step may have fewer.
-        group: The ranks whose gradients are averaged. By default all, if there is a process group.
-        own_loss: You weight the loss yourself. Otherwise a model is refused whose own loss would
-            depend on how a step is cut into batches.
+        model: Batches go to its device.
+        batch_size: The most rows in a batch. It only bounds memory, and changes no result.
+        epochs: Where the run ends. With `None` it goes on for as long as there is data.
+        collate_fn: By default, `PackedCollator.for_model(model)`.
+        group: The ranks whose gradients are averaged. By default all.
+        remix: Load states with `remix=True`.
+        own_loss: You weight the loss yourself, so any model will do, and batches need no labels.
     """
-    options = whole_number("grad_accum", grad_accum), group, true_or_false("own_loss", own_loss)
-    return _steps(batches, *options)
 
-
-def _steps(
-    batches: Iterable[Mapping[str, Any]], grad_accum: int, group: Any, own_loss: bool
-) -> Iterator[list[dict[str, Any]]]:
-    is_distributed = dist.is_available() and dist.is_initialized()
-    unread, ranks = iter(batches), dist.get_world_size(group) if is_distributed else 1
-    steps = scored = 0
-    while step := list(islice(unread, grad_accum)):
-        count = sum(map(_targets, step))
-        if not own_loss:
-            _check_loss(marks_of(step[0]), grad_accum, ranks)
-        count = _summed(count, group) if is_distributed else count
-        steps, scored = steps + 1, scored + count
-        # A step that scores nothing has the loss 0 / 1, and not 0 / 0. The count is no tensor,
-        # since FSDP's mixed precision would round that.
-        yield [_counted(batch, max(1, count) / ranks, own_loss) for batch in step]
-    if steps > 1 and not scored:  # One alone may be a resumed epoch's last, of repeats.
-        raise ValueError(
-            f"none of these {steps:,} steps scored a token, so the model has learned nothing; look "
-            "at the labels and masks of the data"
+    def __init__(
+        self,
+        split: SplitIterator,
+        model: torch.nn.Module,
+        batch_size: int = 1,
+        *,
+        epochs: int | None = 1,
+        collate_fn: Collate | None = None,
+        group: Any = None,
+        remix: bool = False,
+        own_loss: bool = False,
+    ) -> None:
+        self._copies = _copies_in(group, split)
+        if not split.options.global_batch:
+            raise ValueError(
+                "Steps needs to know the rows of a step; pass global_batch= to EqualSplitConfig, "
+                "distributed_split or streaming_split"
+            )
+        self._split, self._model, self._group = split, model, group
+        self._size = whole_number("batch_size", batch_size)
+        self._epochs = None if epochs is None else whole_number("epochs", epochs)
+        self._remix, self._own_loss = (
+            true_or_false("remix", remix),
+            true_or_false("own_loss", own_loss),
         )
+        self._collate = collate_fn or PackedCollator.for_model(model)
+        self._number, self._rest, self._has_failed = 0, self._steps(), False
+
+    def __iter__(self) -> "Steps":
+        return self
+
+    def __next__(self) -> Step:
+        if self._has_failed:
+            raise SplitError("these steps have ended with an error; load a state to go on")
+        self._has_failed = True
+        step = next(self._rest, None)
+        self._has_failed = False
+        if step is None:
+            raise StopIteration
+        return step
+
+    def __len__(self) -> int:
+        """The steps of all epochs. It may cost a pass over each, unless a loaded state has it."""
+        if self._epochs is None:
+            raise TypeError("Steps with epochs=None have no length")
+        return self._number + self._split.steps_left(self._epochs)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last step that was handed out. It is the same on every rank."""
+        return self._split.state_dict() | {"step": self._number}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state`, on any number of ranks. A split's own state counts steps from 0."""
+        self._split.load_state_dict(state, remix=self._remix)
+        self._number, self._rest, self._has_failed = state.get("step", 0), self._steps(), False
+
+    def _steps(self) -> Iterator[Step]:
+        split, group = self._split, self._group
+        end = math.inf if self._epochs is None else self._epochs
+        while (epoch := split.next_epoch()) < end:
+            is_whole, first, scored = not split.state_dict()["rows"], self._number, 0
+            for batches, own in split.read_epoch(Batching(), self._collated, None, epoch + 1 < end):
+                if not self._own_loss:
+                    check_loss(marks_of(batches[0]), accumulates=True, is_shared=True)
+                labelled = (batch for batch in batches if LABELS in batch or not self._own_loss)
+                tokens, sequences = map(int, summed([sum(map(targets_in, labelled)), own], group))
+                batches = [weighted(batch, tokens, group, self._own_loss) for batch in batches]
+                counts = tokens // self._copies, sequences // self._copies
+                self._number, scored = self._number + 1, scored + tokens
+                yield Step(batches, self._model, group, self._number - 1, epoch, *counts)
+            if not self._own_loss:
+                check_scored(self._number - first, scored)
+            if is_whole and first == self._number and self._epochs is None:
+                return
+
+    def _collated(self, steps: Iterator[Any]) -> Iterator[tuple[tuple[list[Any], int], int]]:
+        """Each step's batches and real sequences. The next step's are made while one computes."""
+
+        def collate(block: Any) -> tuple[tuple[list[Any], int], int]:
+            table, size = _ray.to_arrow(block), self._size
+            batches = [self._collate(table[at : at + size]) for at in range(0, len(table), size)]
+            real = table[: int((~repeats_in(table)).sum())]
+            is_packed = SEQ_LENGTHS in table.column_names
+            return (batches, len(values_of(real[SEQ_LENGTHS]) if is_packed else real)), len(table)
+
+        return ahead(map(collate, steps), 1)
 
 
-def _check_loss(marks: frozenset[str], grad_accum: int, ranks: int) -> None:
-    if AVERAGES in marks and grad_accum * ranks > 1:
+def validation_loss(
+    split: SplitIterator,
+    model: torch.nn.Module,
+    batch_size: int = 1,
+    *,
+    collate_fn: Collate | None = None,
+    group: Any = None,
+) -> float:
+    """The mean loss over the scored tokens of one epoch. Every rank calls it, and gets the same.
+
+    Each row counts once, at any world size. The model's mode and the random state are kept.
+
+    Args:
+        collate_fn: By default, `PackedCollator.for_model(model)`.
+        group: The ranks that read the splits. By default all.
+    """
+    _copies_in(group, split)
+    collate = collate_fn or PackedCollator.for_model(model)
+
+    def prepare(blocks: Iterator[Any]) -> Iterator[tuple[Any, int]]:
+        for block, repeats in split.with_repeats(blocks):
+            yield collate(with_repeats(_ray.to_arrow(block), repeats)), len(block)
+
+    total, tokens, every_row = 0.0, 0, {"equal": True, "remainder": "pad"}
+    with left_as_it_was(model):
+        for batch in split.read_epoch(
+            Batching(whole_number("batch_size", batch_size)), prepare, every_row
+        ):
+            count, marks = targets_in(batch), marks_of(batch)
+            if PAIRS in marks:
+                raise ValueError(PAIRS_REFUSED)
+            # Beside a sum that is divided by so little, a term such as a router's vanishes.
+            loss = model(**moved(batch, _device_of(model)), num_items_in_batch=_TINY).loss
+            total += float(loss) * (count if AVERAGES in marks else _TINY) if count else 0
+            tokens += count
+    total, scored = summed([total, tokens], group)
+    if not scored:
+        raise ValueError("the validation data scores no token; look at its labels and masks")
+    return total / scored
+
+
+def _copies_in(group: Any, split: SplitIterator) -> int:
+    """How many ranks of the group read each shard."""
+    check_split(split)
+    ranks, shards = ranks_in(group), split.options.layout.shards
+    if ranks % shards:
         raise ValueError(
-            "this model ignores num_items_in_batch, so its loss would depend on the accumulation "
-            f"and the number of ranks. Use SplitTrainer, which corrects that, or {_OWN_LOSS}"
+            f"the data has {shards} shards, but there are {ranks} ranks to share a step; call "
+            "init_process_group() first, or pass the data-parallel ranks as group="
         )
-    if OWN_TERM in marks and grad_accum > 1:
-        raise ValueError(
-            "this model adds a term of its own to each batch's loss, such as a router's, which "
-            f"grad_accum={grad_accum} would count {grad_accum} times. Use SplitTrainer, which "
-            f"corrects that, or {_OWN_LOSS}, and that term by the number of batches"
-        )
+    return ranks // shards
 
 
-def _counted(batch: Mapping[str, Any], count: float, own_loss: bool) -> dict[str, Any]:
-    kept = frozenset() if own_loss else marks_of(batch) & {PAIRS}
-    labels = {LABELS: marked(batch[LABELS], kept)} if LABELS in batch else {}
-    return {**batch, **labels, "num_items_in_batch": count}
-
-
-def _summed(count: int, group: Any) -> int:
-    """Over the ranks, on the CPU if their backend can, or else on its own kind of device."""
-    devices = [each.partition(":")[0] for each in dist.get_backend_config(group).split(",")]
-    total = torch.tensor(count, device="cpu" if "cpu" in devices else devices[0])
-    dist.all_reduce(total, group=group)
-    return int(total)
-
-
-def _targets(batch: Mapping[str, Any]) -> int:
-    if SHIFT_LABELS in batch:
-        return int((batch[SHIFT_LABELS] != IGNORED).sum())
-    labels = batch.get(LABELS) if isinstance(batch, Mapping) else None
-    if not (torch.is_tensor(labels) and labels.dim() == 2):
-        raise ValueError(
-            "optimizer_steps counts the tokens in each batch's 'labels', which must be a tensor "
-            "of rows x width; pass collate_fn=PackedCollator.for_model(model) to the loader"
-        )
-    targets = labels if UNSHIFTED in marks_of(batch) else labels[:, 1:]
-    return int((targets != IGNORED).sum())
+def _device_of(model: torch.nn.Module) -> torch.device:
+    return next(model.parameters(), torch.zeros(0)).device

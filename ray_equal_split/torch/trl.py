@@ -12,7 +12,7 @@ from .._common.names import ATTENTION_MASK, IGNORED, LABELS
 from .._common.scalars import is_packed
 from ..split.consumer.iterator import SplitIterator
 from ._compat import private_attribute
-from .trainer.base import SplitTraining
+from .trainer.base import SplitTraining, arguments_for
 
 # Options of TRL's own preparation, which a split does not go through, and what does their job.
 _PREPARATION = {
@@ -49,6 +49,7 @@ class SplitSFTTrainer(SplitTraining, SFTTrainer):
         eval_dataset: Any = None,
         *others: Any,
         check_isolation: bool = True,
+        remix: bool = False,
         **options: Any,
     ) -> None:
         evals = eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
@@ -58,6 +59,7 @@ class SplitSFTTrainer(SplitTraining, SFTTrainer):
             if splits < len(given):
                 raise TypeError("train_dataset and eval_dataset must all be splits, or none")
             args = _without_preparation(args, options.get("formatting_func"))
+            args = arguments_for(train_dataset, args)
             # TRL takes only datasets of its own, and looks at the first row. To compute a
             # fingerprint, `datasets` would print bytecode, which Ray Train copies to its log.
             stand_in = Dataset(pa.table({"input_ids": [[0]], LABELS: [[0]]}), fingerprint="split")
@@ -65,7 +67,7 @@ class SplitSFTTrainer(SplitTraining, SFTTrainer):
         super().__init__(model, args, data_collator, *datasets, *others, **options)
         if splits:
             self.train_dataset, self.eval_dataset = None, eval_dataset
-        self._take_splits(train_dataset, data_collator is not None, check_isolation)
+        self._take_splits(train_dataset, data_collator is not None, check_isolation, remix)
 
     def _reject_skip_prepare_without_labels(self, datasets: dict[str, Any], *others: Any) -> None:
         own = {n: data for n, data in datasets.items() if not isinstance(data, SplitIterator)}
@@ -88,7 +90,7 @@ class SplitSFTTrainer(SplitTraining, SFTTrainer):
             )
             if (counts := self.accelerator.gather(own)).min() >= 0:
                 self._total_train_tokens = (
-                    before + int(counts.sum()) // self._split_loader.dataset.split.options.replicas
+                    before + int(counts.sum()) // self._split_loader.dataset.split.options.copies
                 )
                 self._metrics["train"]["num_tokens"] = [self._total_train_tokens]
         return result

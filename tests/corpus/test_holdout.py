@@ -11,6 +11,7 @@ import pytest
 from ray_equal_split import Source, StateError, pack, read_corpus
 from ray_equal_split.corpus.index import source_index
 from ray_equal_split.corpus.index.holdout import choose_runs
+from ray_equal_split.split.resume.migrations import content_of
 from tests.corpus.files import chunks_of, corpus_of, ids_of, rows_of, write_source
 from tests.corpus.token_files import (
     END,
@@ -153,7 +154,7 @@ def test_training_seeks_and_refuses_another_holdout(cluster, tmp_path):
     steps, states = record(splits(2, holdout=0.1), 4)
     state, resumed = states[-3], splits(2, holdout=0.1)
     load(resumed, state)
-    assert state["seek"]["chunk"] > 2 and record(resumed, 4)[0] == steps[-2:]
+    assert content_of(state)["seek"]["chunk"] > 2 and record(resumed, 4)[0] == steps[-2:]
     for options in ({}, {"holdout": 0.2}, {"holdout": 0.1, "part": "holdout"}):
         with pytest.raises(StateError, match="would mix held-out and trained rows"):
             load(splits(1, **options), state, remix=True)

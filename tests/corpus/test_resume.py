@@ -13,6 +13,7 @@ from ray_equal_split import StateError, pack, read_corpus
 from ray_equal_split._ray import execution
 from ray_equal_split.corpus.chunk import recipe
 from ray_equal_split.split.coordinator import horizon
+from ray_equal_split.split.resume.migrations import content_of
 from tests.corpus.files import chunks_of, corpus_of, write_source
 from tests.helpers import (
     coordinator_of,
@@ -66,8 +67,8 @@ def test_a_stop_at_every_step_resumes_exactly(sources, n, options, monkeypatch):
     monkeypatch.setattr(recipe, "_BLOCK_BYTES", CHUNK // n)  # Several blocks in a chunk.
     ds = packs_of(sources["a"], transform=thinned())
     steps, states = record(splits_of(ds, n, **options), 2)
-    assert len({state["seek"]["chunk"] for state in states}) >= 4
-    assert any(state["seek"]["block"] for state in states)
+    assert len({content_of(state)["seek"]["chunk"] for state in states}) >= 4
+    assert any(content_of(state)["seek"]["block"] for state in states)
     assert max(len(json.dumps(state)) for state in states) < 1500
     resumed = splits_of(ds, n, **options)
     for step, state in enumerate(states):
@@ -119,7 +120,9 @@ def test_a_remix_changes_weights_and_sources_and_repeats_no_row(sources):
     old = corpus_of(
         {n: sources[n] for n in "ab"}, weights={"a": 1, "b": 1}, tokens=6000, chunk_bytes=CHUNK
     )
-    begun = flat(chunk["id"].to_pylist() for chunk in chunks_of(old)[: state["seek"]["begun"]])
+    begun = flat(
+        chunk["id"].to_pylist() for chunk in chunks_of(old)[: content_of(state)["seek"]["begun"]]
+    )
     assert set(seen) < set(begun) < set(seen + real(more))
     assert {row for row in real(more) if row < 10_000} <= set(begun)
 
@@ -223,7 +226,7 @@ def test_a_state_from_rays_own_reader_loads_into_the_same_rows_as_a_corpus(sourc
     state = record(splits_of(ray.data.read_parquet(sources["a"]), 2), 20)[1][3]
     resumed = splits_of(read_corpus(sources["a"], shuffle=False, chunk_bytes=CHUNK), 1, state)
     steps, states = record(resumed, 20)
-    assert (len(flat(flat(steps))), states[-1]["seek"]["chunk"] > 0) == (180, True)
+    assert (len(flat(flat(steps))), content_of(states[-1])["seek"]["chunk"] > 0) == (180, True)
     with pytest.raises(StateError, match="fingerprint"):
         ids(*splits_of(read_corpus(sources["a"]), 1, state))
 
@@ -234,7 +237,7 @@ def test_a_coordinator_forgets_old_blocks_and_gives_the_same_states(sources):
         horizon._BLOCKS_BETWEEN_LOOKS, execution._KEPT_STATS = 1, 3
 
     def kept(coordinator):
-        (epoch,) = coordinator._runs.by_run.values()
+        (epoch,) = coordinator._feeders.by_run.values()
         return len(epoch._history._blocks), len(epoch._tracker._starts)
 
     ds = packs_of(sources, chunk_bytes=1500)
@@ -248,5 +251,5 @@ def test_a_coordinator_forgets_old_blocks_and_gives_the_same_states(sources):
         assert [split.progress() and split.state_dict() for split in splits] == [states[step]] * 2
         if step == len(steps) - 1:
             counts = ray.get(coordinator_of(splits[0]).__ray_call__.remote(kept))
-    assert max(counts) < 0.8 * states[-1]["seek"]["begun"]
+    assert max(counts) < 0.8 * content_of(states[-1])["seek"]["begun"]
     assert "only each stage's last 3 blocks" in splits[0].stats()

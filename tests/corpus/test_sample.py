@@ -63,7 +63,7 @@ def test_it_decodes_no_file_twice(tmp_path, monkeypatch):
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
     opened, open_text = [], text_reader.open_text
     monkeypatch.setattr(text_reader, "open_text", lambda file: opened.append(1) or open_text(file))
-    monkeypatch.setattr(sample, "map_on_cluster", lambda function, jobs, *_: function(jobs))
+    monkeypatch.setattr(sample, "on_cluster", lambda function, jobs, *_: list(map(function, jobs)))
     with pytest.warns(UserWarning, match="mixes poorly|bytes for each one"):
         corpus = read_corpus(tmp_path, weights={"data": 1}, chunk_bytes=9000, transform=lambda t: t)
     ds = tokenize(corpus, byte_tokenizer())

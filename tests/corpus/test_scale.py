@@ -44,7 +44,9 @@ import gzip, resource, sys
 from pathlib import Path
 import numpy as np, pyarrow as pa, pyarrow.parquet as pq
 from ray_equal_split import Source
-from ray_equal_split.corpus import Step, sample
+from ray_equal_split.corpus.chunk.making import make_chunk
+from ray_equal_split.corpus.chunk.steps import Step
+from ray_equal_split.corpus.tokens import sample
 from ray_equal_split.corpus.building import extended
 from tests.corpus.files import corpus_of, rows_of
 folder = Path(sys.argv[1])

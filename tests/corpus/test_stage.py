@@ -181,7 +181,7 @@ def test_workers_preload_before_any_split_reads(cluster, tmp_path):
         (tmp_path / "loaded").touch()
         raise ImportError("which must stop nothing")
 
-    ending = Ending("as it is", lambda table, order: [table], {}, preload=preload)
+    ending = Ending("as it is", lambda table, order: [table], {}, 1, preload)
     ds = extend(read_corpus(write_source(tmp_path / "a", 0, 1, 20)), ending, {})
     (split,) = streaming_split(ds, 1)
     eventually((tmp_path / "loaded").exists)

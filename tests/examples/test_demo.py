@@ -16,11 +16,11 @@ from launch import fit
 from tiny_lm import TinyLM
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.nn.functional import cross_entropy
-from train_packed import backward, make_model
+from train_packed import loss_of, make_model
 from transformers import PreTrainedTokenizerFast
 
 from ray_equal_split import Packer
-from ray_equal_split.torch import PackedCollator
+from ray_equal_split.torch import PackedCollator, optimizer_steps
 
 ray.cloudpickle.register_pickle_by_value(train_packed)
 
@@ -45,8 +45,12 @@ def test_two_ranks_give_the_gradient_of_one(cluster):
 
     def gradient():
         model, _ = make_model(50, 16)
-        loss = backward(model, PackedCollator()(packs.slice(dist.get_rank(), 1)))
-        return loss, torch.cat([weight.grad.flatten() for weight in model.parameters()]).tolist()
+        ((batch,),) = optimizer_steps([PackedCollator()(packs.slice(dist.get_rank(), 1))])
+        (loss := loss_of(model, batch)).backward()
+        dist.all_reduce(loss := loss.detach() / 2)
+        return loss.item(), torch.cat(
+            [weight.grad.flatten() for weight in model.parameters()]
+        ).tolist()
 
     loss, found = fit(gradient, 2)
     torch.manual_seed(0)

@@ -12,7 +12,8 @@ LENGTHS = np.random.default_rng(0).lognormal(8.9, 1.0, 30_000).astype(np.int64).
 def test_idle_share_by_hand():
     costs = np.array([1, 3, 3, 1, 9])
     assert idle_share(costs, 2) == pytest.approx(1 / 3)
-    assert idle_share(costs, 2, packs_per_step=2) == 0
+    assert idle_share(costs, 2, step_rows=4) == 0
+    assert idle_share(costs, 2, step_rows=3) == pytest.approx(1 - 3.5 / 4)
 
 
 def test_windows_end_on_whole_runs_whenever_they_have_enough_sequences():

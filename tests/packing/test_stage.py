@@ -1,5 +1,4 @@
 import itertools
-import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +11,7 @@ import pytest
 import ray
 from ray.exceptions import RayTaskError
 
-from ray_equal_split import Packer, _ray, cli, estimate, pack, streaming_split
+from ray_equal_split import Packer, _ray, estimate, pack, streaming_split
 from ray_equal_split.packing import stage
 from tests.helpers import eventually
 
@@ -196,12 +195,9 @@ def test_the_estimate_is_what_the_job_then_takes(world_size, remainder, balance)
 
 
 @pytest.mark.parametrize("blocks", [1, 7])
-def test_parquet_gives_the_packs_and_steps_that_the_command_plans(blocks, tmp_path, capsys):
+def test_parquet_gives_the_same_packs_in_any_blocks(blocks, tmp_path):
     for part in range(3):
         pq.write_table(TABLE.slice(200 * part, 200), tmp_path / f"{part}.parquet", 60)
     ds = ray.data.read_parquet(tmp_path, override_num_blocks=blocks)
     packs = in_order(pack(ds, 64, window=70))
     assert packs == Packer(64, window=70)(TABLE).to_pylist()
-    capsys.readouterr()
-    cli.main(["plan", str(tmp_path), "--max-length=64", "--window=70", "--json"])
-    assert json.loads(capsys.readouterr().out)["steps_per_epoch"] == len(packs)

@@ -10,7 +10,9 @@ import pytest
 from ray_equal_split import SplitError
 from ray_equal_split.split.dealing.dealer import Dealer
 from ray_equal_split.split.dealing.history import History
+from ray_equal_split.split.dealing.lanes import Lanes
 from ray_equal_split.split.dealing.layout import Layout
+from ray_equal_split.split.dealing.position import Position
 from ray_equal_split.split.resume.state import State
 
 SEEDS = range(40)  # Each seed tries many cases.
@@ -39,16 +41,30 @@ def random_layout(rng, total, fixed_length=True):
     return layout
 
 
+class LaneHistory(History):
+    def position(self, rows):
+        return self.lanes.unmerge(super().position(self.lanes.in_stream(rows)))
+
+
 def deal(blocks, layout, start=None, rng=None, on_block=None):
     """Each shard's (row, is padding) in reading order, the history and the dealer."""
     history, shards = History(), [[] for _ in range(layout.shards)]
     homes = [(shard, rng.choice("abc")) for shard in range(layout.shards)] if rng else []
+    lanes, dealt = Lanes(layout) if layout.interleave else None, []
+    if lanes:  # As a coordinator and its splits do it.
+        layout, start = lanes.merged, lanes.merge(start or Position(layout))
+        homes, history = [], LaneHistory()
+        history.lanes = lanes
     dealer = Dealer(layout, start, homes, rng.choice([1, 8]) if rng else 1, history)
 
     def receive(deals, held):
         for shard, rows, padding in deals:
             assert all(any(row in kept for kept in held) for row in rows), "its block is gone"
-            shards[shard] += ((row, padding) for row in rows)
+            for lane in range(len(shards)) if lanes else ():
+                picked = zip(*lanes.pick(lane, len(dealt), len(rows)), strict=True)
+                shards[lane] += ((rows[place], padding or repeat) for place, repeat in picked)
+            shards[shard] += ((row, padding) for row in rows if not lanes)
+            dealt.extend(rows)
 
     for size in blocks:
         held = [*dealer.held(), range(dealer.seen, dealer.seen + size)]
@@ -100,7 +116,7 @@ def test_a_kth_row_is_released_only_when_every_shard_has_one(seed):
     def check(dealer, _, shards):
         (released,) = {len(shard) for shard in shards}
         assert released * len(shards) <= dealer.seen
-        assert released % dealer.layout.multiple_of == 0
+        assert released * len(shards) % dealer.layout.step_rows == 0
 
     rng = random.Random(seed)
     for _ in range(40):
@@ -269,3 +285,18 @@ def test_a_history_that_forgets_gives_the_same_later_positions():
             assert (
                 list(map(history.position, range(horizon, len(positions)))) == positions[horizon:]
             )
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_global_batch_has_its_rows_after_a_restore_at_every_step_on_any_world_size(seed):
+    rng = random.Random(seed)
+    size, total, position = rng.randint(1, 12), rng.randint(1, 90), None
+    for first in range(0, total, size):
+        layout = Layout(rng.randint(1, 15), 1, "pad", interleave=True, global_batch=size)
+        shards, history, _ = deal(random_blocks(rng, total), layout, position)
+        own = -(-size // layout.shards)
+        assert {len(shard) for shard in shards} == {own * -(-(total - first) // size)}
+        assert sorted(real_rows(shards, own)) == list(range(first, min(total, first + size)))
+        assert all(sorted(shard[:own], key=lambda row: row[1]) == shard[:own] for shard in shards)
+        position = through_json(history.position(own))
+    assert position.stream_rows == total

@@ -14,6 +14,7 @@ from pyarrow import csv
 from ray.data import RandomSeedConfig
 
 from ray_equal_split import StateError, pack, streaming_split
+from ray_equal_split.split.resume.migrations import content_of
 from tests.helpers import (
     SKEWED,
     batches,
@@ -94,7 +95,7 @@ def test_packs_resume_in_a_later_epoch_with_its_shuffle():
     assert record(resumed, 4)[0] == epochs[2][0]
 
     for split in splits_of(packs(seed=1), 2, state):
-        with pytest.raises(StateError, match=f"stream differs.*{state['fingerprint']}"):
+        with pytest.raises(StateError, match=f"stream differs.*{content_of(state)['fingerprint']}"):
             next(iter(split.iter_rows()))
 
 
@@ -182,10 +183,13 @@ def test_what_cannot_resume_exactly_is_refused():
     for damaged, message in (
         (json.dumps(state), "not a str"),
         ({}, "damaged.*version is None"),
-        (state | {"version": 3}, "version 3.*up to version 2"),
-        (state | {"rows": 9}, "damaged.*checksum"),
-        (state | {"pending": None}, "damaged.*checksum"),
-        ({k: v for k, v in state.items() if k != "frontier"}, "damaged.*lacks.*frontier"),
+        (state | {"version": 4}, "version 4.*up to version 3"),
+        (state | {"rows": 9}, "damaged.*at the same step"),
+        (
+            state | {"content": state["content"].replace('"earlier":0', '"earlier":1')},
+            "damaged.*checksum",
+        ),
+        ({k: v for k, v in state.items() if k != "content"}, "damaged.*cannot be read"),
     ):
         with pytest.raises(StateError, match=message):
             split.load_state_dict(damaged)
@@ -278,7 +282,7 @@ def test_files_that_could_not_be_opened_once_are_in_later_states(tmp_path):
     path.rename(tmp_path / "away")
     assert not split.state_dict().get("files")
     (tmp_path / "away").rename(path)
-    assert split.state_dict()["files"]
+    assert content_of(split.state_dict())["files"]
 
 
 def test_a_shuffle_of_other_blocks_is_refused_with_a_way_out_that_works():

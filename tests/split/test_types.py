@@ -10,6 +10,7 @@ import ray
 from ray._private import arrow_serialization
 
 from ray_equal_split import Packer, pack, streaming_split
+from ray_equal_split.split.resume.migrations import content_of
 from tests.helpers import flat
 
 ROWS = range(12)
@@ -56,7 +57,7 @@ def test_a_split_keeps_the_values(cluster, name, monkeypatch):
         found = []
         for batch in split.iter_batches(batch_size=4, batch_format="pyarrow", **how):
             found += batch.to_pylist()
-            assert how or split.state_dict()["fingerprint"]
+            assert how or content_of(split.state_dict())["fingerprint"]
         return found
 
     table = table_with(name)

@@ -266,6 +266,8 @@ def is_beyond(name, example):
     }
     is_rare = any(call["content"] or len(call["tool_calls"]) > 1 for call in calls)
     is_rare |= '"poem"' in json.dumps(example)
+    if name.startswith(("gemma3", "llava_next")):  # They may show only one part of a message.
+        is_rare |= any(isinstance(m["content"], list) and m["content"][1:] for m in messages)
     return is_rare or any(has[case] and may_refuse(name, case) for case in has)
 
 

@@ -16,6 +16,7 @@ from ray_equal_split import StateError, estimate, pack, read_corpus
 from ray_equal_split.corpus.chunk.making import make_chunk
 from ray_equal_split.corpus.rules import BY_VERSION
 from ray_equal_split.corpus.stage import corpus_in
+from ray_equal_split.split.resume.migrations import content_of
 from ray_equal_split.split.resume.state import State
 from ray_equal_split.text import stage, tokenize
 from tests.helpers import load, record, splits_of
@@ -72,7 +73,7 @@ def test_on_a_corpus_weights_are_tokens_and_a_resume_seeks(sources):
             shares[source] += length
     assert shares["chat"] / shares.total() == pytest.approx(0.3, abs=0.02)
     assert estimate(examples, 512).tokens == shares.total()
-    assert states[-2]["seek"]["chunk"] > 1
+    assert content_of(states[-2])["seek"]["chunk"] > 1
     assert b"ray_equal_split" not in pickle.dumps(states[-2])  # Or `torch.load` would refuse it.
     assert record(splits_of(packs, 1, states[-2]), 32)[0] == steps[-1:]
     with pytest.raises(StateError, match="tokenize's train_on is 'all'"):
@@ -232,7 +233,7 @@ def test_first_batches_do_not_wait_for_the_rest_of_their_chunk(tmp_path, hole):
         return pack(tokens, 128, window=100)
 
     steps, states = record(splits_of(packs(invalid="drop"), 2), 4)
-    assert len({state["seek"]["block"] for state in states}) >= 3
+    assert len({content_of(state)["seek"]["block"] for state in states}) >= 3
     resumed = splits_of(packs(invalid="drop"), 2)
     for step, state in enumerate(states):
         load(resumed, state)

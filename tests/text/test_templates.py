@@ -129,8 +129,11 @@ def may_refuse(name, case):
     try:
         messages = as_shown(name, example["messages"])
         text = render(name, messages, tools=example.get("tools"), tokenize=False)
+        prompt = render(name, as_shown(name, PLAIN[:1]), add_generation_prompt=True, tokenize=False)
     except Exception:
         return True
+    if name.startswith("laguna") and "pondered" in expected:
+        return prompt.rstrip().endswith("</think>")  # The model is told not to reason.
     unseen = json.dumps(example["messages"]).count("UNSEEN")
     return text.count("UNSEEN") < unseen or not all(word in text for word in expected)
 

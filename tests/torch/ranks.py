@@ -59,8 +59,8 @@ def padded(rows):
     return {"input_ids": pad(ids, True), "labels": pad(ids, True, -100)}
 
 
-def trained(folder, split, grad_accum):
-    """The weights after an epoch of steps with four packs each, and after the same for BERT."""
+def trained(folder, split):
+    """The weights after an epoch, and after the same for BERT."""
     from transformers import TrainingArguments
 
     from ray_equal_split.torch.huggingface import SplitTrainer
@@ -76,7 +76,6 @@ def trained(folder, split, grad_accum):
             folder,
             use_cpu=torch.cuda.device_count() < 2,
             per_device_train_batch_size=1,
-            gradient_accumulation_steps=grad_accum,
             num_train_epochs=1,
             optim="sgd",
             learning_rate=0.1,
@@ -91,16 +90,11 @@ def labelled_packs():
     return pack(ray.data.from_arrow(pa.table({"input_ids": SEQUENCES, "labels": SEQUENCES})), 10)
 
 
-STEPS_OF_FOUR = {
-    "remainder": "pad",
-    "epoch_rows": "count",
-    "deterministic": True,
-    "interleave": True,
-}
+STEPS_OF_THREE = {"global_batch": 3}
 
 
 def train(folder):
-    return trained(folder, distributed_split(labelled_packs(), multiple_of=2, **STEPS_OF_FOUR), 2)
+    return trained(folder, distributed_split(labelled_packs(), **STEPS_OF_THREE))
 
 
 def split_on_each_rank(folder):
@@ -113,6 +107,23 @@ def split_on_each_rank(folder):
 def trainers(folder):
     cases = (evaluate, train, split_on_each_rank)
     return {case.__name__: case(folder) for case in cases}
+
+
+def pipeline_mesh(folder):
+    """Two stages with two data-parallel ranks each. The stages are the outer dimension."""
+    import torch.distributed.checkpoint as dcp
+
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
+    first, second = (
+        distributed_split(ray.data.range(10), mesh=mesh["dp"], global_batch=3) for _ in "ab"
+    )
+    rows = []
+    for batch in first.iter_batches():
+        rows.append(batch["id"][~batch["repeat"]].tolist())
+        if len(rows) == 2:
+            dcp.save({"data": first}, checkpoint_id=f"{folder}/checkpoint")
+    dcp.load({"data": second}, checkpoint_id=f"{folder}/checkpoint")
+    return {"rows": rows, "resumed": [row["id"] for row in second.iter_rows() if not row["repeat"]]}
 
 
 if __name__ == "__main__":

@@ -13,20 +13,20 @@ import ray
 
 from ray_equal_split import streaming_split
 from tests.helpers import distinct, eventually, live_actors
-from tests.torch.ranks import SEQUENCES, STEPS_OF_FOUR, labelled_packs, trained
+from tests.torch.ranks import SEQUENCES, STEPS_OF_THREE, labelled_packs, trained
 
 ROOT = Path(__file__).parents[2]
 
 pytestmark = [pytest.mark.job, pytest.mark.usefixtures("cluster")]
 
 
-def torchrun(script, *args):
+def torchrun(script, *args, ranks=2, path=()):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}"]
+    launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={port}"]
     done = subprocess.run(
         [sys.executable, *launch, ROOT / script, *args],
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, *path]))},
         capture_output=True,
         text=True,
         timeout=200,
@@ -35,9 +35,11 @@ def torchrun(script, *args):
     return done.stdout
 
 
-def results(case, folder):
-    torchrun("tests/torch/ranks.py", case, ray.get_runtime_context().gcs_address, folder)
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+def results(case, folder, ranks=2):
+    torchrun(
+        "tests/torch/ranks.py", case, ray.get_runtime_context().gcs_address, folder, ranks=ranks
+    )
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
 
 
 def test_rank_0_may_leave_first_and_nothing_outlives_the_last(tmp_path):
@@ -62,13 +64,20 @@ def test_evaluation_counts_each_row_once_and_predictions_are_in_order(ranks):
 
 @pytest.mark.gpu
 def test_two_trainers_have_the_weights_of_one(ranks, tmp_path):
-    (split,) = streaming_split(labelled_packs(), 1, **STEPS_OF_FOUR)  # It needs no repeat.
-    expected = trained(tmp_path, split, 4)
+    (split,) = streaming_split(labelled_packs(), 1, **STEPS_OF_THREE)
+    expected = trained(tmp_path, split)
     assert all(rank["train"] == pytest.approx(expected, abs=1e-6) for rank in ranks)
 
 
 def test_ranks_that_each_make_their_own_splits_are_refused(ranks):
     assert all("their rows overlap" in rank["split_on_each_rank"] for rank in ranks)
+
+
+def test_the_stages_of_a_pipeline_get_the_same_rows_and_share_a_checkpoint(tmp_path):
+    first, second, *later = results("pipeline_mesh", tmp_path, ranks=4)
+    assert later == [first, second]
+    assert first == {"rows": [[0, 2], [3, 5], [6, 8], [9]], "resumed": [6, 8, 9]}
+    assert second == {"rows": [[1], [4], [7], []], "resumed": [7]}
 
 
 def test_the_example_trains():

@@ -11,10 +11,11 @@ from fine_tuning import tiny_llama
 from ray.data.collate_fn import ArrowBatchCollateFn
 from transformers import LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
-from ray_equal_split import StateError, pack, streaming_split
+from ray_equal_split import StateError, pack, read_corpus, streaming_split
 from ray_equal_split.text import tokenize
 from ray_equal_split.torch import PackedCollator, data_loader
 from ray_equal_split.torch.huggingface import SplitTrainer
+from tests.corpus.files import write_source
 from tests.helpers import flat
 from tests.torch.models import WINDOW, tiny
 from tests.torch.sharing import groups, table_of
@@ -181,6 +182,37 @@ def test_accumulation_changes_no_loss(tmp_path, family):
         return SplitTrainer(model, args, train_dataset=split).train().training_loss
 
     assert loss(1) == pytest.approx(loss(4), rel=1e-5)
+
+
+def test_a_global_batch_sets_the_accumulation_and_any_batch_size_resumes(tmp_path):
+    def run(folder, size, checkpoint=None, accumulation=1):
+        how = {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation}
+        return train(only_split(sized=False, global_batch=5), folder, checkpoint, **how).batches
+
+    assert run(tmp_path, 2)[:4] == [[0, 1], [2, 3], [4], [5, 6]]
+    resumed = run(tmp_path / "again", 5, tmp_path / "checkpoint-2")
+    assert flat(resumed) == [*range(10, ROWS), *range(ROWS)]
+    with pytest.raises(ValueError, match="gradient_accumulation_steps=2 contradicts"):
+        run(tmp_path, 2, accumulation=2)
+
+
+def test_after_a_remix_the_schedule_runs_to_its_true_end(tmp_path):
+    sources = {n: write_source(tmp_path / n, 100 * i, 1, 20) for i, n in enumerate("ab")}
+
+    def run(names, checkpoint=None, **options):
+        ds = read_corpus({name: sources[name] for name in names}, columns=["id"])
+        args = arguments(tmp_path / names, gradient_accumulation_steps=1)
+        (split,) = streaming_split(ds, 1, global_batch=2)
+        trainer = SplitTrainer(Recorder(), args, train_dataset=split, **options)
+        trainer.train(checkpoint and str(checkpoint))
+        return trainer
+
+    run("a")
+    with pytest.raises(StateError, match="pass remix=True to the trainer"):
+        run("ab", tmp_path / "a/checkpoint-2")
+    remixed = run("ab", tmp_path / "a/checkpoint-2", remix=True)
+    assert len(flat(remixed.model.batches)) == 80 - 4
+    assert remixed.state.max_steps == remixed.state.global_step == 40
 
 
 def test_pairs_are_refused(tmp_path):

@@ -21,13 +21,14 @@ def cost(lengths: np.ndarray, shared: np.ndarray | int = 0) -> np.ndarray:
     return lengths * (lengths + 2 * shared + BREAK_EVEN)
 
 
-def idle_share(costs: np.ndarray, world_size: int, packs_per_step: int = 1) -> float:
-    """The share of time that ranks wait for the slowest, with pack `j` on rank `j % world_size`."""
-    steps = len(costs) // (world_size * packs_per_step)
-    if not steps:
+def idle_share(costs: np.ndarray, world_size: int, step_rows: int | None = None) -> float:
+    """The share of time that ranks wait for the slowest, if a step's packs go to them in turn."""
+    step_rows = step_rows or world_size
+    if not (steps := len(costs) // step_rows):
         return 0.0
-    dealt = costs[: steps * packs_per_step * world_size].reshape(steps, packs_per_step, world_size)
-    work = dealt.sum(axis=1, dtype=np.float64)
+    dealt = costs[: steps * step_rows].reshape(steps, step_rows)
+    filled = np.pad(dealt, ((0, 0), (0, -step_rows % world_size)))
+    work = filled.reshape(steps, -1, world_size).sum(axis=1, dtype=np.float64)
     return float(max(0, 1 - work.mean() / work.max(axis=1).mean()))
 
 

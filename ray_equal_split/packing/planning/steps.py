@@ -23,16 +23,23 @@ class Job:
     batch_size: int = 1
     grad_accum: int = 1
     remainder: str = "drop"
+    global_batch: int | None = None  # If it is given, it alone says what a step is.
 
     def __post_init__(self) -> None:
         for name in ("world_size", "batch_size", "grad_accum"):
             whole_number(name, getattr(self, name))
         one_of("remainder", self.remainder, ("drop", "pad"))
+        if self.global_batch is not None:
+            whole_number("global_batch", self.global_batch)
+            if self.grad_accum > 1:
+                raise ValueError("grad_accum follows from global_batch; leave it out")
+
+    @property
+    def step_rows(self) -> int:
+        return self.global_batch or self.world_size * self.batch_size * self.grad_accum
 
     def steps(self, rows: int) -> int:
-        return whole_steps(
-            rows, self.world_size * self.batch_size * self.grad_accum, self.remainder
-        )
+        return whole_steps(rows, self.step_rows, "pad" if self.global_batch else self.remainder)
 
 
 @dataclass(frozen=True)
@@ -50,7 +57,7 @@ class Estimate:
     empty: int
     idle_share: float  # Of the time of all ranks, waiting for the slowest, under `interleave=True`.
     idle_share_unbalanced: float  # The same without `balance`.
-    idle_share_balanced: float  # The same with the `balance` given, or else `balance=world_size`.
+    idle_share_balanced: float  # The same with the `balance` given, or else with the best one.
     warnings: list[str] = field(default_factory=list)
     shared_tokens: int = 0  # That `share_prefix` saves. `tokens` counts a shared token once.
 
@@ -78,7 +85,7 @@ def estimate_windows(
 ) -> Estimate:
     """The estimate for a stream whose windows have these lengths."""
     # With several ranks, the stream is also laid out with `balance` the other way, to compare.
-    other = None if options.balance else min(job.world_size, options.window)
+    other = None if options.balance else min(job.global_batch or job.world_size, options.window)
     compares = job.world_size > 1 and options.algorithm in BIN_PACKING
     variants = [options, replace(options, balance=other)] if compares else [options]
     costs = [[np.zeros(0, np.int64)] for _ in variants]
@@ -89,8 +96,8 @@ def estimate_windows(
         for found, layout in zip(costs, layouts, strict=True):
             found.append(layout.plan.totals(layout.costs))
 
-    per_rank = job.batch_size * job.grad_accum
-    idle = [idle_share(np.concatenate(found), job.world_size, per_rank) for found in costs]
+    per_rank = -(-job.step_rows // job.world_size)
+    idle = [idle_share(np.concatenate(found), job.world_size, job.step_rows) for found in costs]
     steps = job.steps(counts.packs)
     return Estimate(
         sequences=counts.sequences,

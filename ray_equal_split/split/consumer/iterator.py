@@ -18,6 +18,7 @@ from ..options import SplitOptions
 from ..progress import Progress
 from ..resume.mismatch import other_length
 from ..resume.state import State
+from .cutting import cut, shares_of
 from .link import NOT_FOR_WORKERS, Link
 from .prefetch import ahead, mapped
 from .reading import Batching, LoopReader, Usage
@@ -113,6 +114,13 @@ class SplitIterator(DataIterator):
         link = self._link
         return link.call(Coordinator.next_rows, link.split) if self.options.equal else None
 
+    def steps_left(self, epochs: int) -> int:
+        """Under a `global_batch`: the steps from its state up to the end of so many epochs."""
+        state, size = State.from_dict(self.state_dict()), self.options.layout.step_rows
+        lengths = self._link.call(Coordinator.lengths, range(state.epoch, epochs))
+        done = [state.position.stream_rows, *[0] * len(lengths)]
+        return sum(-(-max(0, (n or 0) - d) // size) for n, d in zip(lengths, done, strict=False))
+
     def progress(self) -> Progress:
         """How far every split of the job is. It can be called at any time, from any thread.
 
@@ -128,7 +136,9 @@ class SplitIterator(DataIterator):
     def peek(self, rows: int = 1) -> list[dict[str, Any]]:
         """The first rows of the stream, as `Dataset.take` gives them. They are not one split's."""
         spans = self._link.call(Coordinator.peek, self._link.split, whole_number("rows", rows))
-        return list(_ray.iter_rows(self._link.fetch(spans)))
+        blocks, column = self._link.fetch(spans), self.options.padding_column
+        shares = shares_of(spans, None, 0, 0)
+        return list(_ray.iter_rows(cut(*each, column) for each in zip(blocks, shares, strict=True)))
 
     def schema(self) -> "Schema | None":
         return self._link.call(Coordinator.schema, self._link.split)
@@ -195,17 +205,20 @@ class SplitIterator(DataIterator):
         batching: Batching,
         prepare: Callable[[Iterator[Any]], Iterable[tuple[T, int]]],
         changes: Changes | None = None,
+        goes_on: bool = False,
     ) -> Generator[T, None, None]:
         """Read one epoch, for a loader that does its own work on the batches.
 
         `prepare` turns the batches, as blocks, into pairs of an item and its row count. It may run
         ahead: rows count as consumed only when their item is yielded. `changes` are to the options,
-        for this epoch alone.
+        for this epoch alone. If the caller `goes_on` to the next epoch, that is begun in time.
         """
         if siblings := self._link.siblings:
             siblings.check(self._link.split, self.options.n)
         self._supersede()
-        self._reading = reading = LoopReader(self._link, batching, self._usage, changes or {})
+        self._reading = reading = LoopReader(
+            self._link, batching, self._usage, changes or {}, goes_on
+        )
         try:
             yield from reading.deliver(prepare(reading.batches()))
         finally:

@@ -6,14 +6,10 @@ from concurrent import futures
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-import numpy as np
-import pyarrow as pa
 import ray
-from ray.data.block import BlockAccessor
 from ray.exceptions import GetTimeoutError, OwnerDiedError, RayActorError, RayTaskError
 
-from ..._common.names import MARKS_REPEATS
-from ..._ray import connection, is_driver, order_hash, pick_rows, slice_rows
+from ..._ray import connection, is_driver, order_hash
 from ..coordinator.actor import Coordinator
 from ..errors import SplitError
 from ..messages import Span
@@ -87,17 +83,14 @@ class Link:
         return self._get(self.send(method, *args, **kwargs))
 
     def fetch(self, spans: list[Span], hashes: dict[bytes, int] | None = None) -> list[Any]:
-        """The rows of each span, as a block. Consecutive rows are not copied.
-
-        `hashes` gets one for each block that other splits read too.
-        """
+        """The block of each span. `hashes` gets one for each that other splits read too."""
         nbytes = {span.ref: span.block_bytes for span in spans}
         patience_s = _PATIENCE_S + sum(nbytes.values()) / _SLOW_BYTES_PER_S
         blocks = dict(zip(nbytes, self._get_blocks(list(nbytes), patience_s), strict=True))
         if hashes is not None:
             shared = {span.ref for span in spans if span.shared}
             hashes |= {ref.binary(): order_hash(blocks[ref]) for ref in shared}
-        return [self._cut(blocks[span.ref], span) for span in spans]
+        return [blocks[span.ref] for span in spans]
 
     def _get_blocks(self, refs: list[Any], patience_s: float) -> list[Any]:
         """Fetch blocks, and ask for their references again whenever that takes long.
@@ -111,27 +104,6 @@ class Link:
             except GetTimeoutError:
                 self.call(Coordinator.send_again, refs)
                 patience_s *= 2  # It may only be slow.
-
-    def _cut(self, block: Any, span: Span) -> Any:
-        rows = span.rows
-        if len(block) != span.block_rows:
-            raise SplitError(
-                f"a block of {span.block_rows:,} rows was lost and rebuilt with {len(block):,}; "
-                "equal splits need stages that give the same rows when Ray runs them again"
-            )
-        if rows.step != 1:
-            block = pick_rows(block, np.arange(rows.start, rows.stop, rows.step))
-        elif len(rows) < len(block):
-            block = slice_rows(block, rows.start, rows.stop)
-        if name := self.options.padding_column:
-            accessor: Any = BlockAccessor.for_block(block)
-            if name in accessor.column_names():
-                raise SplitError(f"padding_column={name!r} is already a column; pick another name")
-            if not isinstance(block, pa.Table):
-                return accessor.fill_column(name, span.padding)
-            field = pa.field(name, pa.bool_(), metadata={MARKS_REPEATS: b""})
-            block = block.append_column(field, pa.repeat(span.padding, len(block)))
-        return block
 
     def _get(self, refs: Any, timeout_s: float | None = None) -> Any:
         self._need_connection()

@@ -4,16 +4,21 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
+
+import numpy as np
 
 from ..._common.checks import whole_number
 from ..._common.warn import warn
 from ..._ray import rebatch
+from ..._ray.blocks import slice_rows
 from ..coordinator.actor import Coordinator
 from ..errors import SplitError, StateError
 from ..messages import REPORT_EVERY_S, Activity, Changes, Outcome, Overlap, Reply, report_every_s
+from ..options import SplitOptions
 from ..resume.state import State
+from .cutting import cut, shares_of
 from .heartbeat import heartbeat
 from .link import Link
 from .prefetch import ahead
@@ -41,6 +46,14 @@ class Batching:
             if self.batch_size is None:
                 raise ValueError("local_shuffle_buffer_size needs a batch_size, not None")
 
+    def check_keeps_steps(self) -> None:
+        for name in ("drop_last", "local_shuffle_buffer_size"):
+            if getattr(self, name):
+                raise ValueError(
+                    f"{name} contradicts global_batch, which alone says which rows a step has; "
+                    "leave it out"
+                )
+
 
 @dataclass
 class Usage:
@@ -60,10 +73,16 @@ class LoopReader:
         is_read_ahead: Whether its caller takes each batch a step before it is used.
     """
 
-    def __init__(self, link: Link, batching: Batching, usage: Usage, changes: Changes) -> None:
+    def __init__(
+        self, link: Link, batching: Batching, usage: Usage, changes: Changes, goes_on: bool
+    ) -> None:
         self._began = time.perf_counter()
         self._link, self._batching, self._usage = link, batching, usage
-        self._loop = link.call(Coordinator.claim, link.split, batching.batch_size or 1, changes)
+        self._options = replace(link.options, **changes) if changes else link.options
+        if self._options.global_batch:
+            batching.check_keeps_steps()
+        size = batching.batch_size or 1
+        self._loop = link.call(Coordinator.claim, link.split, size, changes, goes_on)
         self._warnings = list(self._loop.warnings)
         self._rows = self._rows_before = self._items = 0  # The second lacks the latest item.
         self.is_read_ahead = False
@@ -124,6 +143,8 @@ class LoopReader:
         how = self._batching
         replies = ahead(self._fetch(), min(1, how.prefetch_batches))
         flagged = (pair for reply in replies for pair in reply)
+        if self._options.global_batch:
+            return _within_steps((block for block, _ in flagged), self._options, how.batch_size)
         if how.batch_size is None:
             return (block for block, _ in flagged)
         blocks = self._mixed(flagged, how.batch_size)
@@ -135,7 +156,10 @@ class LoopReader:
         done = 0
         for block in blocks:
             done += len(block)
-            yield block, min(len(block), max(0, done - self._real_rows))
+            if self._options.global_batch:  # Any step may end with one.
+                yield block, int(np.count_nonzero(block[self._options.padding_column]))
+            else:
+                yield block, min(len(block), max(0, done - self._real_rows))
 
     def _mixed(self, flagged: Iterator[tuple[Any, bool]], batch_size: int) -> Iterator[Any]:
         """The blocks after any local shuffle, which leaves the repeats at the end."""
@@ -149,13 +173,20 @@ class LoopReader:
 
     def _fetch(self) -> Iterator[list[tuple[Any, bool]]]:
         """The blocks of each reply, each with whether it holds repeats."""
-        dealt = 0
+        link, column = self._link, self._options.padding_column
+        dealt, own, shard = 0, 0, self._options.shard_of(link.split)
         while self._length is None:
             reply = self.timed("get_ref_bundles", self._take)
+            shares = list(shares_of(reply.spans, self._loop.lanes, shard, dealt))
             dealt += sum(len(span.rows) for span in reply.spans)
-            self._real_rows += sum(len(span.rows) for span in reply.spans if not span.padding)
-            self._length = dealt if reply.last else None
-            yield list(zip(self._blocks_of(reply), (s.padding for s in reply.spans), strict=True))
+            own += sum(len(share.rows) for share in shares)
+            self._real_rows += sum(len(share.rows) for share in shares if not share.span.padding)
+            self._length = own if reply.last else None
+            blocks = self.timed("get", link.fetch, [share.span for share in shares], self._hashes)
+            if reply.last and self._hashes:  # A loop that knows its length makes no further call.
+                self._take()
+            yield [(cut(b, s, column), s.span.padding) for b, s in zip(blocks, shares, strict=True)]
+            del reply, shares, blocks  # Or they would stay in the store while the next ones come.
 
     def _take(self) -> Reply:
         hashes, self._hashes = self._hashes, {}
@@ -164,12 +195,6 @@ class LoopReader:
         self._overlap = reply.overlap
         self._warnings += reply.warnings
         return reply
-
-    def _blocks_of(self, reply: Reply) -> list[Any]:
-        blocks = self.timed("get", self._link.fetch, reply.spans, self._hashes)
-        if reply.last and self._hashes:  # A loop that knows its length makes no further call.
-            self._take()
-        return blocks
 
     def deliver(self, items: Iterable[tuple[T, int]]) -> Generator[T, None, None]:
         """Yield each item, and count the rows that are paired with it."""
@@ -236,3 +261,11 @@ class LoopReader:
             "rows in the buffer would be lost; take it between epochs, or shuffle in the pipeline "
             "with a seed"
         )
+
+
+def _within_steps(blocks: Iterator[Any], options: SplitOptions, size: int | None) -> Iterator[Any]:
+    """Batches of at most `size` rows, none of which reaches across two steps."""
+    rows = options.layout.share(1)
+    for step in rebatch(blocks, rows):
+        for start in range(0, rows, size or rows):
+            yield slice_rows(step, start, min(rows, start + (size or rows)))

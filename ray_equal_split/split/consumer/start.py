@@ -23,15 +23,16 @@ def streaming_split(
     ds: Dataset,
     n: int,
     *,
+    global_batch: int | None = None,
     equal: bool = True,
     locality_hints: Sequence[str] | None = None,
-    remainder: Literal["drop", "pad"] = "drop",
+    remainder: Literal["drop", "pad"] | None = None,
     padding_column: str | None = None,
     multiple_of: int = 1,
-    replicas: int = 1,
+    replicas: int | Sequence[Sequence[int]] = 1,
     rows_per_split: int | None = None,
-    deterministic: bool = False,
-    interleave: bool = False,
+    deterministic: bool | None = None,
+    interleave: bool | None = None,
     prefetch_next_epoch: bool = False,
     max_lag_bytes: int | None = None,
     epoch_rows: int | Literal["count"] | None = None,
@@ -43,12 +44,15 @@ def streaming_split(
     [3, 3, 3, 3]
 
     Args:
+        global_batch: The rows of an optimizer step, over all shards. Step `k` then has the same
+            rows on any number of them, no row is dropped, and a job can resume.
         equal: If false, blocks go first come, first served, and no row is dropped.
         locality_hints: Each split's node id. Blocks stay on their node where equality allows.
-        remainder: Whether rows that do not divide are dropped, or filled up with repeats.
+        remainder: Rows that do not divide are dropped by default. `"pad"` fills them up.
         padding_column: The name of an added boolean column that is true on the repeats.
         multiple_of: Each split's row count is a multiple of this.
-        replicas: Each run of this many iterators gets the same rows in the same order.
+        replicas: Each run of this many iterators gets the same rows in the same order. Or
+            lists of the iterators that do, such as `[[0, 2], [1, 3]]`.
         rows_per_split: A fixed epoch length. A longer stream is cut off.
         deterministic: Deal the same on every run. Needed for `state_dict`; overrides locality.
         interleave: Deal row `j` to shard `j % shards`. Every split then fetches every block.
@@ -72,6 +76,7 @@ def streaming_split(
         prefetch_next_epoch=prefetch_next_epoch,
         max_lag_bytes=max_lag_bytes,
         epoch_rows=epoch_rows,
+        global_batch=global_batch,
     )
     splits = start_splits(ds, options)[1]
     siblings = Siblings(ds, options.layout.shards)

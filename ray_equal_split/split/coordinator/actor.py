@@ -29,6 +29,7 @@ from .nodes import NodeWatch
 from .pipeline import count_rows, first_blocks
 
 _MOST_COPIED_BYTES = 2**30
+_HAS_READ = (Phase.READING, Phase.FINISHED, Phase.LEFT)
 
 
 class Coordinator:
@@ -41,10 +42,10 @@ class Coordinator:
     def __init__(self, ds: Dataset, options: SplitOptions) -> None:
         _ray.allow_blocking_calls()
         self._options, self._own_id = options, ds.get_dataset_id()
-        self._alerts = Alerts()
+        self._alerts = Alerts(options.global_batch)
         self._data = SplitDataset(ds, options)
         self._origin = Origin(self._data, functools.partial(count_rows, self._data))
-        self._lifecycle = Lifecycle(options.n, repeatable=options.deterministic)
+        self._lifecycle = Lifecycle(options.n, repeatable=bool(options.deterministic))
         self._feeders = Feeders(self._data, self._origin, self._lifecycle, self._alerts)
         self._nodes = NodeWatch(self._data, self._alerts)
         backlog = functools.partial(backlog_of, self._feeders.by_run)
@@ -78,13 +79,15 @@ class Coordinator:
 
     # Reading an epoch: claim, take until the last reply, then finish or leave.
 
-    async def claim(self, split: int, batch_size: int, changes: Changes | None = None) -> Loop:
-        feeder = self._feeders.claim(split, batch_size, changes or {})
+    async def claim(
+        self, split: int, batch_size: int, changes: Changes | None = None, goes_on: bool = False
+    ) -> Loop:
+        feeder = self._feeders.claim(split, batch_size, changes or {}, goes_on)
         loop = self._lifecycle.splits[split].loop
         assert loop
         self._monitor.begin(split)
-        seed = (feeder.seed, split // self._options.replicas)
-        return loop._replace(seed=seed, warnings=self._alerts.take())
+        seed = (feeder.seed, self._options.shard_of(split))
+        return loop._replace(seed=seed, warnings=self._alerts.take(), lanes=feeder.lanes)
 
     async def take(
         self,
@@ -112,7 +115,7 @@ class Coordinator:
     async def report(self, split: int, loop: int, activity: Activity) -> None:
         if self._lifecycle.is_current(split, loop):
             feeder = self._feeders.of(split, loop)
-            feeder.horizon.report(split, activity.rows)
+            feeder.report(split, activity.rows)
             if activity.batches > 2:  # One more than a look, for a caller that reads ahead.
                 feeder.forget_look(split)
             execution = feeder.execution
@@ -159,11 +162,25 @@ class Coordinator:
                 f"another copy of split {split} is in the middle of an epoch, and only that copy "
                 "knows how many rows it has handed out; call state_dict() on the one that iterates"
             )
+        self._check_reads_too(split)
         if left_at := self._feeders.left_at.get(split):
             return self._with_lengths(await asyncio.shield(left_at))
         epoch, layout = status.next_epoch, self._options.layout
         state = status.next_resume or await self._origin.resumption.state_before(epoch, layout)
         return self._with_lengths(state)
+
+    def _check_reads_too(self, split: int) -> None:
+        """A replica that does not read knows no place, and its state may be the saved one."""
+        options, splits = self._options, self._lifecycle.splits
+        if options.copies == 1 or splits[split].has_named or splits[split].phase in _HAS_READ:
+            return
+        for peer in (peer for peer, status in enumerate(splits) if status.phase in _HAS_READ):
+            if options.shard_of(peer) == options.shard_of(split):
+                raise StateError(
+                    f"split {split} has not read, and its replica {peer} has, so its state would "
+                    "name the wrong place. Read on every replica, or close() this split and leave "
+                    "it out of this rank's checkpoint"
+                )
 
     def _with_lengths(self, state: State) -> State:
         return replace(state, lengths=dict(self._origin.lengths))
@@ -188,6 +205,10 @@ class Coordinator:
             epoch = status.run.epoch if status.run and not status.has_named else status.next_epoch
         total = await self._origin.length(epoch, may_count)
         return None if total is None else self._options.layout.share(total)
+
+    async def lengths(self, epochs: range) -> list[int | None]:
+        """The rows of each epoch's stream."""
+        return [await self._origin.length(epoch, True) for epoch in epochs]
 
     async def next_epoch(self, split: int) -> int:
         return self._lifecycle.splits[split].next_epoch

@@ -15,7 +15,8 @@ class Alerts:
     call again.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, global_batch: int | None) -> None:
+        self._free_padding = global_batch or 0  # A last step is filled up, however short it is.
         self._new = keep_for_splits()
         self._topics: set[Hashable] = set()
         self._given: set[str] = set()
@@ -52,6 +53,8 @@ class Alerts:
                 f"epoch {epoch} uses {used:,} of {about}{rows:,} rows, and {rows - used:,} are "
                 f"dropped, for {cause}; {way_out}",
             )
+        elif dealer.padded < self._free_padding:
+            return
         elif dealer.padded > _NOTABLE_SHARE * (used + dealer.padded) or most_repeats > 2:
             self._warn(
                 "padded",

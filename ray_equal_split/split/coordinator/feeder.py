@@ -10,6 +10,8 @@ from ... import _ray
 from ..dataset import SplitDataset
 from ..dealing.dealer import Dealer, too_short
 from ..dealing.history import History
+from ..dealing.lanes import Lanes
+from ..dealing.position import Position
 from ..errors import SplitError
 from ..messages import EpochSummary, Overlap, Span
 from ..resume.origin import Origin
@@ -59,23 +61,25 @@ class Feeder:
             resumption.tracker(run.epoch, resume) if options.deterministic else None
         )
         self._first_row = tracker.first_row if tracker else 0
+        self._layout, self.lanes = layout, Lanes(layout) if layout.interleave else None
+        lanes, start = self.lanes, resume.position if resume else Position(layout)
+        shards = {split: 0 if lanes else options.shard_of(split) for split in run.members}
         self.dealer = Dealer(
-            layout,
-            resume.position if resume else None,
-            homes=((split // options.replicas, node) for split, node in enumerate(options.nodes)),
+            lanes.merged if lanes else layout,
+            lanes.merge(start) if lanes else start,
+            homes=((options.shard_of(split), node) for split, node in enumerate(options.nodes)),
             opening=1 if options.deterministic else opening,
             history=self._history if options.deterministic else None,
             first_row=self._first_row,
         )
-        cuts = tracker.cuts_per_block(layout.shards) if tracker and not layout.interleave else 1
+        cuts = tracker.cuts_per_block(layout.shards) if tracker and not lanes else 1
         self._queues = (
-            EqualQueues(options, self.dealer, run.members, data.budget, cuts)
+            EqualQueues(self.dealer, shards, data.budget, cuts)
             if options.equal
             else SharedQueue(options.nodes)
         )
-        self.backlog = self._queues.backlog
         self._waiting: dict[int, asyncio.Future[None]] = {}
-        self.horizon = Horizon()
+        self._horizon = Horizon()
         self._hashes: dict[bytes, tuple[int, int]] = {}  # Each with `_passed` when it came.
         self._pulled = self._first_row  # Where the blocks that have come so far end.
         self._passed = 0  # Rows that the fastest split has read.
@@ -87,6 +91,14 @@ class Feeder:
         needed, total = layout.shards * layout.share(layout.fixed_rows or 0), data.total
         if total is not None and total < needed and not layout.pads:
             self._end(too_short(layout, total))
+
+    @property
+    def backlog(self) -> dict[int, int]:
+        return self._queues.backlog
+
+    def report(self, split: int, rows: int) -> None:
+        """The split has handed out so many rows."""
+        self._horizon.report(split, self.lanes.in_stream(rows) if self.lanes else rows)
 
     async def take(
         self, split: int, is_current: Callable[[], bool], may_be_look: bool
@@ -162,17 +174,22 @@ class Feeder:
 
     async def state(self, rows: int) -> State:
         """The state after each shard has consumed `rows` rows of this run."""
-        if not rows:
-            layout = self.dealer.layout
-            return self._run.resume or await self._resumption.state_before(self._run.epoch, layout)
+        lanes, run = self.lanes, self._run
+        if not (rows := lanes.in_stream(rows) if lanes else rows):
+            return run.resume or await self._resumption.state_before(run.epoch, self._layout)
         assert self._tracker
-        return await self._tracker.state(self._history.position(rows), self._blocks.source_blocks())
+        position = self._history.position(rows)
+        position = lanes.unmerge(position) if lanes else position
+        return await self._tracker.state(position, self._blocks.source_blocks())
 
     def summary(self, split: int, waited_s: float) -> EpochSummary:
         dealer, total = self.dealer, self._total
         never_pulled = total - dealer.seen if total is not None and dealer.full else 0
-        dropped = dealer.dropped + never_pulled
-        return EpochSummary(self._run.epoch, self.taken[split], dropped, dealer.padded, waited_s)
+        rows, padded = self.taken[split], dealer.padded
+        if lanes := self.lanes:
+            padded += lanes.in_shard(dealer.level) * self._layout.shards - dealer.level
+            rows = lanes.in_shard(rows)
+        return EpochSummary(self._run.epoch, rows, dealer.dropped + never_pulled, padded, waited_s)
 
     async def pipeline_has_run(self) -> bool:
         """Wait until the pipeline has no work left. False if it failed, or all splits have gone."""
@@ -205,7 +222,7 @@ class Feeder:
             if is_reached or (last and tracker.checks_short_streams):
                 await tracker.check(saved, self._blocks.source_blocks())
         self._check_count(last)
-        if rows := self.horizon.advance(len(blocks), self._run.members, self._passed):
+        if rows := self._horizon.advance(len(blocks), self._run.members, self._passed):
             self._forget_before(rows)
         return self._queues.add(blocks, last)
 

@@ -1,4 +1,4 @@
-"""The runs that are under way, kept in step with the lifecycle."""
+"""Keeps a `Feeder` for each run that is under way."""
 
 import asyncio
 
@@ -21,7 +21,8 @@ class Feeders:
 
     Attributes:
         summaries: Each split's last finished epoch.
-        left_at: Where each split that has left its loop did so, until it begins or names an epoch.
+        left_at: The state of each split that has left a loop early. It holds until that split
+            begins or names an epoch.
         latest: The execution of the epoch that was claimed last.
     """
 
@@ -38,14 +39,14 @@ class Feeders:
     def of(self, split: int, loop: int) -> Feeder:
         return self.by_run[self._lifecycle.run_of(split, loop)]
 
-    def claim(self, split: int, batch_size: int, changes: Changes) -> Feeder:
-        """Begin a loop of the split over its next epoch."""
+    def claim(self, split: int, batch_size: int, changes: Changes, goes_on: bool) -> Feeder:
+        """Begin a loop over the split's next epoch. If it `goes_on`, another is sure to follow."""
         run = self._lifecycle.claim(split, changes)
         self.left_at.pop(split, None)
         self.follow(batch_size)
         feeder = self.by_run[run]
         self._data.stats, self.latest = feeder.stats, feeder.execution
-        if self._data.options.prefetch_next_epoch and run.claims == 1:
+        if (goes_on or self._data.options.prefetch_next_epoch) and run.claims == 1:
             self._prefetch = asyncio.create_task(self._prefetch_after(run, batch_size))
         self._find_overlaps()
         return feeder
@@ -73,9 +74,9 @@ class Feeders:
             self._limit_lag()
 
     def _find_overlaps(self) -> None:
-        """Note where a split reads on in an epoch beside a peer that has left it for a later one.
+        """Note each run that one split has left for a later epoch, while others still read it.
 
-        Ranks that all leave at the same step are never further than that.
+        Those get an error if they pass the row at which it left.
         """
         for run, feeder in self.by_run.items():
             split, rows = feeder.left_alone or (0, 0)

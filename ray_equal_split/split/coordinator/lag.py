@@ -28,12 +28,15 @@ def limit_lag(
     limit = data.options.max_lag_bytes or math.inf
     store = data.store_bytes if data.stored is None else math.inf
     bound = min(limit, store / 4)
-    if sum(max(feeder.backlog.values(), default=0) for feeder in runs.values()) <= bound:
+    if math.isinf(bound):
+        return False
+    backlogs = {run: feeder.backlog for run, feeder in runs.items()}
+    if sum(max(backlog.values(), default=0) for backlog in backlogs.values()) <= bound:
         return False
     for split, queued in backlog_of(runs).items():
         if queued <= bound:
             continue
-        owed = sum(runs[run].backlog.get(split, 0) for run in lifecycle.owed(split))
+        owed = sum(backlogs[run].get(split, 0) for run in lifecycle.owed(split))
         if queued - owed > bound:
             lifecycle.release_unowed(split)
         if owed > limit:

@@ -206,7 +206,7 @@ class Lifecycle:
         if status.run:
             self._release(status.run, split)
         self._loaded.add(split)
-        status.next_epoch, status.resume = state.epoch, state
+        status.next_epoch, status.resume, status.has_named = state.epoch, state, False
         self._move(status, Event.LOAD)
 
     def close(self, split: int) -> None:

@@ -2,35 +2,73 @@
 
 import math
 from bisect import bisect_right
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ..._ray import Block
 from ..budget import MOST_SPANS, Budget
 from ..dealing.dealer import Deal, Dealer
 from ..messages import Span
-from ..options import SplitOptions
 
 _MOST_LEAD = 16  # Blocks by which locality may put a shard ahead of the others.
 
 
+class _Queue:
+    """The spans of one shard. Each of its splits has a cursor, and a span goes when all pass."""
+
+    def __init__(self, splits: Iterable[int]) -> None:
+        self.cursors = dict.fromkeys(splits, 0)
+        self._at = Counter(self.cursors.values())  # How many cursors lie at each span.
+        self._spans: dict[int, Span] = {}
+        self._bytes_before = {0: 0}
+        self._first = self.end = 0
+
+    def add(self, spans: Iterable[Span]) -> None:
+        for span in spans:
+            self._spans[self.end] = span
+            self._bytes_before[self.end + 1] = self._bytes_before[self.end] + span.nbytes
+            self.end += 1
+
+    def backlog(self, split: int) -> int:
+        return self._bytes_before[self.end] - self._bytes_before[self.cursors[split]]
+
+    def pop(self, split: int) -> Span:
+        at = self.cursors[split]
+        span, self.cursors[split] = self._spans[at], at + 1
+        self._at[at + 1] += 1
+        self._leave(at)
+        return span
+
+    def drop(self, split: int) -> None:
+        self._leave(self.cursors.pop(split))
+
+    def _leave(self, at: int) -> None:
+        self._at[at] -= 1
+        while self._first < self.end and not self._at[self._first]:
+            del self._spans[self._first], self._bytes_before[self._first], self._at[self._first]
+            self._first += 1
+
+
 class EqualQueues:
-    """A queue of spans for each split, filled by the dealing rule."""
+    """A queue of spans for each shard, filled by the dealing rule."""
 
     def __init__(
-        self,
-        options: SplitOptions,
-        dealer: Dealer,
-        splits: Iterable[int],
-        budget: Budget,
-        cuts_per_block: int,
+        self, dealer: Dealer, shards: Mapping[int, int], budget: Budget, cuts_per_block: int
     ) -> None:
-        self._replicas, self._dealer, self._budget = options.replicas, dealer, budget
-        self._cuts = cuts_per_block
-        self._queues: dict[int, deque[Span]] = {split: deque() for split in splits}
-        self.backlog = dict.fromkeys(self._queues, 0)  # Queued bytes of each split.
+        """`shards` has the dealer's shard of each split."""
+        self._dealer, self._budget, self._cuts = dealer, budget, cuts_per_block
+        self._shards, by_shard = dict(shards), defaultdict(list)
+        for split, shard in shards.items():
+            by_shard[shard].append(split)
+        self._queues = {shard: _Queue(splits) for shard, splits in by_shard.items()}
+        self._has_replicas = len(by_shard) < len(shards)
         self._padding: dict[int, Iterator[Deal]] = {}
         self._held: list[tuple[int, Block]] = []  # (first row, block) for rows not yet released.
+
+    @property
+    def backlog(self) -> dict[int, int]:
+        """The queued bytes of each split."""
+        return {split: self._queues[shard].backlog(split) for split, shard in self._shards.items()}
 
     def add(self, blocks: Iterable[Block], last: bool) -> bool:
         """Deal `blocks`, and say if that was the end of the epoch's rows."""
@@ -45,54 +83,41 @@ class EqualQueues:
                 break
         if last := last or dealer.full:
             deals += dealer.even_out()
-            self._padding = {s: dealer.padding(s // self._replicas) for s in self._queues}
-        for deal in deals:
-            spans = list(self._spans(deal))
-            for split in range(deal.shard * self._replicas, (deal.shard + 1) * self._replicas):
-                if split in self._queues:
-                    self._enqueue(split, spans)
-        for split in self._padding:
-            self._pad_if_empty(split)
+            self._padding = {shard: dealer.padding(shard) for shard in self._queues}
+        for deal in (deal for deal in deals if deal.shard in self._queues):
+            self._queues[deal.shard].add(self._spans(deal))
         if deals or last or dealer.seen <= dealer.start.frontier:
             needed = {place for rows in dealer.held() for place in self._places(rows)}
             self._held = [self._held[place] for place in sorted(needed)]
         return last
 
     def has(self, split: int) -> bool:
-        return bool(self._queues[split])
+        """Repeats are made only as they are read, since `rows_per_split` can ask for any number."""
+        shard = self._shards[split]
+        queue, padding = self._queues[shard], self._padding.get(shard)
+        if queue.cursors[split] == queue.end and padding and (deal := next(padding, None)):
+            queue.add(self._spans(deal))
+        return queue.cursors[split] < queue.end
 
     def take(self, split: int) -> list[Span]:
-        queue, nbytes = self._queues[split], 0
+        queue, nbytes = self._queues[self._shards[split]], 0
         spans: list[Span] = []
-        while queue and nbytes < self._budget.reply and len(spans) < MOST_SPANS:
-            spans.append(queue.popleft())
+        while nbytes < self._budget.reply and len(spans) < MOST_SPANS and self.has(split):
+            spans.append(queue.pop(split))
             nbytes += spans[-1].nbytes
-            self._pad_if_empty(split)
-        self.backlog[split] -= nbytes
         return spans
 
     def drop(self, split: int) -> None:
-        del self._queues[split], self.backlog[split]
-        self._padding.pop(split, None)
+        shard = self._shards.pop(split)
+        self._queues[shard].drop(split)
+        if not self._queues[shard].cursors:
+            del self._queues[shard]
         if not self._queues:
             self._held.clear()
 
     def _slack(self, block: Block) -> float:
         blocks = self._budget.lead / max(1, block.nbytes)
         return blocks if math.isinf(blocks) else min(blocks, _MOST_LEAD) * block.rows
-
-    def _enqueue(self, split: int, spans: list[Span]) -> None:
-        self._queues[split] += spans
-        self.backlog[split] += sum(span.nbytes for span in spans)
-
-    def _pad_if_empty(self, split: int) -> None:
-        """Queue the split's next repeats, if it has nothing else left.
-
-        They are made only as they are read, since `rows_per_split` can ask for any number.
-        """
-        padding = self._padding.get(split)
-        if padding and not self._queues[split] and (deal := next(padding, None)):
-            self._enqueue(split, list(self._spans(deal)))
 
     def _places(self, rows: range) -> range:
         """The places in `_held` of the blocks that `rows` may touch."""
@@ -105,7 +130,7 @@ class EqualQueues:
             offset, block = self._held[place]
             if rows := range(rest.start - offset, min(rest.stop - offset, block.rows), step):
                 nbytes = block.nbytes * min(len(rows) * step, block.rows) // block.rows
-                shared = len(rows) < block.rows or self._replicas > 1
+                shared = len(rows) < block.rows or self._has_replicas
                 shared &= self._budget.losable and block.is_in_store
                 yield Span(
                     block.ref, block.rows, rows, deal.padding, nbytes, shared, block.is_small

@@ -34,7 +34,8 @@ class Dealer:
     [range(0, 2), range(2, 4), range(4, 6), range(6, 8)]
 
     `start` is where a resumed epoch goes on; its blocks are added from `first_row` on.
-    `homes` pairs shards with nodes. Blocks are cut until every shard has `opening` rows.
+    `homes` pairs shards with nodes. Blocks are cut until every shard has `opening` rows. An
+    interleaved layout comes as `Lanes.merged`.
     """
 
     def __init__(
@@ -192,10 +193,7 @@ class Dealer:
 
     def _deal(self, rows: range, node: str | None = None, slack: float = 0) -> None:
         shards, lowest = self.layout.shards, self._lowest
-        if self.layout.interleave:
-            for first in range(min(shards, len(rows))):
-                self._assign((rows[first] - self.earlier) % shards, rows[first::shards])
-        elif lowest < self._opening:  # Cut the first block, so that all shards start after it.
+        if lowest < self._opening:  # Cut the first block, so that all shards start after it.
             while rows:
                 shard = self._lightest()
                 size = max(len(rows) // shards, self._opening - self._loads[shard], 1)

@@ -51,7 +51,7 @@ class History:
         frontier = self._blocks[-1][1]
         pending: Iterable[tuple[range, ...]] = ()
         if self._layout.interleave:
-            frontier = min(frontier, self._blocks[0][1] + rows * self._layout.shards)
+            frontier = min(frontier, self._blocks[0][1] + rows)
         elif self._ending and level > self._ending[0]:
             _, base, queues = self._ending
             pending = (_rest(queue, level - base) for queue in queues)

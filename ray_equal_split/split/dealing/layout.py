@@ -15,6 +15,12 @@ class Layout:
     rows_per_split: int | None = None
     interleave: bool = False
     epoch_rows: int | None = None  # Over all shards.
+    global_batch: int | None = None
+
+    @property
+    def step_rows(self) -> int:
+        """An epoch has a multiple of this many rows, over all shards."""
+        return self.global_batch or self.shards * self.multiple_of
 
     @property
     def fixed_rows(self) -> int | None:
@@ -27,11 +33,11 @@ class Layout:
         return self.remainder == "pad"
 
     def __str__(self) -> str:
-        option = "multiple_of"
+        option = "global_batch" if self.global_batch else "multiple_of"
         if self.fixed_rows is not None:
             option = "rows_per_split" if self.rows_per_split else "epoch_rows"
         return f"{self.shards} shards with {option}={getattr(self, option):,}"
 
     def share(self, rows: int) -> int:
         """What each shard gets of so many rows."""
-        return whole_steps(rows, self.shards * self.multiple_of, self.remainder) * self.multiple_of
+        return whole_steps(rows, self.step_rows, self.remainder) * -(-self.step_rows // self.shards)

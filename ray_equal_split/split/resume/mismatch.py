@@ -95,7 +95,7 @@ def other_length(saved: Layout, layout: Layout) -> list[str]:
     then, now = saved.fixed_rows, layout.fixed_rows
     if not (then and now and layout.rows_per_split and saved.shards != layout.shards):
         return []
-    if abs(then - now) < max(each.shards * each.multiple_of for each in (saved, layout)):
+    if abs(then - now) < max(each.step_rows for each in (saved, layout)):
         return []
     return [
         f"an epoch had {then:,} rows in the saved job, for {saved}, and now has {now:,}, for "

@@ -8,7 +8,7 @@ from ray.data import Dataset
 from ..dataset import SplitDataset
 from ..errors import StateError
 from ..threads import SharedWork
-from .resumption import Resumption
+from .resumption import Resumption, Seeking
 from .state import State
 from .tracking import Tracker
 
@@ -38,11 +38,13 @@ class Origin:
             return fixed
         if self._data.total is not None and not self.resumption.is_remixed(epoch):
             return self._data.total
-        if may_count and self._counts and epoch not in self.lengths:
+        if not (may_count and self._counts):
+            return None
+        if epoch not in self.lengths:
             lengths, key = self.lengths, (epoch, self.resumption)
             lengths[epoch] = await self._counting.result(key, lambda: self._count(epoch))
             return lengths[epoch]
-        return self.lengths.get(epoch)
+        return self.lengths[epoch]
 
     async def prepare(self, state: State, check: bool, remix: bool) -> tuple[State, Resumption]:
         """Check a state, and return the arguments for `go_on`. All ranks share the work."""
@@ -58,11 +60,21 @@ class Origin:
     async def _adopt(self, state: State, check: bool, remix: bool) -> tuple[State, Resumption]:
         saved, interleave = state.position.layout.interleave, self._data.options.interleave
         is_within = state.position.frontier > 0
+        then, now = state.position.layout.global_batch, self._data.options.global_batch
+        if then != now and (then or is_within):
+            if not remix:
+                raise StateError(
+                    f"the state was saved with global_batch={then}, and this job has "
+                    f"global_batch={now}, so its steps would have other rows; use the saved value, "
+                    "or pass remix=True to go on with the new one"
+                )
+            remix = isinstance(self._fresh, Seeking)  # Any other stream must be as it was.
         # Balanced packs are interleaved unasked, so their saved epoch may end as it began.
-        if is_within and saved != interleave and not self._data.is_balanced:
+        if is_within and saved != interleave and (now or not self._data.is_balanced):
             raise StateError(
                 f"the state was saved mid-epoch with interleave={saved}, and this job has "
-                f"interleave={interleave}; use the saved value"
+                f"interleave={interleave}{' for its global_batch' * bool(now)}; end this epoch "
+                "with the saved job's options"
             )
         if remix or not (check or is_within):  # The data may have changed.
             past = {epoch: rows for epoch, rows in state.lengths.items() if epoch < state.epoch}

@@ -139,8 +139,7 @@ class Seeking(Resumption):
         begun, saved = seek.begun_chunks, seek.stream
         position, layout = state.position, state.position.layout
         pending = [rows for shard in position.pending for rows in shard]
-        step_rows = layout.shards * layout.multiple_of
-        consumed = Consumed(seek.block, seek.row, position.frontier, pending, step_rows)
+        consumed = Consumed(seek.block, seek.row, position.frontier, pending, layout.step_rows)
         resume = functools.partial(self._stream.resumed, saved, state.epoch, seek.begun)
         try:
             stream = await in_thread(lambda: resume(remix=remix, check=check, consumed=consumed))

@@ -1,7 +1,5 @@
 """The stored form of a resume state. docs/resume.md describes it, and it never changes in place."""
 
-import copy
-import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -10,10 +8,7 @@ from typing import Any, NamedTuple
 from ..._common.seekable import BegunChunk
 from ..dealing.layout import Layout
 from ..dealing.position import Position
-from ..errors import StateError
-
-VERSION = 2
-_ADDED_IN_2 = ("files", "blocks", "seek")
+from .migrations import VERSION, checksum_of, content_of
 
 
 class Files(NamedTuple):
@@ -66,14 +61,11 @@ class State:
         return replace(self, fingerprint="", total=None, files=None, seek=seek)
 
     def to_dict(self) -> dict[str, Any]:
+        """Its keys never vary, since a distributed checkpoint loads only those of a fresh state."""
         position = self.position
-        layout = asdict(position.layout)
-        if self.lengths:
-            layout["lengths"] = sorted(map(list, self.lengths.items()))
         body = {
-            "version": VERSION,
             "epoch": self.epoch,
-            "layout": layout,
+            "layout": asdict(position.layout),
             "rows": position.rows,
             "earlier": position.earlier,
             "frontier": position.frontier,
@@ -82,60 +74,28 @@ class State:
             "total": self.total,
             "files": self.files and self.files._asdict(),
             "blocks": list(self.blocks),
-            "seek": self.seek and copy.deepcopy(self.seek._asdict()),
+            "seek": self.seek and self.seek._asdict(),
+            "lengths": sorted(self.lengths.items()),
         }
-        return body | {"checksum": _checksum(body)}
+        content = json.dumps(body | {"checksum": checksum_of(body)}, separators=(",", ":"))
+        return {"version": VERSION, "epoch": self.epoch, "rows": position.rows, "content": content}
 
     @classmethod
     def from_dict(cls, saved: Any) -> "State":
-        if not isinstance(saved, Mapping):
-            raise StateError(f"a state is the dict from state_dict(), not a {type(saved).__name__}")
-        version = saved.get("version")
-        if type(version) is not int or version < 1:
-            raise StateError(f"the state is damaged, or not a split's: its version is {version!r}")
-        if version > VERSION:
-            raise StateError(
-                f"the state has version {version}, and this ray_equal_split reads up to version "
-                f"{VERSION}; upgrade it"
-            )
-        current = cls(0, Position(Layout(1))).to_dict()
-        keys = [key for key in current if version > 1 or key not in _ADDED_IN_2]
-        if missing := [key for key in keys if key not in saved]:
-            raise StateError(f"the state is damaged: it lacks {missing}")
-        checksum = _checksum({key: saved[key] for key in keys if key != "checksum"})
-        if checksum != saved["checksum"]:
-            raise StateError(
-                f"the state is damaged: its saved checksum is {saved['checksum']!r}, and its "
-                f"content gives {checksum!r}"
-            )
-        pending = tuple(tuple(range(*rows) for rows in shard) for shard in saved["pending"])
-        layout, lengths = _layout_and_lengths(saved["layout"])
-        position = Position(layout, saved["rows"], saved["earlier"], saved["frontier"], pending)
-        state = cls(saved["epoch"], position, saved["fingerprint"], saved["total"])
-        if version == 1:
-            return state
-        return replace(
-            state,
-            files=saved["files"] and Files(**saved["files"]),
-            blocks=tuple(saved["blocks"]),
-            seek=saved["seek"] and Seek(**saved["seek"]),
-            lengths=lengths,
+        body = content_of(saved)
+        pending = tuple(tuple(range(*rows) for rows in shard) for shard in body["pending"])
+        layout = Layout(**body["layout"])
+        return cls(
+            body["epoch"],
+            Position(layout, body["rows"], body["earlier"], body["frontier"], pending),
+            body["fingerprint"],
+            body["total"],
+            body["files"] and Files(**body["files"]),
+            tuple(body["blocks"]),
+            body["seek"] and Seek(**body["seek"]),
+            dict(body["lengths"]),
         )
 
     def __str__(self) -> str:
-        checksum = self.to_dict()["checksum"]
+        checksum = content_of(self.to_dict())["checksum"]
         return f"epoch {self.epoch}, row {self.position.rows:,} (checksum {checksum})"
-
-
-def _layout_and_lengths(saved: Mapping[str, Any]) -> tuple[Layout, dict[int, int]]:
-    """An older state may have one `counted` length for all epochs. Each is then counted anew."""
-    layout = {name: value for name, value in saved.items() if name != "remixed"}
-    lengths = dict(layout.pop("lengths", ()))
-    if layout.pop("counted", False):
-        del layout["epoch_rows"]
-    return Layout(**layout), lengths
-
-
-def _checksum(body: dict[str, Any]) -> str:
-    text = json.dumps(body, sort_keys=True, separators=(",", ":"), default=repr)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -189,7 +189,7 @@ class SeekTracker(Tracker):
     def _first_needed(self, position: Position) -> int:
         layout = position.layout
         # Padding repeats the stream's last rows, so a resume near the end must make those again.
-        repeatable = layout.shards * layout.multiple_of if layout.pads else 1
+        repeatable = layout.step_rows if layout.pads else 1
         return self._holding(min(position.first_unconsumed, position.frontier - repeatable))
 
     def _holding(self, row: int) -> int:

@@ -1,5 +1,6 @@
 """Gives a `Trainer` loaders over splits, and checks the model before its first step."""
 
+import copy
 import inspect
 import math
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import pyarrow as pa
 import torch
 from ray.data.collate_fn import ArrowBatchCollateFn
 from torch.utils.data import DataLoader
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import seed_worker
 
 from ..._common.scalars import HOST_SCALARS, is_packed, split_off_scalars
@@ -40,6 +41,25 @@ _HOOKS = (
 )
 
 
+def arguments_for(split: Any, args: Any) -> Any:
+    """On a split with a `global_batch`, a copy of `args` whose optimizer steps have those rows."""
+    if not (isinstance(split, SplitIterator) and split.options.global_batch):
+        return args
+    args = copy.copy(args or TrainingArguments())
+    given, needed = args.gradient_accumulation_steps, accumulation(split, args.train_batch_size)
+    if given not in (1, needed):
+        raise ValueError(
+            f"gradient_accumulation_steps={given} contradicts global_batch="
+            f"{split.options.global_batch}, from which it follows; leave it out"
+        )
+    args.gradient_accumulation_steps, args.average_tokens_across_devices = needed, True
+    return args
+
+
+def accumulation(split: SplitIterator, batch_size: int) -> int:
+    return -(-split.options.layout.share(1) // batch_size)
+
+
 class SplitTraining(SplitEvaluation, SplitResume):
     """What lets a `Trainer` read from splits.
 
@@ -47,13 +67,16 @@ class SplitTraining(SplitEvaluation, SplitResume):
     `_take_splits`.
     """
 
-    def _take_splits(self, train_dataset: Any, own_collator: bool, check: bool) -> None:
+    def _take_splits(
+        self, train_dataset: Any, own_collator: bool, check: bool, remix: bool
+    ) -> None:
         """Set the training data after `Trainer.__init__`.
 
         That would ask a split for its length, which may cost a pass that a checkpoint can spare.
         """
         check_hooks(Trainer, *_HOOKS)
         self._check_pending = self._may_run_model = check
+        self._remix = remix
         self._stock_collator = None if own_collator else self.data_collator
         if isinstance(train_dataset, SplitIterator):
             self.train_dataset = SplitRows(train_dataset)
@@ -105,8 +128,12 @@ class SplitTraining(SplitEvaluation, SplitResume):
             multiprocessing_context=args.dataloader_multiprocessing_context,
             worker_init_fn=partial(seed_worker, num_workers=workers, rank=args.process_index),
         )
+        if (
+            is_training and split.options.global_batch
+        ):  # `auto_find_batch_size` may have lowered it.
+            args.gradient_accumulation_steps = accumulation(split, batch_size)
         if isinstance(loader, PredictionLoader):
-            loader.shard = args.process_index // split.options.replicas
+            loader.shard = split.options.shard_of(args.process_index)
         return loader
 
     def _check_ranks(self, split: SplitIterator) -> None:
@@ -116,13 +143,14 @@ class SplitTraining(SplitEvaluation, SplitResume):
                 f"{self.args.world_size} process(es), so it would not train one model on all "
                 "rows; on CPUs, pass TrainingArguments(use_cpu=True)"
             )
-        tensor, context, replicas = self.get_tp_size(), self.get_cp_size(), split.options.replicas
+        tensor, context, replicas = self.get_tp_size(), self.get_cp_size(), split.options.copies
         sizes = f"the Trainer has tensor parallel size {tensor} and context parallel size {context}"
         advice = f"split with replicas={tensor * context}"
-        if replicas % (tensor * context):
+        is_in_runs = all(split.options.shard_of(n) == n // replicas for n in range(split.options.n))
+        if replicas % (tensor * context) or not is_in_runs:
             raise ValueError(
                 f"{sizes}, whose ranks need the same batches, but the splits have "
-                f"replicas={replicas}; {advice}"
+                f"replicas={split.options.replicas}; {advice}"
             )
         if replicas > tensor * context:
             raise ValueError(

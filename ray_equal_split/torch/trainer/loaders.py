@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ... import _ray
 from ..._common.names import SEQ_LENGTHS
 from ..._ray import slice_rows
 from ..loader import ResumableSplitLoader, SplitLoader
@@ -33,6 +34,8 @@ class TrainerLoader(SplitLoader):
 
     def _prepare(self, blocks: Iterator[tuple[Any, int]]) -> Iterator[tuple[Any, int]]:
         getattr(self.collate_fn, "choose", lambda: None)()  # The model is wrapped by now.
+        options = self.dataset.split.options
+        marks = options.global_batch and options.padding_column
         counts = deque[tuple[Real, int]]()
 
         def own_rows() -> Iterator[tuple[Any, int]]:
@@ -40,7 +43,8 @@ class TrainerLoader(SplitLoader):
                 own = self._own(len(block) - repeats)
                 rows = slice_rows(block, *((own.start, own.stop) if own else (0, 1)))
                 counts.append((Real(len(own), _tokens_in(rows) if own else 0), len(block)))
-                yield rows, 0
+                # A collator of rows would pass on a column that the user has not asked for.
+                yield _ray.to_arrow(rows).drop_columns(marks) if marks else rows, 0
 
         for batch, _ in super()._prepare(own_rows()):
             self.real, rows = counts.popleft()
@@ -85,7 +89,11 @@ class PredictionLoader(EvaluationLoader):
     def changes(self) -> dict[str, Any]:  # type: ignore[override]
         options = self.dataset.split.options
         length = {"rows_per_split": None, "epoch_rows": options.layout.fixed_rows, "multiple_of": 1}
-        return super().changes | length | {"replicas": options.n, "deterministic": True}
+        return (
+            super().changes
+            | length
+            | {"replicas": options.n, "deterministic": True, "global_batch": None}
+        )
 
     def _own(self, real_rows: int) -> range:
         size = self.batch_size or 1

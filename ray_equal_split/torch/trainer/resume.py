@@ -7,7 +7,8 @@ from typing import Any
 
 import transformers.trainer
 from torch.utils.data import DataLoader
-from transformers import Trainer
+from transformers import Trainer, TrainerState
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import has_length
 
 from ...split.errors import StateError
@@ -27,6 +28,7 @@ class SplitResume(Trainer):
     _split_loader: TrainerLoader | None = None
     _lengths: list[int] | None = None  # The batches of each epoch, if they were counted.
     _checkpoint: str | None = None
+    _remix = False
     _saved_epoch: int | None = None
     _fresh_state: dict[str, Any] | None = None  # The split's, before a checkpoint's was loaded.
     _before_step: tuple[int, dict[str, Any]] | None = None  # A step, and the state it began at.
@@ -74,7 +76,11 @@ class SplitResume(Trainer):
         path = self._checkpoint and Path(self._checkpoint, STATE_FILE)
         if loader is not None and path and path.exists() and not args.ignore_data_skip:
             saved = json.loads(path.read_text())
-            if saved["global_batch_size"] != (size := self.get_total_train_batch_size(args)):
+            size, is_fixed = (
+                self.get_total_train_batch_size(args),
+                loader.dataset.split.options.global_batch,
+            )
+            if saved["global_batch_size"] != size and not is_fixed:  # Or the split compares it.
                 raise StateError(
                     f"the checkpoint has a global batch of {saved['global_batch_size']} rows and "
                     f"this job has {size}, but the Trainer finds its place by counting steps; "
@@ -83,7 +89,10 @@ class SplitResume(Trainer):
             if not (self._fresh_state or loader.dataset.split.next_epoch()):
                 loader.set_epoch(0)  # After a look, the state would lie behind that batch.
                 self._fresh_state = loader.state_dict()
-            loader.load_state_dict(saved["split"])
+            try:
+                loader.load_state_dict(saved["split"], remix=self._remix)
+            except StateError as error:
+                raise StateError(str(error).replace("load_state_dict()", "the trainer")) from None
             self._saved_epoch = saved["split"]["epoch"]
         elif loader is not None and self._fresh_state:  # Or it would go on from that checkpoint.
             loader.load_state_dict(self._fresh_state)
@@ -95,8 +104,15 @@ class SplitResume(Trainer):
         ):
             return values
         self._lengths = loader.lengths(epochs := math.ceil(args.num_train_epochs))
-        *whole, last = map(self._steps_of, self._lengths or [0])
-        return *values[:-1], sum(whole) + math.ceil(last * (args.num_train_epochs - epochs + 1))
+        *whole, last = steps = list(map(self._steps_of, self._lengths or [0]))
+        total = sum(whole) + math.ceil(last * (args.num_train_epochs - epochs + 1))
+        if self._checkpoint and self._saved_epoch is not None:  # A remix changes what is left.
+            taken = TrainerState.load_from_json(
+                f"{self._checkpoint}/{TRAINER_STATE_NAME}"
+            ).global_step
+            epoch, done = self._place_in(self._lengths)
+            total += taken - sum(steps[:epoch]) - done
+        return *values[:-1], total
 
     def _steps_of(self, batches: int) -> int:
         return -(-batches // self.args.gradient_accumulation_steps)

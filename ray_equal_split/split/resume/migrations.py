@@ -1,0 +1,70 @@
+"""Checks a stored state of any version, and gives its content in today's form."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import StateError
+
+VERSION = 3
+_IN_1 = ("epoch", "layout", "rows", "earlier", "frontier", "pending", "fingerprint", "total")
+_KEYS = {  # Those that the checksum covers.
+    1: ("version", *_IN_1),
+    2: ("version", *_IN_1, "files", "blocks", "seek"),
+    3: (*_IN_1, "files", "blocks", "seek", "lengths"),
+}
+
+
+def content_of(saved: Any) -> dict[str, Any]:
+    if not isinstance(saved, Mapping):
+        raise StateError(f"a state is the dict from state_dict(), not a {type(saved).__name__}")
+    version = saved.get("version")
+    if type(version) is not int or version < 1:
+        raise StateError(f"the state is damaged, or not a split's: its version is {version!r}")
+    if version > VERSION:
+        raise StateError(
+            f"the state has version {version}, and this ray_equal_split reads up to version "
+            f"{VERSION}; upgrade it"
+        )
+    body = _unpacked(saved) if version == VERSION else dict(saved)
+    if missing := [key for key in (*_KEYS[version], "checksum") if key not in body]:
+        raise StateError(f"the state is damaged: it lacks {missing}")
+    if (checksum := checksum_of({key: body[key] for key in _KEYS[version]})) != body["checksum"]:
+        raise StateError(
+            f"the state is damaged: its saved checksum is {body['checksum']!r}, and its content "
+            f"gives {checksum!r}"
+        )
+    return (
+        body if version == VERSION else _from_2({"files": None, "blocks": [], "seek": None} | body)
+    )
+
+
+def checksum_of(body: dict[str, Any]) -> str:
+    text = json.dumps(body, sort_keys=True, separators=(",", ":"), default=repr)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _unpacked(saved: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        body = json.loads(saved["content"])
+        places = [(each["epoch"], each["rows"]) for each in (saved, body)]
+    except (KeyError, TypeError, ValueError) as error:
+        raise StateError(f"the state is damaged: its content cannot be read ({error!r})") from None
+    if places[0] != places[1]:
+        raise StateError(
+            f"the state is damaged: its epoch and rows are {places[0]}, and in its content "
+            f"{places[1]}. Ranks that save one checkpoint must be at the same step"
+        )
+    return body
+
+
+def _from_2(body: dict[str, Any]) -> dict[str, Any]:
+    layout, seek = dict(body["layout"]), body["seek"]
+    layout.pop("remixed", None)
+    if layout.pop("counted", False):  # One length for all epochs. Each is now counted by itself.
+        del layout["epoch_rows"]
+    if seek and seek["summary"] and "begun" not in seek["stream"]:  # It knows one chunk's hash.
+        begun = [[seek["chunk"], None, None, seek["summary"]]]
+        seek = seek | {"stream": seek["stream"] | {"begun": begun}}
+    return body | {"layout": layout, "seek": seek, "lengths": []}
