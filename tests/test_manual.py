@@ -89,7 +89,7 @@ def test_scripts_run(cluster, model, page, tmp_path, monkeypatch):
         before, after = re.search(r"([\d.]+) before, ([\d.]+) after", done.stdout).groups()
         assert float(after) < float(before)
     else:
-        assert re.search(r"loss \d+\.\d+", done.stdout + done.stderr)
+        assert re.search(r"step 0: loss [1-9]\d*\.\d+", done.stdout + done.stderr)
 
 
 @each([page for page in PAGES if commands(page, "ray-equal-split")])

@@ -201,7 +201,7 @@ def test_after_a_remix_the_schedule_runs_to_its_true_end(tmp_path):
 
     def run(names, checkpoint=None, **options):
         ds = read_corpus({name: sources[name] for name in names}, columns=["id"])
-        args = arguments(tmp_path / names, gradient_accumulation_steps=1)
+        args = arguments(tmp_path / "out" / names, gradient_accumulation_steps=1)
         (split,) = streaming_split(ds, 1, global_batch=2)
         trainer = SplitTrainer(Recorder(), args, train_dataset=split, **options)
         trainer.train(checkpoint and str(checkpoint))
@@ -209,8 +209,8 @@ def test_after_a_remix_the_schedule_runs_to_its_true_end(tmp_path):
 
     run("a")
     with pytest.raises(StateError, match="pass remix=True to the trainer"):
-        run("ab", tmp_path / "a/checkpoint-2")
-    remixed = run("ab", tmp_path / "a/checkpoint-2", remix=True)
+        run("ab", tmp_path / "out/a/checkpoint-2")
+    remixed = run("ab", tmp_path / "out/a/checkpoint-2", remix=True)
     assert len(flat(remixed.model.batches)) == 80 - 4
     assert remixed.state.max_steps == remixed.state.global_step == 40
 

@@ -1,5 +1,6 @@
 """Checks a stored state of any version, and gives its content in today's form."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Mapping
@@ -27,7 +28,10 @@ def content_of(saved: Any) -> dict[str, Any]:
             f"the state has version {version}, and this ray_equal_split reads up to version "
             f"{VERSION}; upgrade it"
         )
-    body = _unpacked(saved) if version == VERSION else dict(saved)
+    body = _unpacked(saved) if version == VERSION else copy.deepcopy(dict(saved))
+    options = (body.get("seek") or {}).get("stream", {}).get("options", {})
+    if version == 2 and "pack's max_length" in options:
+        options.setdefault("pack's budgets", {})  # A distributed checkpoint drops an empty dict.
     if missing := [key for key in (*_KEYS[version], "checksum") if key not in body]:
         raise StateError(f"the state is damaged: it lacks {missing}")
     if (checksum := checksum_of({key: body[key] for key in _KEYS[version]})) != body["checksum"]:
