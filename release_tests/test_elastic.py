@@ -1,12 +1,13 @@
 """A job that loses and gains nodes has the losses of one unbroken rank. It draws their plot."""
 
 import json
+import os
 import random
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
 from pathlib import Path
+from unittest import mock
 
 import matplotlib.figure
 import pyarrow as pa
@@ -39,7 +40,9 @@ ray.cloudpickle.register_pickle_by_value(models)
 
 @pytest.fixture(scope="module")
 def cluster():
-    with no_cloud_probe():
+    # Ray Train may first try to start on a node that has gone.
+    patience = mock.patch.dict(os.environ, RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S="30")
+    with no_cloud_probe(), patience:
         quick = {"health_check_period_ms": 300, "health_check_initial_delay_ms": 0}
         head = {"num_cpus": 2, "include_dashboard": False, "_system_config": quick, **STORE}
         cluster = Cluster(initialize_head=True, head_node_args=head)
@@ -117,12 +120,10 @@ def loop_for(is_sharded, folder, changes):
 def test_every_loss_is_that_of_one_unbroken_rank(cluster, packs, unbroken, tmp_path, wrapper):
     rng, half = random.Random(wrapper), len(unbroken) // 2
     at = rng.randrange(3, half - 1), rng.randrange(half + 2, len(unbroken) - 2)
-    changes, names = dict(zip(at, WORLD_SIZES[1:], strict=True)), count()
+    changes = dict(zip(at, WORLD_SIZES[1:], strict=True))
 
     def add_node():
-        return cluster.add_node(
-            num_cpus=1, resources={"trains": 1}, node_name=f"{wrapper}{next(names)}", **STORE
-        )
+        return cluster.add_node(num_cpus=1, resources={"trains": 1}, **STORE)
 
     nodes = [add_node() for _ in range(WORLD_SIZES[0])]
     trainer = ray.train.torch.TorchTrainer(
@@ -137,22 +138,18 @@ def test_every_loss_is_that_of_one_unbroken_rank(cluster, packs, unbroken, tmp_p
         run_config=RunConfig(storage_path=str(tmp_path), failure_config=FailureConfig(5)),
     )
 
-    def change_nodes():
-        for number, size in changes.items():
-            eventually((tmp_path / f"reached {number}").exists, 400)
-            if size < len(nodes):
-                cluster.remove_node(nodes.pop(rng.randrange(len(nodes))))
-            else:
-                nodes.append(add_node())
-
-    try:
-        with ThreadPoolExecutor(1) as pool:
-            changing = pool.submit(change_nodes)
-            trainer.fit()
-            changing.result()
-    finally:
-        for node in nodes:
-            cluster.remove_node(node)
+    pool = ThreadPoolExecutor(1)
+    job = pool.submit(trainer.fit)  # Only the main thread can start a node.
+    for number, size in changes.items():
+        reached = tmp_path / f"reached {number}"
+        eventually(lambda reached=reached: reached.exists() or job.done(), 400)
+        if size < len(nodes):
+            cluster.remove_node(nodes.pop(rng.randrange(len(nodes))))
+        else:
+            nodes.append(add_node())
+    job.result()
+    for node in nodes:
+        cluster.remove_node(node)
     steps = [json.loads((tmp_path / f"{n}.json").read_text()) for n in range(len(unbroken))]
     losses, sizes = CURVES[wrapper] = tuple(zip(*steps, strict=True))
     assert [sizes[0], *(sizes[number] for number in at)] == WORLD_SIZES
