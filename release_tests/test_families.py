@@ -11,7 +11,7 @@ import pytest
 from ray_equal_split import Packer
 from ray_equal_split.torch import PackedCollator, check_isolation
 from ray_equal_split.torch.collating import choice
-from ray_equal_split.torch.isolation import probe_loss
+from ray_equal_split.torch.collating.probes import probe_loss
 from release_tests.one_by_one import differences, loss_error
 from release_tests.report import Table, fill
 from tests.torch.models import WINDOW, tiny

@@ -16,6 +16,7 @@ from .collating.attention import MaskForm, bounds_of, for_shared_prefixes
 from .collating.choice import MEDIA_INPUTS, Choice
 from .collating.columns import is_per_token, per_sequence, per_token
 from .collating.layout import Grid, PackedSequences
+from .collating.probes import passes_check, probe_loss
 from .collating.rope import GRIDS, RopeIndex
 from .collating.scoring import Scoring
 from .labels import PAIRS, UNSHIFTED, marked
@@ -117,8 +118,6 @@ class PackedCollator(ArrowBatchCollateFn):
                 and of an unknown family, every rank must make this call.
             **options: Any of the collator's. They override the choice.
         """
-        from .isolation import passes_check, probe_loss  # Which imports this module.
-
         choice = Choice(model)
         chosen = choice.options(lambda found: passes_check(model, cls(**found)))
         chosen["loss_marks"] = choice.loss_marks(lambda: probe_loss(model))

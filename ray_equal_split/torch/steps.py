@@ -18,8 +18,8 @@ from ..split.consumer.iterator import SplitIterator
 from ..split.consumer.prefetch import ahead
 from ..split.consumer.reading import Batching
 from ..split.errors import SplitError
+from .collating.probes import left_as_it_was
 from .collator import PackedCollator
-from .isolation import left_as_it_was
 from .labels import AVERAGES, PAIRS, PAIRS_REFUSED, marks_of
 from .loader import check_split, moved
 from .weighting import check_loss, check_scored, ranks_in, summed, targets_in, weighted

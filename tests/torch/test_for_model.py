@@ -13,7 +13,7 @@ from transformers import AutoModelForSequenceClassification, LlamaForCausalLM
 from ray_equal_split import Packer
 from ray_equal_split.torch import PackedCollator, check_isolation
 from ray_equal_split.torch.collating.attention import MaskForm
-from ray_equal_split.torch.isolation import check_sharing
+from ray_equal_split.torch.collating.probes import check_sharing
 from release_tests.one_by_one import loss_error
 from tests.torch.models import IMAGE, WINDOW, tiny
 from tests.torch.test_shared_prefixes import flash_config

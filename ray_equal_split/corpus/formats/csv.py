@@ -16,7 +16,8 @@ from ..rules import Rules
 from . import limits
 from .base import Survey, Unit
 from .damage import DAMAGE
-from .json_rows import Row, TableMaker
+from .json_columns import Row
+from .json_rows import TableMaker
 from .text import BATCH_CHARS, read_line
 from .text_reader import NO_SCHEMA, TextReader
 from .types import holds_ids

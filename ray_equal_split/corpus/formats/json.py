@@ -14,7 +14,8 @@ import pyarrow as pa
 from ..files.stores import FileError
 from . import limits
 from .base import MOST_PIECE_BYTES, UNKNOWN, Survey, Unit
-from .json_rows import Row, TableMaker, is_message, stripped
+from .json_columns import Row
+from .json_rows import TableMaker, is_message, stripped
 from .ranges import RangeReader
 from .text import BATCH_CHARS, count_lines, has_value_per_line, read_line
 from .text_reader import NO_SCHEMA, TextReader

@@ -9,7 +9,8 @@ import pyarrow as pa
 from . import limits
 from .base import Survey, Unit
 from .json import JsonLinesReader, JsonStreamReader, by_lines
-from .json_rows import Row, TableMaker, stripped
+from .json_columns import Row
+from .json_rows import TableMaker, stripped
 from .text import NOT_UTF8, read_row
 from .text_reader import NO_SCHEMA, TextReader
 

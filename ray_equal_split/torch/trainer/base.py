@@ -20,8 +20,9 @@ from ...split.consumer.iterator import SplitIterator
 from ...split.consumer.reading import Batching
 from .._compat import check_hooks
 from ..collating.choice import Choice, unwrapped
+from ..collating.probes import DATA_PARALLEL, NotIsolated
 from ..collator import PackedCollator
-from ..isolation import DATA_PARALLEL, NotIsolated, check_isolation
+from ..isolation import check_isolation
 from ..loader import SplitRows, refuse_packs
 from .collating import NO_ULYSSES, RowCollator
 from .evaluation import SplitEvaluation
