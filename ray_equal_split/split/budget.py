@@ -25,6 +25,8 @@ class Budget:
     ) -> "Budget":
         # Interleaved splits all read the same blocks, of which each node holds one copy.
         share = store_bytes / (min(nodes, options.n) if options.interleave else options.n)
-        reply = min(8 * 2**20, share / 32, (options.max_lag_bytes or math.inf) / 4)
+        # Each keeps only its own rows of a reply, so that may be larger.
+        usual = 8 * 2**20 * min(options.layout.shards if options.interleave else 1, 32)
+        reply = min(usual, share / 32, (options.max_lag_bytes or math.inf) / 4)
         losable = nodes > 1 or not stored
         return cls(max(1, int(reply)), math.inf if stored else share / 4, losable)

@@ -25,6 +25,7 @@ from .loader import check_split, moved
 from .weighting import check_loss, check_scored, ranks_in, summed, targets_in, weighted
 
 Collate = Callable[[pa.Table], Any]
+_Collated = tuple[list[Any], int, int]  # A step's batches, scored tokens and real sequences.
 
 _TINY = 2.0**-20
 
@@ -170,11 +171,12 @@ class Steps:
         end = math.inf if self._epochs is None else self._epochs
         while (epoch := split.next_epoch()) < end:
             is_whole, first, scored = not split.state_dict()["rows"], self._number, 0
-            for batches, own in split.read_epoch(Batching(), self._collated, None, epoch + 1 < end):
+            for batches, *own in split.read_epoch(
+                Batching(), self._collated, None, epoch + 1 < end
+            ):
                 if not self._own_loss:
                     check_loss(marks_of(batches[0]), accumulates=True, is_shared=True)
-                labelled = (batch for batch in batches if LABELS in batch or not self._own_loss)
-                tokens, sequences = map(int, summed([sum(map(targets_in, labelled)), own], group))
+                tokens, sequences = map(int, summed(own, group))
                 batches = [weighted(batch, tokens, group, self._own_loss) for batch in batches]
                 counts = tokens // self._copies, sequences // self._copies
                 self._number, scored = self._number + 1, scored + tokens
@@ -184,15 +186,17 @@ class Steps:
             if is_whole and first == self._number and self._epochs is None:
                 return
 
-    def _collated(self, steps: Iterator[Any]) -> Iterator[tuple[tuple[list[Any], int], int]]:
-        """Each step's batches and real sequences. The next step's are made while one computes."""
+    def _collated(self, steps: Iterator[Any]) -> Iterator[tuple[_Collated, int]]:
+        """Each step, with its rows. The next is made while one computes."""
 
-        def collate(block: Any) -> tuple[tuple[list[Any], int], int]:
+        def collate(block: Any) -> tuple[_Collated, int]:
             table, size = _ray.to_arrow(block), self._size
             batches = [self._collate(table[at : at + size]) for at in range(0, len(table), size)]
             real = table[: int((~repeats_in(table)).sum())]
             is_packed = SEQ_LENGTHS in table.column_names
-            return (batches, len(values_of(real[SEQ_LENGTHS]) if is_packed else real)), len(table)
+            sequences = len(values_of(real[SEQ_LENGTHS]) if is_packed else real)
+            labelled = (batch for batch in batches if LABELS in batch or not self._own_loss)
+            return (batches, sum(map(targets_in, labelled)), sequences), len(table)
 
         return ahead(map(collate, steps), 1)
 
