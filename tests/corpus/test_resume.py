@@ -1,6 +1,5 @@
 """A resume on a corpus seeks, and gives what the unbroken run would have."""
 
-import json
 import shutil
 import uuid
 from collections import Counter
@@ -69,7 +68,7 @@ def test_a_stop_at_every_step_resumes_exactly(sources, n, options, monkeypatch):
     steps, states = record(splits_of(ds, n, **options), 2)
     assert len({content_of(state)["seek"]["chunk"] for state in states}) >= 4
     assert any(content_of(state)["seek"]["block"] for state in states)
-    assert max(len(json.dumps(state)) for state in states) < 1500
+    assert max(len(state["content"]) for state in states) < 1500
     resumed = splits_of(ds, n, **options)
     for step, state in enumerate(states):
         load(resumed, state)

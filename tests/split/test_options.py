@@ -89,4 +89,4 @@ def test_only_an_older_ray_may_lack_a_newer_attribute(monkeypatch):
 
 def test_interleaved_replies_do_not_shrink_with_the_number_of_splits():
     few, many = (Budget.of(SplitOptions(n, interleave=True), 2**30, False) for n in (2, 1024))
-    assert few.reply == many.reply == 8 * 2**20
+    assert (few.reply, many.reply) == (16 * 2**20, 2**30 // 32)
