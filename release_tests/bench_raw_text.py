@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from release_tests import texts
 from release_tests.report import Table, show
 
 NBYTES, FILES, MAX_LENGTH, BATCH, N, RUNS, WARM_EPOCHS = 250_000_000, 16, 2048, 8, 2, 4, 2
+MODEL_S = 15
 LITDATA = "LitData 0.2.78 with `fastokens`, on its own shards"
 NEW = "Parquet, on a cluster that has run nothing yet"
 
@@ -73,7 +75,23 @@ class Rank:
             for batch in split.iter_batches(batch_size=BATCH, batch_format="pyarrow"):
                 yield len(batch["input_ids"].combine_chunks().flatten())
 
-        self._epoch = epoch
+        self._epoch, self._split = epoch, split
+
+    def state_after(self, batches: int) -> Any:
+        for _ in islice(self._epoch(0), batches):
+            pass
+        return self._split.state_dict()
+
+    def wait_after_model(self, before: Any, after: Any) -> float:
+        """For the first batch. A state is loaded `before` the model, `after` it, or not at all."""
+        if before:
+            self._split.load_state_dict(before)
+        time.sleep(MODEL_S)
+        began = time.time()
+        if after:
+            self._split.load_state_dict(after)
+        next(self._epoch(0))
+        return time.time() - began
 
     def take_shards(self, folder: str, rank: int, described: str, end: int) -> None:
         import fastokens
@@ -144,6 +162,29 @@ def timed(start: Callable[[list[Any]], list[Any]], module: str, tokens: int, new
     return Times(*epochs[0], statistics.median(seconds for _, seconds in epochs[1:]))
 
 
+def after_model(start: Callable[[list[Any]], list[Any]], tokens: int, warm_s: float) -> Table:
+    import ray
+
+    def on_new_cluster(work: Callable[[Any], Any]) -> list[Any]:
+        with local_ray(num_cpus=os.cpu_count(), log_to_driver=False):
+            ray.get(start(ranks := new_ranks("ray_equal_split.split")))
+            return ray.get([work(rank) for rank in ranks])
+
+    def wait(*states: Any) -> float:
+        return max(on_new_cluster(lambda rank: rank.wait_after_model.remote(*states)))
+
+    late = int(0.7 * tokens / (N * BATCH * MAX_LENGTH))
+    state = on_new_cluster(lambda rank: rank.state_after.remote(late))[0]
+    jobs = {
+        "a fresh start": (None, None),
+        "a resume that loads its state before the model": (state, None),
+        "a resume that loads its state after the model": (None, state),
+    }
+    waits = np.median([[wait(*states) for states in jobs.values()] for _ in range(3)], axis=0)
+    rows = [[job, f"{s:.2f} s", f"{s / warm_s:.2f}"] for job, s in zip(jobs, waits, strict=True)]
+    return Table("raw-text-after-model", ["job", "first batch", "of a warm epoch"], rows)
+
+
 def transformers_alone(files: list[Path], tokenizer: Any) -> float:
     import ray
 
@@ -174,6 +215,8 @@ def run(lengths: Path | None = None) -> list[Table]:
                 module = "litdata.pipeline" if name == LITDATA else "ray_equal_split.split"
                 runs[name].append(timed(start, module, tokens, new=name in (NEW, LITDATA)))
             alone += transformers_alone(files[turn::RUNS], tokenizer)
+        warm_s = statistics.median(own.warm_s for own in runs[NEW])
+        loaded = after_model(starts[NEW], tokens, warm_s)
     times = {n: Times(*map(statistics.median, zip(*r, strict=True))) for n, r in runs.items()}
     header = ["from", "first batch", "of Transformers'", "first epoch", "of Transformers'"]
     table = Table("raw-text", [*header, "a warm epoch", "of LitData's", "tokens a second"], [])
@@ -182,7 +225,7 @@ def run(lengths: Path | None = None) -> list[Table]:
         later = f"{warm:.2f} s", f"{warm / times[LITDATA].warm_s:.2f}"
         table.rows.append([name, *cold, *later, f"{tokens / warm / 1e6:.0f} M"])
     table.rows.append(["Transformers, only tokenizing", "", "", f"{alone:.1f} s", "1", "", "", ""])
-    return [table]
+    return [table, loaded]
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import ray
 from ray.data._internal.execution import streaming_executor_state
 
+from ray_equal_split.split.coordinator import opening
 from ray_equal_split.split.coordinator.actor import Coordinator
 
 _keys = itertools.count()
@@ -23,6 +24,7 @@ class Host:
         # While a task is queued on an actor, each turn of Ray's loop waits this long and then
         # takes one block. The usual 0.1 s would hold a pipeline of small blocks to ten a second.
         streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = 0.01
+        opening._GRACE_S = 3600  # Whether a chunk is begun early would depend on timing.
 
     async def start(self, key, ds, options):
         self.coordinators[key] = Coordinator(ds, options), options.n

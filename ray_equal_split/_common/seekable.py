@@ -49,6 +49,9 @@ class Seekable(Protocol):
         """What the user should know of the change that `resumed` made, if anything."""
 
     @property
+    def is_holdout(self) -> bool: ...
+
+    @property
     def blocks_per_chunk(self) -> int: ...
 
     @property

@@ -32,6 +32,7 @@ class TaskTotals(_ray.ExecutionCallback):
 
     kind = ""  # Its name in `SplitIterator.progress()`.
     needs_interleave = False  # Its stage puts rows side by side that are meant for one step.
+    is_partial = False  # Its totals lack those of another execution of its epoch, so it is silent.
 
     def __init__(self) -> None:
         self.totals: dict[str, int] = {}  # It is replaced whole, so any thread may read it.
@@ -49,7 +50,7 @@ class TaskTotals(_ray.ExecutionCallback):
         """In a task: all that it has counted so far. False if no execution collects it."""
         if execution := _ray.task_tag(self._stage):
             counted = {name: value for name, value in counts.items() if value}
-            report = json.dumps([int(time.time()), _ray.task_number(), counted])
+            report = json.dumps([int(time.time()), 1 + _ray.task_number(), counted])
             _ray.write_key(f"{_PREFIX}{execution}/{report}")
         return bool(execution)
 
@@ -65,6 +66,7 @@ class TaskTotals(_ray.ExecutionCallback):
 
     def before_execution_starts(self, executor: object) -> None:
         self._execution, self._dataset = uuid.uuid4().hex, _ray.dataset_name_of(executor) or ""
+        self.is_partial = _ray.is_partial(executor)
         _ray.tag_tasks(executor, self._stage, self._execution)
         for key in _ray.list_keys(_PREFIX):
             if _report_in(key)[0] < time.time() - _ABANDONED_AFTER_S:
@@ -89,6 +91,12 @@ class TaskTotals(_ray.ExecutionCallback):
         if ray.is_initialized():  # An abandoned execution may end after Ray has shut down.
             with _collecting:
                 self._collect()
+
+    def take_over(self, earlier: "TaskTotals") -> None:
+        """Add the totals of the execution that made the epoch's first chunk, as task 0."""
+        with _collecting:
+            self.merge(0, earlier.totals)
+            self.is_partial = False
 
     def merge(self, task: int, counts: Mapping[str, int]) -> Mapping[str, int]:
         """Take in all that a task has counted so far, and return by how much the totals grew."""

@@ -27,6 +27,7 @@ from .monitoring import report_iteration as report_iteration
 from .monitoring import started_the_cluster as started_the_cluster
 from .operators import chunk_dataset as chunk_dataset
 from .operators import chunks_in as chunks_in
+from .operators import cut_after_first_chunk as cut_after_first_chunk
 from .operators import map_blocks as map_blocks
 from .operators import seek as seek
 from .plans import block_dependent_stage as block_dependent_stage
@@ -35,6 +36,7 @@ from .plans import copy_for_epoch as copy_for_epoch
 from .plans import function_stage as function_stage
 from .plans import input_files as input_files
 from .plans import is_for_splits as is_for_splits
+from .plans import is_partial as is_partial
 from .plans import known_rows as known_rows
 from .plans import materialized as materialized
 from .plans import private_copy as private_copy

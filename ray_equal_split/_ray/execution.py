@@ -101,17 +101,20 @@ class _HeldBytes:
 
 
 class Execution:
-    """One run of a dataset. `pull` blocks; `stop` may come from another thread at any time."""
+    """One run of a dataset. `pull` blocks; `stop` may come from another thread at any time.
+
+    One that `is_partial` makes only some of an epoch, so its counters warn of nothing.
+    """
 
     _planning = threading.Lock()  # Planners read the process's global context, and runs overlap.
 
-    def __init__(self, ds: Dataset, epoch: int, ordered: bool) -> None:
+    def __init__(self, ds: Dataset, epoch: int, ordered: bool, is_partial: bool = False) -> None:
         self.schema: Any = None
         self.steering: Steering | None = None  # From its start to its stop, if Ray fits it.
         self.source_blocks: tuple[int, ...] = ()  # How many blocks each reader was asked for.
         self.id = ""  # Ray's, by which its dashboard knows the run.
         self.counters: list[Any] = []  # Our `TaskTotals`. Ray's callbacks would hold the executor.
-        self._ds, self._epoch, self._ordered = ds, epoch, ordered
+        self._ds, self._epoch, self._ordered, self._is_partial = ds, epoch, ordered, is_partial
         self._executor: Any = None
         self._bundles: Any = None
         # Ray starts an actor again to rebuild its blocks, from arguments that the executor holds.
@@ -127,7 +130,7 @@ class Execution:
                 return
             with self._planning:
                 ds = copy_for_epoch(self._ds, self._epoch, self._ordered)
-                mark_for_splits(ds.context)
+                mark_for_splits(ds.context, self._is_partial)
                 DataContext._set_current(ds.context)
                 executor = ds._create_executor()
                 self._bundles = _bundle_iterator()(ds, executor)  # Dropping it ends the run.
@@ -205,6 +208,9 @@ class Execution:
         """Whether all the work is done, although blocks may still wait to be pulled."""
         executor = self._executor
         return executor is not None and not executor.is_alive()
+
+    def has_ended(self) -> bool:
+        return self._stopped or self.has_run()
 
     @internals()
     def has_output(self) -> bool:

@@ -10,6 +10,7 @@ Unpickling a Dataset that has one of them imports this module, which tells the p
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -63,10 +64,14 @@ class ChunkSource(LogicalOperator, SourceOperator, StreamOperator):
     stream: Seekable = dataclasses.field(kw_only=True)
     first: int = 0
     block: int = 0
+    most: int = sys.maxsize
 
     @property
     def num_outputs(self) -> int:
-        return self.stream.count_chunks(0, self.first)
+        return self.count(0)
+
+    def count(self, epoch: int) -> int:
+        return min(self.most, self.stream.count_chunks(epoch, self.first))
 
     def output_data(self) -> None:
         return None
@@ -101,8 +106,7 @@ class _ChunkFeed(InputDataBuffer):
 def _plan_chunk_source(op: ChunkSource, inputs: list[Any], context: DataContext) -> Any:
     op.stream.check()
     epoch = context._execution_idx
-    count = op.stream.count_chunks(epoch, op.first)
-    return _ChunkFeed(context, op.stream.chunks(epoch, op.first, op.block), count)
+    return _ChunkFeed(context, op.stream.chunks(epoch, op.first, op.block), op.count(epoch))
 
 
 @internals()
@@ -173,9 +177,18 @@ def chunks_in(blocks: Iterable[pa.Table]) -> Iterator[Any]:
 
 
 @internals()
-def seek(ds: Dataset, stream: Seekable, first: int, block: int) -> Dataset:
-    """A seekable `ds`, with `stream` as its source, from a block of chunk `first` on."""
+def seek(ds: Dataset, **fields: Any) -> Dataset:
+    """A seekable `ds`, whose `ChunkSource` has these `fields` changed."""
     op: Any = ds._logical_plan.dag
-    source = ChunkSource(stream=stream, first=first, block=block)
+    source = dataclasses.replace(op.input_dependencies[0], **fields)
     moved = dataclasses.replace(op, input_dependencies=[source], known_rows=None)
     return Dataset._from_parent(ds, LogicalPlan(moved, ds.context))
+
+
+@internals()
+def cut_after_first_chunk(ds: Dataset, epoch: int) -> tuple[Dataset, Dataset | None]:
+    """A seekable `ds` as two that follow each other. There is no second if it has one chunk."""
+    source: Any = ds._logical_plan.dag.input_dependencies[0]
+    if source.count(epoch) < 2:
+        return ds, None
+    return seek(ds, most=1), seek(ds, first=source.first + 1, block=0)

@@ -47,8 +47,14 @@ def copy_for_epoch(ds: Dataset, epoch: int, ordered: bool) -> Dataset:
     return ds
 
 
-def mark_for_splits(context: DataContext) -> None:
-    context.set_config(_FOR_SPLITS, True)
+def mark_for_splits(context: DataContext, is_partial: bool) -> None:
+    context.set_config(_FOR_SPLITS, "some chunks" if is_partial else "an epoch")
+
+
+@internals()
+def is_partial(executor: Any) -> bool:
+    """Whether another executor makes the rest of this one's epoch."""
+    return executor._data_context.get_config(_FOR_SPLITS) == "some chunks"
 
 
 def is_for_splits(context: DataContext) -> bool:

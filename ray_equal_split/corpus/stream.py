@@ -31,6 +31,10 @@ class CorpusStream(Corpus):
         return cls(**vars(corpus) | outcome)
 
     @property
+    def is_holdout(self) -> bool:
+        return self.options.part != "train"
+
+    @property
     def blocks_per_chunk(self) -> int:
         return self.recipe.blocks
 

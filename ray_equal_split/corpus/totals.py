@@ -83,6 +83,8 @@ class Damage(TaskTotals):
                 warn_of_damage(some)
 
     def export(self, more: Mapping[str, int], dataset: str) -> None:
+        if self.is_partial:
+            return
         names, earlier, self._named = list(self.totals), self._named, len(self.totals)
         warn_of_damage(names[earlier:_MOST_NAMED])
         if earlier <= _MOST_NAMED < self._named:

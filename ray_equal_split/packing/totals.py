@@ -59,6 +59,6 @@ class Totals(TaskTotals):
 
     def conclude(self) -> None:
         super().conclude()
-        if not self._has_warned:
+        if not (self._has_warned or self.is_partial):
             self._has_warned = True
             Counts(*(self.totals.get(name, 0) for name in Counts._fields)).warn(self.options)

@@ -86,7 +86,7 @@ def streaming_split(
 
 
 def start_splits(
-    ds: Dataset, options: SplitOptions, **actor_options: Any
+    ds: Dataset, options: SplitOptions, is_read_first: bool = True, **actor_options: Any
 ) -> tuple[Any, list[SplitIterator]]:
     """The coordinator's handle, and its splits."""
     _ray.check_dataset(ds)
@@ -103,6 +103,8 @@ def start_splits(
     coordinator = actor.remote(ds, options)
     for stream in _ray.streams_in(ds):
         stream.warm_up()
+    if is_read_first and _ray.seekable_stream(ds):
+        coordinator.begin_early.remote()
     options = replace(options, locality_hints=None)  # A pickled split need not grow with n.
     return coordinator, [SplitIterator(Link(coordinator, i, options)) for i in range(options.n)]
 

@@ -77,6 +77,11 @@ class Coordinator:
         self._data.find_stored_blocks()
         return copied
 
+    async def begin_early(self) -> None:
+        """Nobody waits for the answer, so a rank may have begun or loaded a state by now."""
+        if all(status.phase is Phase.NEW for status in self._lifecycle.splits):
+            self._feeders.expect(0)
+
     # Reading an epoch: claim, take until the last reply, then finish or leave.
 
     async def claim(
@@ -143,8 +148,7 @@ class Coordinator:
         self._feeders.follow()
 
     async def close(self, split: int) -> None:
-        self._lifecycle.close(split)
-        self._feeders.follow()
+        self._feeders.close(split)
 
     async def progress(self) -> Progress:
         return self._monitor.progress(self._feeders.latest)
@@ -192,6 +196,7 @@ class Coordinator:
         self._origin.go_on(state, resumption)
         self._feeders.left_at.pop(split, None)
         self._feeders.follow()
+        self._feeders.expect(split)
         return self._alerts.take()
 
     # Questions that use up no epoch

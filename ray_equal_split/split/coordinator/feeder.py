@@ -19,7 +19,8 @@ from ..resume.state import State
 from ..threads import in_thread
 from .horizon import Horizon
 from .lifecycle import Run
-from .pipeline import blocks_of
+from .opening import Start
+from .pipeline import StoredBlocks
 from .queues import EqualQueues, SharedQueue
 
 
@@ -27,7 +28,7 @@ class Feeder:
     """Deals the blocks of one `Run` to its splits.
 
     All of it runs on the coordinator's event loop, so it needs no locks. Blocks are cut until each
-    shard has `opening` rows, and `before_pull` is called whenever some split has run dry.
+    shard has `first_cut` rows, and `before_pull` is called whenever some split has run dry.
     """
 
     def __init__(
@@ -35,8 +36,9 @@ class Feeder:
         data: SplitDataset,
         origin: Origin,
         run: Run,
-        opening: int,
+        first_cut: int,
         before_pull: Callable[[], None],
+        blocks_of: Callable[[Start], StoredBlocks],
     ) -> None:
         options, resume = replace(data.options, **run.changes), run.resume
         layout = options.layout
@@ -68,7 +70,7 @@ class Feeder:
             lanes.merged if lanes else layout,
             lanes.merge(start) if lanes else start,
             homes=((options.shard_of(split), node) for split, node in enumerate(options.nodes)),
-            opening=1 if options.deterministic else opening,
+            opening=1 if options.deterministic else first_cut,
             history=self._history if options.deterministic else None,
             first_row=self._first_row,
         )
@@ -85,7 +87,7 @@ class Feeder:
         self._passed = 0  # Rows that the fastest split has read.
         self._error: Exception | None = None
         self._pump: asyncio.Task[None] | None = None
-        self._blocks = blocks_of(data, run.epoch, resumption.dataset(resume), options.is_ordered)
+        self._blocks = blocks_of(Start(resumption, run.epoch, resume, options.is_ordered))
         self.stats, self.execution = self._blocks.stats, self._blocks.execution
 
         needed, total = layout.shards * layout.share(layout.fixed_rows or 0), data.total

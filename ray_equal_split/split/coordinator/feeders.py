@@ -14,6 +14,7 @@ from .feeder import Feeder
 from .lag import limit_lag
 from .lifecycle import Lifecycle, Run
 from .monitor import count_remainder
+from .opening import Opening, Start
 
 
 class Feeders:
@@ -35,6 +36,14 @@ class Feeders:
         self.left_at: dict[int, asyncio.Task[State]] = {}
         self.latest: _ray.Execution | None = None
         self._prefetch: asyncio.Task[None] | None = None
+        self._opening = Opening(data)
+
+    def expect(self, split: int) -> None:
+        """Begin the first chunk of the split's next epoch, unless some run is under way."""
+        status, ordered = self._lifecycle.splits[split], self._data.options.is_ordered
+        if not (self.by_run or status.end):
+            resumption = self._origin.resumption
+            self._opening.expect(Start(resumption, status.next_epoch, status.next_resume, ordered))
 
     def of(self, split: int, loop: int) -> Feeder:
         return self.by_run[self._lifecycle.run_of(split, loop)]
@@ -90,7 +99,7 @@ class Feeders:
                     "set_epoch() on every rank",
                 )
 
-    def follow(self, opening: int = 1) -> None:
+    def follow(self, first_cut: int = 1) -> None:
         """Free what the lifecycle's last event released, and start the runs that it began."""
         released = self._lifecycle.take_released()
         for run, split in released:
@@ -99,16 +108,29 @@ class Feeders:
             self.by_run.pop(run).stop()
         for run in self._lifecycle.runs:
             if run not in self.by_run:
-                self.by_run[run] = Feeder(self._data, self._origin, run, opening, self._limit_lag)
+                self.by_run[run] = Feeder(
+                    self._data,
+                    self._origin,
+                    run,
+                    first_cut,
+                    self._limit_lag,
+                    self._opening.blocks_of,
+                )
+
+    def close(self, split: int) -> None:
+        self._lifecycle.close(split)
+        self.follow()
+        if all(status.end for status in self._lifecycle.splits):
+            self._opening.drop()
 
     def _limit_lag(self) -> None:
         if limit_lag(self._data, self._lifecycle, self.by_run, self._alerts):
             self.follow()
 
-    async def _prefetch_after(self, run: Run, opening: int) -> None:
+    async def _prefetch_after(self, run: Run, first_cut: int) -> None:
         if run in self.by_run and await self.by_run[run].pipeline_has_run():
             self._lifecycle.begin_early(run.epoch + 1, run.changes)
-            self.follow(opening)
+            self.follow(first_cut)
 
 
 async def _state_of(feeder: Feeder, outcome: Outcome) -> State:

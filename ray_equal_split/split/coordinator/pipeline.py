@@ -100,20 +100,22 @@ class StoredBlocks:
 class ComputedBlocks(StoredBlocks):
     """One run of the dataset's operators. It starts at once, and runs as far as Ray's budget."""
 
-    def __init__(self, data: SplitDataset, ds: Dataset, epoch: int, ordered: bool) -> None:
+    def __init__(
+        self, data: SplitDataset, ds: Dataset, epoch: int, ordered: bool, is_partial: bool = False
+    ) -> None:
         super().__init__(data)
-        execution = _ray.Execution(ds, epoch, ordered)
+        execution = _ray.Execution(ds, epoch, ordered, is_partial)
         self.execution: _ray.Execution = execution
         self.stats = execution.stats
         self._room = Room(epoch, max(data.store_bytes, _LEAST_ROOM_BYTES))
         self._ended = asyncio.Event()  # No further block will join `_ready`.
-        self._error: Exception | None = None
+        self.error: Exception | None = None
         self._filling = asyncio.Lock()
         self._filled_at = time.monotonic()
         self._patience_s = _PATIENCE_S
         self._complete = False  # It has ended by itself, and left nothing in flight.
         data.running.add(execution)
-        self._started = in_thread(execution.start)
+        self.started = in_thread(execution.start)
         self._watch = asyncio.create_task(self._watch_until_done())
 
     async def pull(self, passed: int) -> tuple[list[Block], bool]:
@@ -121,10 +123,10 @@ class ComputedBlocks(StoredBlocks):
             async with self._filling:
                 if not self._ready:
                     await self._fill(passed)
-        if self._error and not self._ready:
-            raise self._error
+        if self.error and not self._ready:
+            raise self.error
         blocks, emptied = await super().pull(passed)
-        return blocks, emptied and self._ended.is_set() and not self._error
+        return blocks, emptied and self._ended.is_set() and not self.error
 
     async def has_run(self) -> None:
         await self._ended.wait()
@@ -168,7 +170,7 @@ class ComputedBlocks(StoredBlocks):
             blocks, last = pulling.result()
             self._complete = last and self.execution.has_run()
         except Exception as error:
-            self._error, blocks, last = error, [], True
+            self.error, blocks, last = error, [], True
         finally:
             pulling.cancel()
         self._filled_at = time.monotonic()
@@ -188,13 +190,13 @@ class ComputedBlocks(StoredBlocks):
                 counter.conclude()
             return self._data.locate(blocks), last
 
-        await self._started
+        await self.started
         return await in_thread(pull)
 
     async def _watch_until_done(self) -> None:
         """Answer calls for room while it runs. Then take its last blocks, to release its actors."""
         execution, looked, calls = self.execution, time.monotonic(), 0
-        while not (execution.has_run() or self._error):
+        while not (execution.has_run() or self.error):
             await asyncio.sleep(_POLL_S)
             if time.monotonic() - looked < LISTEN_EVERY_S:
                 continue

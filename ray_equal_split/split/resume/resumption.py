@@ -120,7 +120,7 @@ class Seeking(Resumption):
 
     def dataset(self, state: State | None) -> Dataset:
         chunk, block = (state.seek.chunk, state.seek.block) if state and state.seek else (0, 0)
-        return _ray.seek(self._data.ds, self._stream, chunk, block)
+        return _ray.seek(self._data.ds, stream=self._stream, first=chunk, block=block)
 
     def tracker(self, epoch: int, state: State | None) -> Tracker:
         return SeekTracker(self._stream, epoch, state)
