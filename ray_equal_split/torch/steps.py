@@ -3,11 +3,12 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
 
 from .. import _ray
 from .._common.arrow import values_of
@@ -22,12 +23,30 @@ from .collating.probes import left_as_it_was
 from .collator import PackedCollator
 from .labels import AVERAGES, PAIRS, PAIRS_REFUSED, marks_of
 from .loader import check_split, moved
-from .weighting import check_loss, check_scored, ranks_in, summed, targets_in, weighted
+from .weighting import (
+    check_loss,
+    check_scored,
+    for_weighting,
+    ranks_in,
+    summed,
+    targets_in,
+    weight_of,
+)
 
 Collate = Callable[[pa.Table], Any]
-_Collated = tuple[list[Any], int, int]  # A step's batches, scored tokens and real sequences.
 
 _TINY = 2.0**-20
+_MOST_COPIED_BYTES = 2**28  # A larger step goes to the device a batch at a time.
+
+
+class _Collated(NamedTuple):
+    """A rank's share of a step."""
+
+    batches: list[Any]
+    device: torch.device | None  # To which they have been copied.
+    marks: frozenset[str]
+    tokens: int  # That it scores.
+    sequences: int
 
 
 class Step:
@@ -43,6 +62,7 @@ class Step:
     def __init__(
         self,
         batches: list[dict[str, Any]],
+        device: torch.device | None,
         model: torch.nn.Module,
         group: Any,
         number: int,
@@ -51,7 +71,7 @@ class Step:
         sequences: int,
     ) -> None:
         self.number, self.epoch, self.tokens, self.sequences = number, epoch, tokens, sequences
-        self._batches, self._model, self._group = batches, model, group
+        self._batches, self._device, self._model, self._group = batches, device, model, group
         self._tracked: list[torch.Tensor] = []
         self._loss: float | None = None
 
@@ -61,7 +81,8 @@ class Step:
         for left, batch in zip(reversed(range(len(self))), self._batches, strict=True):
             holds_back = left and isinstance(ddp, DistributedDataParallel)
             with ddp.no_sync() if holds_back else contextlib.nullcontext():  # type: ignore[operator]
-                yield moved(batch, _device_of(self._model))
+                device = _device_of(self._model)
+                yield dict(batch) if device == self._device else moved(batch, device)
         if self._tracked:  # Here, since one rank alone may read `loss`.
             (total,) = summed([float(torch.stack(self._tracked).sum())], self._group)
             self._loss = total / ranks_in(self._group)
@@ -169,25 +190,31 @@ class Steps:
     def _steps(self) -> Iterator[Step]:
         split, group = self._split, self._group
         end = math.inf if self._epochs is None else self._epochs
+        is_whole = not split.state_dict()["rows"]
         while (epoch := split.next_epoch()) < end:
-            is_whole, first, scored = not split.state_dict()["rows"], self._number, 0
-            for batches, *own in split.read_epoch(
-                Batching(), self._collated, None, epoch + 1 < end
-            ):
+            first, scored = self._number, 0
+            for own in split.read_epoch(Batching(), self._collated, None, epoch + 1 < end):
                 if not self._own_loss:
-                    check_loss(marks_of(batches[0]), accumulates=True, is_shared=True)
-                tokens, sequences = map(int, summed(own, group))
-                batches = [weighted(batch, tokens, group, self._own_loss) for batch in batches]
+                    check_loss(own.marks, accumulates=True, is_shared=True)
+                tokens, sequences = map(int, summed([own.tokens, own.sequences], group))
+                batches = [batch | weight_of(tokens, group) for batch in own.batches]
                 counts = tokens // self._copies, sequences // self._copies
                 self._number, scored = self._number + 1, scored + tokens
-                yield Step(batches, self._model, group, self._number - 1, epoch, *counts)
+                yield Step(
+                    batches, own.device, self._model, group, self._number - 1, epoch, *counts
+                )
             if not self._own_loss:
                 check_scored(self._number - first, scored)
             if is_whole and first == self._number and self._epochs is None:
                 return
+            is_whole = True
 
     def _collated(self, steps: Iterator[Any]) -> Iterator[tuple[_Collated, int]]:
-        """Each step, with its rows. The next is made while one computes."""
+        """Each step, with its rows. The next is made while one computes.
+
+        All calls of torch belong here. In the caller's thread, each would give up the GIL to this.
+        """
+        device = _device_of(self._model)
 
         def collate(block: Any) -> tuple[_Collated, int]:
             table, size = _ray.to_arrow(block), self._size
@@ -196,7 +223,12 @@ class Steps:
             is_packed = SEQ_LENGTHS in table.column_names
             sequences = len(values_of(real[SEQ_LENGTHS]) if is_packed else real)
             labelled = (batch for batch in batches if LABELS in batch or not self._own_loss)
-            return (batches, sum(map(targets_in, labelled)), sequences), len(table)
+            marks, tokens = marks_of(batches[0]), sum(map(targets_in, labelled))
+            batches = [for_weighting(batch, self._own_loss) for batch in batches]
+            if sum(getattr(x, "nbytes", 0) for x in tree_leaves(batches)) > _MOST_COPIED_BYTES:
+                return _Collated(batches, None, marks, tokens, sequences), len(table)
+            copies = [moved(batch, device) for batch in batches]
+            return _Collated(copies, device, marks, tokens, sequences), len(table)
 
         return ahead(map(collate, steps), 1)
 
@@ -255,4 +287,4 @@ def _copies_in(group: Any, split: SplitIterator) -> int:
 
 
 def _device_of(model: torch.nn.Module) -> torch.device:
-    return next(model.parameters(), torch.zeros(0)).device
+    return next((weights.device for weights in model.parameters()), torch.device("cpu"))

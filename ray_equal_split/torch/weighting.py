@@ -52,7 +52,7 @@ def _steps(
             check_loss(marks_of(step[0]), accumulates=grad_accum > 1, is_shared=ranks_in(group) > 1)
         (count,) = map(int, summed([sum(map(targets_in, step))], group))
         steps, scored = steps + 1, scored + count
-        yield [weighted(batch, count, group, own_loss) for batch in step]
+        yield [for_weighting(batch, own_loss) | weight_of(count, group) for batch in step]
     check_scored(steps, scored)
 
 
@@ -79,15 +79,19 @@ def check_loss(marks: frozenset[str], accumulates: bool, is_shared: bool) -> Non
         )
 
 
-def weighted(batch: Mapping[str, Any], tokens: int, group: Any, own_loss: bool) -> dict[str, Any]:
-    """A batch of a step in which the ranks of `group` score so many `tokens`.
+def for_weighting(batch: Mapping[str, Any], own_loss: bool) -> dict[str, Any]:
+    """The batch, without the marks that `check_loss` has dealt with."""
+    kept = frozenset() if own_loss else marks_of(batch) & {PAIRS}
+    return {**batch, LABELS: marked(batch[LABELS], kept)} if LABELS in batch else dict(batch)
+
+
+def weight_of(tokens: int, group: Any) -> dict[str, float]:
+    """For each batch of a step in which the ranks of `group` score so many `tokens`.
 
     A step that scores nothing has the loss 0 / 1, and not 0 / 0. The count is no tensor, since
     FSDP's mixed precision would round that.
     """
-    kept = frozenset() if own_loss else marks_of(batch) & {PAIRS}
-    labels = {LABELS: marked(batch[LABELS], kept)} if LABELS in batch else {}
-    return {**batch, **labels, "num_items_in_batch": max(1, tokens) / ranks_in(group)}
+    return {"num_items_in_batch": max(1, tokens) / ranks_in(group)}
 
 
 def ranks_in(group: Any) -> int:
