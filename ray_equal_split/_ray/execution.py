@@ -39,6 +39,18 @@ def allow_blocking_calls() -> None:
     replace_attribute(worker, "blocking_get_inside_async_warned", True)
 
 
+@advice("refilling free CPUs sooner")
+def _look_at_tasks_often() -> None:
+    """Ray's executor waits 0.1 s for *all* its tasks, while the CPUs of those that end stand idle.
+
+    This holds in the coordinator's process alone, which runs none of the user's other datasets.
+    """
+    from ray.data._internal.execution import streaming_executor_state as state
+
+    if newer_attribute(state, "WAIT_FOR_TASK_COMPLETION_TIMEOUT_S"):
+        state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = 0.02
+
+
 @advice("winding pipelines down and making room for others")
 def _steering_for(executor: Any) -> "Steering":
     from .steering import Steering
@@ -128,6 +140,7 @@ class Execution:
         with self._lock:
             if self._stopped:
                 return
+            _look_at_tasks_often()
             with self._planning:
                 ds = copy_for_epoch(self._ds, self._epoch, self._ordered)
                 mark_for_splits(ds.context, self._is_partial)

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ray
@@ -65,12 +65,15 @@ def _worker() -> Any:
     return global_worker
 
 
-def connection() -> object:
-    """An object that stands for this process's connection to Ray.
+def connection() -> Callable[[], bool]:
+    """Says whether this process's present connection to Ray still stands.
 
-    Each `ray.init` gives another one, and `ray.shutdown` turns it to None before it frees anything.
+    It is false before `ray.shutdown` frees anything, and stays so after another `ray.init`. It
+    needs no global, since finalizers call it while the interpreter exits.
     """
-    return _worker().node
+    worker = _worker()
+    node = worker.node
+    return lambda: worker.node is node
 
 
 def is_driver() -> bool:

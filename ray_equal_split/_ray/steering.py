@@ -6,6 +6,7 @@ tasks are always let finish: no new ones start, and the output of the running on
 
 import logging
 import math
+import time
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import Any
@@ -24,6 +25,8 @@ logger = logging.getLogger("ray_equal_split")
 
 Resources = dict[str, float]
 
+_REST_S = 0.02
+
 
 class Steering:
     """Pauses or winds down one executor, so that it frees its CPUs and GPUs.
@@ -40,6 +43,7 @@ class Steering:
         self._finishing: set[tuple[Any, int]] = set()
         self._discarding = False
         self._step = executor._scheduling_loop_step
+        self._output = executor._output_node[1].output_queue
         # These are used later, in the executor's own thread, where an error would end the run.
         _ = executor._backpressure_policies, executor._output_node[1].mark_finished
         for state in executor._topology.values():
@@ -98,11 +102,19 @@ class Steering:
                 logger.exception("Could not make room for another pipeline.")
         if self.winding_down and not self._discarding:
             self._discard_output(topology)
-        if not self._step(topology) and not self.winding_down:
+        if not self._resting_step(topology) and not self.winding_down:
             # The stream has ended. Behind a `limit`, tasks may still be running.
             self._executor._output_node[1].mark_finished()
             self.winding_down = True
         return not self.winding_down or any(op.num_active_tasks() for op in topology)
+
+    def _resting_step(self, topology: Any) -> bool:
+        """Ray's loop never sleeps while it is held back, which costs a core and the GIL."""
+        before = len(self._output)
+        goes_on = self._step(topology)
+        if goes_on and len(self._output) == before > 0:
+            time.sleep(_REST_S)
+        return goes_on
 
     @internals()
     def _discard_output(self, topology: Any) -> None:

@@ -3,9 +3,12 @@
 import contextlib
 import gc
 import re
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -87,6 +90,29 @@ def test_a_paused_split_neither_stalls_its_peer_nor_loses_rows(pool):
     fast.close()
     assert len(rows) == 200
     assert distinct([rows, first, flat(held)]) == 400
+
+
+def test_a_pipeline_that_is_held_back_sleeps_in_each_turn():
+    split, _held, _ = stalled(heavy(100))
+
+    def turns_with_a_rest(execution):
+        steering, rests = sys.modules["ray_equal_split._ray.steering"], []
+        with mock.patch.object(steering, "time", SimpleNamespace(sleep=rests.append)):
+            eventually(lambda: len(rests) > 3)
+        return rests
+
+    assert min(in_pipeline(split, turns_with_a_rest)) > 0
+
+
+def test_only_the_coordinators_process_looks_at_its_tasks_more_often():
+    def wait_s():
+        state = sys.modules["ray.data._internal.execution.streaming_executor_state"]
+        return state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S
+
+    ray.data.range(1).take()
+    (split,) = streaming_split(heavy(1), 1)
+    ids(split)
+    assert in_coordinator(split, wait_s) < wait_s() == 0.1
 
 
 def test_idle_splits_stop_the_pipeline_and_lockstep_spills_nothing():

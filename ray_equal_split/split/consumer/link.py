@@ -39,7 +39,7 @@ class Link:
     def __init__(self, coordinator: Any, split: int, options: SplitOptions) -> None:
         self.split, self.options = split, options
         self.coordinator = coordinator
-        self._pid, self._connection = os.getpid(), connection()
+        self._pid, self._is_connected = os.getpid(), connection()
         self._told: Any = None
         self.siblings: Siblings | None = None  # In the process that called `streaming_split`.
 
@@ -58,7 +58,7 @@ class Link:
     @property
     def connected(self) -> bool:
         """False after `ray.shutdown`, when a call would make Ray start a new cluster."""
-        return connection() is self._connection
+        return self._is_connected()
 
     def _need_connection(self) -> None:
         if not self.connected:
