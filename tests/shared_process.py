@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 import ray
-from ray.data._internal.execution import streaming_executor_state
 
 from ray_equal_split.split.coordinator import opening
 from ray_equal_split.split.coordinator.actor import Coordinator
@@ -21,9 +20,6 @@ _keys = itertools.count()
 class Host:
     def __init__(self):
         self.coordinators = {}
-        # While a task is queued on an actor, each turn of Ray's loop waits this long and then
-        # takes one block. The usual 0.1 s would hold a pipeline of small blocks to ten a second.
-        streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = 0.01
         opening._GRACE_S = 3600  # Whether a chunk is begun early would depend on timing.
 
     async def start(self, key, ds, options):

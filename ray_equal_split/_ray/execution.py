@@ -47,8 +47,7 @@ def _look_at_tasks_often() -> None:
     """
     from ray.data._internal.execution import streaming_executor_state as state
 
-    if newer_attribute(state, "WAIT_FOR_TASK_COMPLETION_TIMEOUT_S"):
-        state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = 0.02
+    replace_attribute(state, "WAIT_FOR_TASK_COMPLETION_TIMEOUT_S", 0.01)
 
 
 @advice("winding pipelines down and making room for others")
