@@ -1,6 +1,7 @@
 """Blocks: Arrow tables or pandas frames, and references to them."""
 
 import contextlib
+import pickle
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -27,6 +28,11 @@ class Block:
     nbytes: int
     node: str | None = None
     task: int | None = None  # The place, among its operator's tasks, of the one that made it.
+    is_stored: bool = False  # The Dataset holds it, so it lives as long as the coordinator.
+
+    def ref_to_send(self) -> Any:
+        """What a split receives as `ref`."""
+        return (self.is_stored and _uncounted(self.ref)) or self.ref
 
     @property
     def is_small(self) -> bool:
@@ -42,13 +48,38 @@ class Block:
         return self.nbytes >= _SURELY_INLINE_BYTES
 
 
+class _Pickled(bytes):
+    """Arrives as the object that it holds."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (bytes(self),)
+
+
+@advice("a bound on the memory of many epochs of stored blocks")
+def _uncounted(ref: Any) -> _Pickled:
+    """A reference that does not keep its object alive.
+
+    For each reply with a counted reference to another process's object, Ray keeps 0.5 KB for as
+    long as the sender holds that too. Plain pickling would pin the object for ever.
+    """
+    from ray._private.worker import global_worker
+
+    context = global_worker.get_serialization_context()
+    context.set_in_band_serialization()
+    try:
+        return _Pickled(ray.cloudpickle.dumps(ref))
+    finally:
+        context.get_and_clear_contained_object_refs()
+        context.set_out_of_band_serialization()
+
+
 @internals()
-def blocks_in(bundle: Any) -> list[Block]:
+def blocks_in(bundle: Any, is_stored: bool = False) -> list[Block]:
     blocks = []
     for entry in bundle.blocks:
         about = entry.metadata
         task = about.exec_stats.task_idx if about.exec_stats else None
-        blocks.append(Block(entry.ref, about.num_rows, about.size_bytes, task=task))
+        blocks.append(Block(entry.ref, about.num_rows, about.size_bytes, None, task, is_stored))
     return blocks
 
 

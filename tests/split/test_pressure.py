@@ -17,6 +17,8 @@ import pytest
 import ray
 
 from ray_equal_split import SplitError, _ray, streaming_split
+from ray_equal_split.split.coordinator.actor import Coordinator
+from ray_equal_split.split.messages import Activity, Outcome
 from tests.helpers import (
     CPUS,
     blocks_of,
@@ -310,6 +312,28 @@ def test_small_blocks_do_not_stay_in_the_coordinators_heap():
     before = in_coordinator(split, objects)
     assert len(ids(split)) == 400
     eventually(lambda: in_coordinator(split, objects) - before < 200)
+
+
+@pytest.mark.own_process
+def test_sending_stored_blocks_again_and_again_costs_the_coordinator_no_memory():
+    """Ray would keep 0.5 KB for each of the 120,000 references."""
+
+    def memory():
+        return psutil.Process().memory_info().rss
+
+    def deal_an_epoch():
+        for link in (split._link for split in splits):
+            loop = link.call(Coordinator.claim, link.split, 1).id
+            reply = link.call(Coordinator.take, link.split, loop, None, False)
+            assert reply.last and len(reply.spans) == 200
+            link.call(Coordinator.finish, link.split, loop, Outcome(Activity()))
+
+    splits = streaming_split(blocks_of([50] * 200), 50, interleave=True)
+    deal_an_epoch()
+    before = in_coordinator(splits[0], memory)
+    for _ in range(12):
+        deal_an_epoch()
+    assert in_coordinator(splits[0], memory) - before < 20 * MB
 
 
 def test_a_pipeline_that_is_done_lets_its_actors_go_although_its_rows_are_unread():

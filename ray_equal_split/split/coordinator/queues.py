@@ -132,9 +132,8 @@ class EqualQueues:
                 nbytes = block.nbytes * min(len(rows) * step, block.rows) // block.rows
                 shared = len(rows) < block.rows or self._has_replicas
                 shared &= self._budget.losable and block.is_in_store
-                yield Span(
-                    block.ref, block.rows, rows, deal.padding, nbytes, shared, block.is_small
-                )
+                ref = block.ref_to_send()
+                yield Span(ref, block.rows, rows, deal.padding, nbytes, shared, block.is_small)
                 rest = rest[len(rows) :]
 
 
@@ -163,8 +162,8 @@ class SharedQueue:
         block = self._blocks[node].popleft()
         if not self._blocks[node]:
             del self._blocks[node]
-        rows = range(block.rows)
-        return [Span(block.ref, block.rows, rows, False, block.nbytes, small=block.is_small)]
+        ref, rows = block.ref_to_send(), range(block.rows)
+        return [Span(ref, block.rows, rows, False, block.nbytes, small=block.is_small)]
 
     def drop(self, split: int) -> None:
         pass  # Nothing is held for one split alone.
