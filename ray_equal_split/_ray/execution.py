@@ -43,11 +43,12 @@ def allow_blocking_calls() -> None:
 def _look_at_tasks_often() -> None:
     """Ray's executor waits 0.1 s for *all* its tasks, while the CPUs of those that end stand idle.
 
-    This holds in the coordinator's process alone, which runs none of the user's other datasets.
+    A much shorter wait costs more in turns of its loop than it gains. This holds in the
+    coordinator's process alone, which runs none of the user's other datasets.
     """
     from ray.data._internal.execution import streaming_executor_state as state
 
-    replace_attribute(state, "WAIT_FOR_TASK_COMPLETION_TIMEOUT_S", 0.01)
+    replace_attribute(state, "WAIT_FOR_TASK_COMPLETION_TIMEOUT_S", 0.025)
 
 
 @advice("winding pipelines down and making room for others")
