@@ -16,6 +16,8 @@ def headlines(page: Path) -> str:
         f"From raw text in Parquet to shuffled, packed, split batches: {text[7]} tokens a second. "
         f"A warm epoch takes {text[6]} of LitData's time. The first batch takes {text[1]}, or "
         f"{new_cluster[1]} on a new cluster; LitData's takes {litdata[1]}.",
+        "Ranks that have spent 15 s loading a model wait "
+        f"{read(page, 'raw-text-after-model')[0][1]} for that first batch.",
         f"Tokenizing: documents {_span([documents], 4)} times as fast as Transformers, and chats "
         f"with labels {_span(chats, 4)} times as fast as `apply_chat_template` without.",
         f"From stored tokens: a steady {ours[4]} tokens a second, where Ray has {rays[4]} when it "
