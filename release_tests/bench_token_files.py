@@ -94,7 +94,7 @@ def indexes(folder: Path) -> Table:
     groups = files * pq.read_metadata(folder / "0.parquet").num_row_groups
     jobs = {
         "100 million of Megatron's documents": folder / "large",
-        f"1 TB of Parquet, in {files:,} files and {groups:,} row groups": links,
+        f"1 TB of Parquet, in {files:,} files and {groups:,} row groups": links / "*.parquet",
     }
     rows = [measured(name, lambda p=path: describe(corpus_of(p))) for name, path in jobs.items()]
     return Table("token-index", ["corpus", "to index and describe", "peak memory"], rows)

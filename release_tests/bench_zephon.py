@@ -22,7 +22,7 @@ from release_tests import lengths as length_sets
 from release_tests.bench_corpus import MAX_LENGTH, PACKS_IN_A_BATCH, write_files
 from release_tests.report import Table, show
 
-TRIAL_S, LIMIT_S = 8, 40
+TRIAL_S, LIMIT_S = 8, 20  # A run must stop before the data ends, or there is nothing to resume.
 
 
 def zephon_pipeline(folder: Path, runner: str | None, cache: str | None, fetch: int | None) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # SmolLM2 has no tokens for some bytes of these, and a peer would stop at them.
 _ODD = re.compile("[\x00-\x08\x0b-\x1f\x7f\U00040000-\U0010ffff]")
+_SPECIAL = re.compile(r"<\|\w+\|>|<\w+>")
 _CYRILLIC = {ord("a") + letter: 0x430 + letter for letter in range(26)}
 
 
@@ -46,7 +47,8 @@ def take_chats(texts: Iterator[str], count: int, turns: int, ascii: bool) -> lis
     """Unless `ascii`, the small letters are Cyrillic ones, and each message ends in an emoji."""
 
     def message(number: int, text: str) -> dict[str, str]:
-        text = text.encode("ascii", "ignore").decode()
+        # A peer would take a message's "<|im_end|>" for the template's own token.
+        text = _SPECIAL.sub("token", text.encode("ascii", "ignore").decode())
         content = text if ascii else f"{text.translate(_CYRILLIC)} 😀"
         return {"role": ("user", "assistant")[number % 2], "content": content}
 
