@@ -107,11 +107,9 @@ class EqualSplitConfig(DataConfig):
                     locality_hints=worker_node_ids if self._local else None,
                     **self._per_dataset.get(name, self._options),
                 )
-                ds, is_first = (
-                    _ray.dataset_of(workers[0][name]),
-                    name == "train" or len(datasets) == 1,
-                )
-                coordinator, splits = start_splits(ds, options, is_first)
+                ds = _ray.dataset_of(workers[0][name])
+                is_read_first = name == "train" or len(datasets) == 1
+                coordinator, splits = start_splits(ds, options, is_read_first)
                 _ray.end_with_workers(coordinator)
                 for worker, split in zip(workers, splits, strict=True):
                     worker[name] = split

@@ -32,7 +32,8 @@ class Block:
 
     def ref_to_send(self) -> Any:
         """What a split receives as `ref`."""
-        return (self.is_stored and _uncounted(self.ref)) or self.ref
+        uncounted = _uncounted(self.ref) if self.is_stored else None
+        return uncounted or self.ref
 
     @property
     def is_small(self) -> bool:

@@ -72,10 +72,8 @@ class Opening:
         while (await in_thread(ray.available_resources)).get("CPU", 0) < 1:
             await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE_S))
         is_partial = rest is not None
-        self._begun = (
-            ComputedBlocks(self._data, first, start.epoch, start.ordered, is_partial),
-            rest,
-        )
+        blocks = ComputedBlocks(self._data, first, start.epoch, start.ordered, is_partial)
+        self._begun = blocks, rest
 
 
 class _Joined(ComputedBlocks):
