@@ -2,7 +2,7 @@
 
 import difflib
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 
@@ -40,6 +40,17 @@ def column_names(name: str, value: Any) -> tuple[str, ...]:
     if not isinstance(value, Iterable):
         raise TypeError(f"{name} takes a list of names, not {value!r}")
     return tuple(column_name(f"each of {name}", item) for item in value)
+
+
+def check_fields(options: Any, check: Callable[..., Any], *names: str, **limits: Any) -> None:
+    """Give these fields of a dataclass the values that `check` returns for them.
+
+    A field whose default is None may stay so.
+    """
+    for name in names:
+        value = getattr(options, name)
+        if value is not None or getattr(type(options), name, ...) is not None:
+            object.__setattr__(options, name, check(name, value, **limits))
 
 
 def known_options(given: Iterable[str], own: Collection[str], others: Collection[str] = ()) -> None:

@@ -7,7 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._common.checks import column_name, column_names, one_of, true_or_false, whole_number
+from .._common.checks import (
+    check_fields,
+    column_name,
+    column_names,
+    one_of,
+    true_or_false,
+    whole_number,
+)
 from .formats.base import Wanted
 from .source import Source, as_source
 
@@ -41,27 +48,21 @@ class CorpusOptions:
     unit: str = "tokens"
 
     def __post_init__(self) -> None:
-        sources = _sources(self.sources)
-        checked = {
-            "sources": sources,
-            "weights": None if self.weights is None else _schedule(self.weights, list(sources)),
-            "tokens": None if self.tokens is None else whole_number("tokens", self.tokens),
-            "seed": whole_number("seed", self.seed, least=0),
-            "shuffle": true_or_false("shuffle", self.shuffle),
-            "columns": None if self.columns is None else column_names("columns", self.columns),
-            "column": column_name("column", self.column),
-            "chunk_bytes": whole_number("chunk_bytes", self.chunk_bytes, most=2**62),
-            "provenance": true_or_false("provenance", self.provenance),
-            "holdout": None if self.holdout is None else _holdout(self.holdout),
-        }
+        check_fields(self, _sources, "sources")
+        check_fields(self, _schedule, "weights", sources=list(self.sources))
+        check_fields(self, whole_number, "tokens")
+        check_fields(self, whole_number, "seed", least=0)
+        check_fields(self, whole_number, "chunk_bytes", most=2**62)
+        check_fields(self, true_or_false, "shuffle", "provenance")
+        check_fields(self, column_names, "columns")
+        check_fields(self, column_name, "column")
+        check_fields(self, _holdout, "holdout")
+        one_of("unit", self.unit, ("tokens", "bytes"))
+        one_of("damaged", self.damaged, ("error", "skip"))
         if one_of("part", self.part, ("train", "holdout")) == "holdout":
             if self.holdout is None:
                 raise ValueError('part="holdout" needs the share that training leaves: holdout=')
-            checked |= {"weights": None, "tokens": None}
-        one_of("unit", self.unit, ("tokens", "bytes"))
-        one_of("damaged", self.damaged, ("error", "skip"))
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+            vars(self).update(weights=None, tokens=None)
         if self.tokens and not self.weights:
             raise ValueError(
                 "tokens= is the length of an epoch under weights=; without weights an epoch has "
@@ -92,7 +93,7 @@ class CorpusOptions:
         return Wanted(self.columns, self.column, skips=skips, chunk_bytes=self.chunk_bytes)
 
 
-def _sources(given: Any) -> dict[str, Source]:
+def _sources(_: str, given: Any) -> dict[str, Source]:
     """Each source, by name. The order in which they were given does not matter."""
     named = given if isinstance(given, Mapping) else {UNNAMED: given}
     if not named:
@@ -107,7 +108,7 @@ def _sources(given: Any) -> dict[str, Source]:
     return dict(sorted(sources.items()))
 
 
-def _holdout(share: Any) -> float:
+def _holdout(_: str, share: Any) -> float:
     if isinstance(share, bool) or not isinstance(share, numbers.Real):
         raise TypeError(f"holdout must be a share of the rows, such as 0.001, not {share!r}")
     if not 0 < float(share) < 1:
@@ -115,9 +116,9 @@ def _holdout(share: Any) -> float:
     return float(share)
 
 
-def _schedule(weights: Any, names: list[str]) -> WeightSchedule:
+def _schedule(_name: str, weights: Any, sources: list[str]) -> WeightSchedule:
     if isinstance(weights, Mapping):
-        return [(0, _shares(weights, names, complete=True))]
+        return [(0, _shares(weights, sources, complete=True))]
     try:
         phases = [(start, shares) for start, shares in weights if isinstance(shares, Mapping)]
         if not phases or len(phases) != len(weights):
@@ -130,8 +131,8 @@ def _schedule(weights: Any, names: list[str]) -> WeightSchedule:
     starts = [whole_number("from_token in weights", start, least=0) for start, _ in phases]
     if starts[0] or starts != sorted(set(starts)):
         raise ValueError(f"a schedule of weights must start at token 0 and ascend, not {starts}")
-    _shares(dict.fromkeys((name for _, shares in phases for name in shares), 1), names, True)
-    shares = (_shares(shares, names, complete=False) for _, shares in phases)
+    _shares(dict.fromkeys((name for _, shares in phases for name in shares), 1), sources, True)
+    shares = (_shares(shares, sources, complete=False) for _, shares in phases)
     return list(zip(starts, shares, strict=True))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._common.checks import column_name, one_of, whole_number
+from .._common.checks import check_fields, column_name, one_of, whole_number
 from .files.file import Declared
 from .files.names import FORMATS
 from .files.stores import without_secrets
@@ -47,22 +47,12 @@ class Source:
     max_passes: float | None = None
 
     def __post_init__(self) -> None:
-        checked: dict[str, Any] = {"paths": _paths(self.paths)}
-        if self.format is not None:
-            name = str(self.format).lower()
-            checked["format"] = one_of("format", {"jsonl": "json"}.get(name, name), tuple(FORMATS))
-        if self.field is not None:
-            column_name("field", self.field)
-        if self.dtype is not None:
-            checked["dtype"] = _integer_type(self.dtype)
-        for name in ("end_token", "start_token"):
-            if getattr(self, name) is not None:
-                checked[name] = whole_number(name, getattr(self, name), least=0)
-        if self.max_passes is not None:
-            checked["max_passes"] = _passes(self.max_passes)
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
-
+        object.__setattr__(self, "paths", self.locations)
+        check_fields(self, _format, "format")
+        check_fields(self, column_name, "field")
+        check_fields(self, _integer_type, "dtype")
+        check_fields(self, whole_number, "end_token", "start_token", least=0)
+        check_fields(self, _passes, "max_passes")
         if self.declared.is_flat and (self.format or self.field):
             raise ValueError(
                 "dtype=, end_token= and start_token= say that the files are flat tokens, which "
@@ -81,10 +71,8 @@ class Source:
         return Declared(self.format, self.field, self.dtype, self.end_token, self.start_token)
 
     def __repr__(self) -> str:
-        given = self.declared.to_json() | (
-            {"max_passes": self.max_passes} if self.max_passes else {}
-        )
-        options = "".join(f", {name}={value!r}" for name, value in given.items())
+        given = [(name, value) for name, value in vars(self).items() if value is not None]
+        options = "".join(f", {name}={value!r}" for name, value in given[1:])
         return f"Source({list(map(without_secrets, self.locations))}{options})"
 
 
@@ -114,7 +102,12 @@ def _paths(given: Any) -> list[str]:
     return sorted(map(os.fspath, paths))
 
 
-def _integer_type(given: Any) -> str:
+def _format(option: str, given: Any) -> str:
+    name = str(given).lower()
+    return one_of(option, "json" if name == "jsonl" else name, tuple(FORMATS))
+
+
+def _integer_type(_: str, given: Any) -> str:
     try:
         dtype = np.dtype(given)
     except TypeError:
@@ -124,7 +117,7 @@ def _integer_type(given: Any) -> str:
     return dtype.name
 
 
-def _passes(given: Any) -> float:
+def _passes(_: str, given: Any) -> float:
     if isinstance(given, bool) or not isinstance(given, numbers.Real):
         raise TypeError(f"max_passes must be a number, not {given!r}")
     passes = float(given)

@@ -4,7 +4,14 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from .._common.checks import column_name, column_names, one_of, true_or_false, whole_number
+from .._common.checks import (
+    check_fields,
+    column_name,
+    column_names,
+    one_of,
+    true_or_false,
+    whole_number,
+)
 
 BIN_PACKING = ("ffd", "tight")
 ALGORITHMS = (*BIN_PACKING, "concat", "bucket")
@@ -31,25 +38,17 @@ class PackOptions:
     share_prefix: bool = False
 
     def __post_init__(self) -> None:
-        checked = {
-            "max_length": whole_number("max_length", self.max_length),
-            "column": column_name("column", self.column),
-            "algorithm": one_of("algorithm", self.algorithm, ALGORITHMS),
-            "overlong": one_of("overlong", self.overlong, OVERLONG),
-            "window": whole_number("window", self.window, most=sys.maxsize),
-            "align": whole_number("align", self.align, most=2**31 - 1),
-            "shuffle": self.shuffle is not None and true_or_false("shuffle", self.shuffle),
-            "seed": whole_number("seed", self.seed, least=0),
-            "per_sequence": column_names("per_sequence", self.per_sequence),
-            "budgets": _budgets(self.budgets),
-            "unpad": true_or_false("unpad", self.unpad),
-            "share_prefix": true_or_false("share_prefix", self.share_prefix),
-        }
-        for name in ("max_sequences", "balance"):
-            if getattr(self, name) is not None:
-                checked[name] = whole_number(name, getattr(self, name), most=sys.maxsize)
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+        check_fields(self, whole_number, "max_length")
+        check_fields(self, whole_number, "window", "max_sequences", "balance", most=sys.maxsize)
+        check_fields(self, whole_number, "align", most=2**31 - 1)
+        check_fields(self, whole_number, "seed", least=0)
+        check_fields(self, column_name, "column")
+        check_fields(self, column_names, "per_sequence")
+        check_fields(self, _budgets, "budgets")
+        object.__setattr__(self, "shuffle", self.shuffle is not None and self.shuffle)
+        check_fields(self, true_or_false, "shuffle", "unpad", "share_prefix")
+        one_of("algorithm", self.algorithm, ALGORITHMS)
+        one_of("overlong", self.overlong, OVERLONG)
         if self.align > self.max_length:
             raise ValueError(f"align={self.align} exceeds max_length={self.max_length}")
         if self.balance and self.balance > self.window:
@@ -80,7 +79,7 @@ class PackOptions:
         return int(min(self.max_length, 2**62) // self.align * self.align)
 
 
-def _budgets(given: object) -> dict[str, int]:
+def _budgets(_: str, given: object) -> dict[str, int]:
     if not isinstance(given, Mapping | None):
         raise TypeError(f'budgets must be {{column: most}}, such as {{"images": 8}}, not {given!r}')
     return {

@@ -1,29 +1,38 @@
 """The options of `streaming_split`, checked once."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, fields
 from itertools import chain
 from typing import Any, Literal
 
-from .._common.checks import column_name, known_options, one_of, true_or_false, whole_number
+from .._common.checks import (
+    check_fields,
+    column_name,
+    known_options,
+    one_of,
+    true_or_false,
+    whole_number,
+)
 from .dealing.layout import Layout
 
-_NEED_EQUALITY = (
-    "remainder",
-    "padding_column",
-    "multiple_of",
-    "replicas",
-    "rows_per_split",
-    "epoch_rows",
-    "deterministic",
-    "interleave",
-    "global_batch",
-)
-# Each with its default, and with what a `global_batch` makes it.
-_IMPLIED = {
-    "remainder": ("drop", "pad"),
-    "deterministic": (False, True),
-    "interleave": (False, True),
+# The only values that these options may have under `equal=False`, which are also their defaults.
+_WITHOUT_EQUALITY = {
+    "remainder": "drop",
+    "padding_column": None,
+    "multiple_of": 1,
+    "replicas": 1,
+    "rows_per_split": None,
+    "epoch_rows": None,
+    "deterministic": False,
+    "interleave": False,
+    "global_batch": None,
+}
+_UNDER_GLOBAL_BATCH = {
+    "remainder": "pad",
+    "deterministic": True,
+    "interleave": True,
+    "multiple_of": 1,
+    "rows_per_split": None,
 }
 
 
@@ -47,50 +56,43 @@ class SplitOptions:
     global_batch: int | None = None
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            name, value = field.name, getattr(self, field.name)
-            if field.type is int or (field.type == int | None and value is not None):
-                self._set(name, whole_number(name, value))
-            elif field.type is bool or (field.type == bool | None and value is not None):
-                self._set(name, true_or_false(name, value))
-            usual = field.default, _IMPLIED.get(name, [field.default])[0]
-            if not self.equal and name in _NEED_EQUALITY and value not in usual:
+        counts = "n", "multiple_of", "rows_per_split", "max_lag_bytes", "global_batch"
+        check_fields(self, whole_number, *counts)
+        check_fields(self, true_or_false, "equal", "deterministic", "interleave")
+        check_fields(self, true_or_false, "prefetch_next_epoch")
+        for name, usual in () if self.equal else _WITHOUT_EQUALITY.items():
+            if (value := getattr(self, name)) not in (None, usual):
                 raise ValueError(f"{name}={value!r} needs equal splits; pass equal=True")
-        for name, defaults in _IMPLIED.items():
+        for name in ("remainder", "deterministic", "interleave"):
             if getattr(self, name) is None:
-                self._set(name, defaults[bool(self.global_batch)])
+                usuals = _UNDER_GLOBAL_BATCH if self.global_batch else _WITHOUT_EQUALITY
+                self._set(name, usuals[name])
         if self.global_batch:
             self._follow_global_batch()
 
         one_of("remainder", self.remainder, ("drop", "pad"))
-        if self.padding_column is not None:
-            column_name("padding_column", self.padding_column)
-            if self.remainder != "pad":
-                raise ValueError('padding_column marks repeated rows; pass remainder="pad" too')
-        if isinstance(self.epoch_rows, str):
-            if self.epoch_rows != "count":
-                raise ValueError(
-                    f'epoch_rows must be an integer or "count", not {self.epoch_rows!r}'
-                )
-        elif self.epoch_rows is not None:
-            self._set("epoch_rows", whole_number("epoch_rows", self.epoch_rows))
+        check_fields(self, column_name, "padding_column")
+        if self.padding_column and self.remainder != "pad":
+            raise ValueError('padding_column marks repeated rows; pass remainder="pad" too')
+        if not isinstance(self.epoch_rows, str):
+            check_fields(self, whole_number, "epoch_rows")
+        elif self.epoch_rows != "count":
+            raise ValueError(f'epoch_rows must be an integer or "count", not {self.epoch_rows!r}')
         if self.epoch_rows and self.rows_per_split:
             raise ValueError("epoch_rows and rows_per_split both fix an epoch's length; pass one")
-        self._check_replicas(self.replicas)
+        check_fields(self, _replicas, "replicas", n=self.n)
         if (self.rows_per_split or 0) % self.multiple_of:
             raise ValueError(
                 f"rows_per_split={self.rows_per_split} must be a multiple of "
                 f"multiple_of={self.multiple_of}"
             )
-        if self.locality_hints is not None:
-            self._check_hints(self.locality_hints)
+        check_fields(self, _hints, "locality_hints", n=self.n)
 
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
 
     def _follow_global_batch(self) -> None:
-        needed = {name: implied for name, (_, implied) in _IMPLIED.items()}
-        for name, value in (needed | {"multiple_of": 1, "rows_per_split": None}).items():
+        for name, value in _UNDER_GLOBAL_BATCH.items():
             if getattr(self, name) != value:
                 raise ValueError(
                     f"{name}={getattr(self, name)!r} contradicts global_batch, which alone says "
@@ -98,33 +100,6 @@ class SplitOptions:
                 )
         self._set("padding_column", self.padding_column or "repeat")
         self._set("epoch_rows", self.epoch_rows or "count")
-
-    def _check_replicas(self, given: Any) -> None:
-        if not isinstance(given, list | tuple):
-            self._set("replicas", whole_number("replicas", given))
-            if self.n % given:
-                raise ValueError(f"n={self.n} must be a multiple of replicas={given}")
-            return
-        groups = _groups(given)
-        if sorted(chain(*groups)) != list(range(self.n)) or len(set(map(len, groups))) > 1:
-            raise ValueError(
-                f"replicas must be lists of one length that name each of the {self.n} splits once, "
-                f"not {given!r:.200}"
-            )
-        self._set("replicas", groups)
-
-    def _check_hints(self, hints: Any) -> None:
-        if isinstance(hints, str) or not isinstance(hints, Collection):
-            raise TypeError(f"locality_hints must be a list of node ids, not {hints!r}")
-        if len(hints) != self.n:
-            raise ValueError(
-                f"locality_hints has {len(hints)} node ids for n={self.n} splits; pass one for "
-                "each split"
-            )
-        try:
-            set(hints)
-        except TypeError:
-            raise TypeError(f"locality_hints must be node ids, not {hints!r:.80}") from None
 
     @classmethod
     def check_without_n(cls, options: dict[str, Any]) -> None:
@@ -166,8 +141,34 @@ class SplitOptions:
     @property
     def nodes(self) -> Sequence[str]:
         """Each split's node, or nothing where the nodes make no difference to the dealing."""
-        hints = [] if self.locality_hints is None else list(self.locality_hints)
+        hints = self.locality_hints or []
         return hints if len(set(hints)) > 1 and not (self.deterministic or self.interleave) else []
+
+
+def _replicas(option: str, given: Any, n: int) -> int | tuple[tuple[int, ...], ...]:
+    if not isinstance(given, list | tuple):
+        if n % (copies := whole_number(option, given)):
+            raise ValueError(f"n={n} must be a multiple of replicas={given}")
+        return copies
+    groups = _groups(given)
+    if sorted(chain(*groups)) != list(range(n)) or len(set(map(len, groups))) > 1:
+        raise ValueError(
+            f"replicas must be lists of one length that name each of the {n} splits once, "
+            f"not {given!r:.200}"
+        )
+    return groups
+
+
+def _hints(_: str, hints: Any, n: int) -> list[str]:
+    if isinstance(hints, str) or not isinstance(hints, Collection):
+        raise TypeError(f"locality_hints must be a list of node ids, not {hints!r}")
+    if len(hints) != n:
+        raise ValueError(
+            f"locality_hints has {len(hints)} node ids for n={n} splits; pass one for each split"
+        )
+    if not all(isinstance(hint, Hashable) for hint in hints):
+        raise TypeError(f"locality_hints must be node ids, not {hints!r:.80}")
+    return list(hints)
 
 
 def _groups(replicas: Sequence[Any]) -> tuple[tuple[int, ...], ...]:

@@ -4,7 +4,7 @@ import datetime
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from .._common.checks import column_name, column_names, one_of, true_or_false
+from .._common.checks import check_fields, column_name, column_names, one_of, true_or_false
 from .._common.names import LABELS, PART_LENGTHS
 from .parse.names import OUR_NAMES
 
@@ -33,13 +33,11 @@ class TextOptions:
     split_special_tokens: bool = False
 
     def __post_init__(self) -> None:
-        if self.column is not None:
-            column_name("column", self.column)
+        check_fields(self, column_name, "column")
         one_of("train_on", self.train_on, TRAIN_ON)
         one_of("invalid", self.invalid, ("error", "drop"))
         true_or_false("split_special_tokens", self.split_special_tokens)
-        object.__setattr__(self, "keep", column_names("keep", self.keep))
-        object.__setattr__(self, "ignore", column_names("ignore", self.ignore))
+        check_fields(self, column_names, "keep", "ignore")
         object.__setattr__(self, "rename", _checked_rename(self.rename))
         if taken := sorted({"input_ids", LABELS, PART_LENGTHS} & set(self.keep)):
             raise ValueError(f"keep names {taken}, which tokenize writes itself")

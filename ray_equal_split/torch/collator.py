@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 from ray.data.collate_fn import ArrowBatchCollateFn
 
-from .._common.checks import column_names, true_or_false, whole_number
+from .._common.checks import check_fields, column_names, true_or_false, whole_number
 from .._common.names import ATTENTION_MASK, GROUP_SIZES, IGNORED, LABELS, POSITION_IDS
 from .._common.tokenizers import holds_pairs
 from .collating.attention import MaskForm, bounds_of, for_shared_prefixes
@@ -92,13 +92,9 @@ class PackedCollator(ArrowBatchCollateFn):
 
     def __post_init__(self) -> None:
         whole_number("pad_token_id", self.pad_token_id, least=0)
-        for name in ("pad_to", "pad_to_multiple_of", "max_positions"):
-            if getattr(self, name) is not None:
-                whole_number(name, getattr(self, name))
-        for name in ("extra_columns", "sequence_columns", "optional_columns"):
-            column_names(name, getattr(self, name))
-        for name in ("seq_idx", "plain_scalars", "causal"):
-            true_or_false(name, getattr(self, name))
+        check_fields(self, whole_number, "pad_to", "pad_to_multiple_of", "max_positions")
+        check_fields(self, column_names, "extra_columns", "sequence_columns", "optional_columns")
+        check_fields(self, true_or_false, "seq_idx", "plain_scalars", "causal")
         self._rope_index = None if self.mrope is None else RopeIndex(self.mrope)
         if self.unpack and self.flatten:
             raise ValueError(

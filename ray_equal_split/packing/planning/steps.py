@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from tabulate import tabulate
 
-from ..._common.checks import one_of, whole_number
+from ..._common.checks import check_fields, one_of, whole_number
 from ..._common.runs import whole_steps
 from ..counts import Counts
 from ..options import BIN_PACKING, PackOptions
@@ -26,13 +26,10 @@ class Job:
     global_batch: int | None = None  # If it is given, it alone says what a step is.
 
     def __post_init__(self) -> None:
-        for name in ("world_size", "batch_size", "grad_accum"):
-            whole_number(name, getattr(self, name))
+        check_fields(self, whole_number, "world_size", "batch_size", "grad_accum", "global_batch")
         one_of("remainder", self.remainder, ("drop", "pad"))
-        if self.global_batch is not None:
-            whole_number("global_batch", self.global_batch)
-            if self.grad_accum > 1:
-                raise ValueError("grad_accum follows from global_batch; leave it out")
+        if self.global_batch and self.grad_accum > 1:
+            raise ValueError("grad_accum follows from global_batch; leave it out")
 
     @property
     def step_rows(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..._common.checks import whole_number
+from ..._common.checks import check_fields, whole_number
 from ..._common.warn import warn
 from ..._ray import rebatch
 from ..._ray.blocks import slice_rows
@@ -38,13 +38,10 @@ class Batching:
     local_shuffle_seed: int | None = None
 
     def __post_init__(self) -> None:
-        whole_number("prefetch_batches", self.prefetch_batches, least=0)
-        if self.batch_size is not None:
-            whole_number("batch_size", self.batch_size)
-        if self.local_shuffle_buffer_size is not None:
-            whole_number("local_shuffle_buffer_size", self.local_shuffle_buffer_size, least=0)
-            if self.batch_size is None:
-                raise ValueError("local_shuffle_buffer_size needs a batch_size, not None")
+        check_fields(self, whole_number, "batch_size")
+        check_fields(self, whole_number, "prefetch_batches", "local_shuffle_buffer_size", least=0)
+        if self.local_shuffle_buffer_size is not None and self.batch_size is None:
+            raise ValueError("local_shuffle_buffer_size needs a batch_size, not None")
 
     def check_keeps_steps(self) -> None:
         for name in ("drop_last", "local_shuffle_buffer_size"):
