@@ -11,6 +11,7 @@ import numpy as np
 
 from ray_equal_split import plan_packs
 from ray_equal_split.packing.options import PackOptions
+from ray_equal_split.packing.planning.cutting import Sizes
 from ray_equal_split.packing.planning.window import lay_out
 from release_tests import lengths as length_sets
 from release_tests.report import Table, show
@@ -52,7 +53,7 @@ def buckets(folder: Path | None) -> Table:
     lengths = length_sets.load("alpaca-cleaned", folder)[:10_000]
     table = Table("buckets", ["`max_length`", "padding", "rows", "rows under `ffd`"], [])
     for most in (2048, 8192, 32_768):
-        plan = lay_out(lengths, PackOptions(most, algorithm="bucket")).plan
+        plan = lay_out(Sizes(lengths), PackOptions(most, algorithm="bucket")).plan
         area = np.maximum.reduceat(lengths[plan.order], plan.offsets[:-1]) @ np.diff(plan.offsets)
         rows = plan.num_packs, plan_packs(lengths, most).num_packs
         table.rows.append([f"{most:,}", f"{1 - lengths.sum() / area:.1%}", *map(str, rows)])

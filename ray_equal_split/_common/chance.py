@@ -1,4 +1,4 @@
-"""Seeded choices that stay the same in every release, since stored states rely on them."""
+"""Hashes and seeded choices. Stored states rely on them, so they never change."""
 
 import hashlib
 
@@ -7,9 +7,17 @@ import numpy as np
 _SLAB = 1 << 20  # So many numbers are hashed at a time, to bound the memory.
 
 
+def digest(data: bytes | str) -> bytes:
+    """The first half of a SHA-256."""
+    return hashlib.sha256(data.encode() if isinstance(data, str) else data).digest()[:16]
+
+
+def hex_digest(data: bytes | str, digits: int = 16) -> str:
+    return digest(data).hex()[:digits]
+
+
 def random_key(*parts: object) -> int:
-    digest = hashlib.sha256("/".join(map(str, parts)).encode()).digest()
-    return int.from_bytes(digest[:8], "little")
+    return int.from_bytes(digest("/".join(map(str, parts)))[:8], "little")
 
 
 def permutation(count: int, key: int) -> np.ndarray:

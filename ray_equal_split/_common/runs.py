@@ -1,4 +1,6 @@
-"""Index arithmetic for runs of values laid end to end."""
+"""Arithmetic for runs of values laid end to end, and for equal shares of a count."""
+
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +18,21 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
 
 
+def sums_of(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The sum of each run of whole numbers or booleans. A run may be empty."""
+    return np.diff(offsets_of(values)[offsets_of(lengths)])
+
+
+def ceil_div(total: Any, size: Any) -> Any:
+    """The quotient, rounded up. It is exact for whole numbers of any size, and takes arrays."""
+    return -(-total // size)
+
+
+def nth_share(total: int, number: int, count: int) -> tuple[int, int]:
+    """The start and stop of one of `count` nearly equal runs, which together are `total` long."""
+    return total * number // count, total * (number + 1) // count
+
+
 def whole_steps(rows: int, step: int, remainder: str) -> int:
     """How many steps of `step` rows there are, with a last short one dropped or padded."""
-    whole, rest = divmod(rows, step)
-    return whole + (rest > 0 and remainder == "pad")
+    return ceil_div(rows, step) if remainder == "pad" else rows // step

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .._common.checks import whole_number
+from .._common.runs import ceil_div
 from ..corpus.building import extended, new_corpus
 from ..corpus.chunk.recipe import Recipe
 from ..corpus.corpus import Corpus
@@ -111,7 +112,7 @@ def _mixture(corpus: Corpus, max_length: int | None, job: Job) -> tuple[dict[str
     description = describe(corpus)
     report, text = description.to_dict(), str(description)
     if max_length and description.tokens is not None:
-        steps = report["steps_per_epoch"] = job.steps(-(-description.tokens // max_length))
+        steps = report["steps_per_epoch"] = job.steps(ceil_div(description.tokens, max_length))
         text += f"\nIn full packs of {max_length:,} tokens, that is {steps:,} steps."
     return report, text
 

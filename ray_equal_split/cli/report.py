@@ -9,13 +9,13 @@ from tabulate import tabulate
 
 from .._common.arrow import is_list, values_of
 from .._common.names import IGNORED, LABELS
+from .._common.runs import ceil_div
 from ..corpus.chunk.making import make_chunk
 from ..corpus.chunk.steps import Ending
 from ..corpus.corpus import Corpus
 from ..corpus.options import UNNAMED
 from ..corpus.parallel import with_progress
 from ..packing.arrow.packer import Packer
-from ..packing.arrow.sizes import sizes_from, sizes_table
 from ..packing.options import BIN_PACKING, PackOptions
 from ..packing.planning.cutting import Sizes, cut_to_fit
 from ..packing.planning.steps import Estimate, Job, estimate_windows
@@ -27,14 +27,14 @@ def packing_report(
 ) -> tuple[dict[str, Any], str]:
     """As JSON, and as text."""
     windows, unscored = _read(corpus, options)
-    sizes = sizes_from(pa.concat_tables(windows)) if windows else None
-    if sizes is None or not (tokens := int(sizes.lengths.sum())):
+    lengths = np.concatenate([np.zeros(0, np.int64), *(sizes.lengths for sizes in windows)])
+    if not (tokens := int(lengths.sum())):
         raise ValueError(f"found no tokens in {', '.join(corpus.indexes[UNNAMED].paths)}")
     # The others are only there to compare with, and must not refuse what the chosen one takes.
     lenient = replace(options, overlong="split") if options.algorithm == "concat" else options
     estimates = {
         algorithm: estimate_windows(
-            map(sizes_from, with_progress(windows, f"Planning by {algorithm}")),
+            with_progress(windows, f"Planning by {algorithm}"),
             replace(lenient, algorithm=algorithm),
             job,
         )
@@ -45,31 +45,30 @@ def packing_report(
         chosen.warnings.append(f"left out {invalid:,} invalid examples")
     report = {
         **asdict(chosen),
-        "input": {"files": len(files), "sequences": len(sizes.lengths), "tokens": tokens},
+        "input": {"files": len(files), "sequences": len(lengths), "tokens": tokens},
         "scored_share": (tokens - unscored) / tokens,
-        "shareable_tokens": 0 if sizes.shared is None else int(sizes.shared.sum()),
+        "shareable_tokens": sum(int(each.groups.shared.sum()) for each in windows if each.groups),
         "invalid": invalid,
-        "histogram": _histogram(sizes.lengths),
-        "layouts": _layouts(sizes, estimates, lenient, job),
+        "histogram": _histogram(lengths),
+        "layouts": _layouts(windows, estimates, lenient, job),
     }
     return report, _text(report, chosen, options)
 
 
-def _read(corpus: Corpus, options: PackOptions) -> tuple[list[pa.Table], int]:
+def _read(corpus: Corpus, options: PackOptions) -> tuple[list[Sizes], int]:
     """The sizes of the rows in each window that a job would pack, and their unscored tokens."""
     # It always finds what could be shared. The options of the estimate say whether it is.
     packer = Packer(**asdict(replace(options, algorithm="ffd", share_prefix=True)))
-    windows, unscored, size = list[pa.Table](), [], options.window
+    windows, unscored = list[Sizes](), []
 
     def measure(table: pa.Table, order: np.ndarray | None) -> list[pa.Table]:
-        sizes, prepared = sizes_table(packer.sizes(table)), packer.prepare(table)
-        sizes = sizes if order is None else sizes.take(order)
-        windows.extend(sizes[start : start + size] for start in range(0, len(sizes), size))
+        prepared = packer.prepare(table)
+        windows.extend(packer.window_sizes(prepared, order))
         if LABELS in prepared.column_names and is_list(prepared[LABELS].type):
             unscored.append(np.count_nonzero(values_of(prepared[LABELS]).to_numpy() == IGNORED))
-        return [sizes]
+        return [table[:0]]
 
-    recipe = replace(corpus.recipe, ending=Ending("plan", measure, {}, size))
+    recipe = replace(corpus.recipe, ending=Ending("plan", measure, {}, options.window))
     for chunk in with_progress(corpus.chunks(0, 0), "Reading chunks"):
         list(make_chunk(recipe, chunk))
     return windows, int(sum(unscored))
@@ -87,11 +86,11 @@ def _histogram(lengths: np.ndarray) -> list[dict[str, int]]:
 
 
 def _layouts(
-    found: Sizes, estimates: dict[str, Estimate], options: PackOptions, job: Job
+    windows: list[Sizes], estimates: dict[str, Estimate], options: PackOptions, job: Job
 ) -> dict[str, dict[str, Any]]:
     """The rows, padding and steps of the same tokens, unpacked and under each algorithm."""
-    items = cut_to_fit(found, options)
-    kept = items.lengths + (0 if items.shared is None else items.shared)
+    cut = (cut_to_fit(sizes, options) for sizes in windows)
+    kept = np.concatenate([items.lengths + items.shared for items in cut])
     starts = np.arange(0, len(kept), job.batch_size)
     batched = int(np.maximum.reduceat(kept, starts) @ np.diff(starts, append=len(kept)))
     sizes = {
@@ -117,7 +116,7 @@ def _text(report: dict[str, Any], chosen: Estimate, options: PackOptions) -> str
         head += f"\n--share-prefix would save {saved:.1%} of the tokens"
     bins = [row.values() for row in report["histogram"]]
     most = max(count for *_, count in bins)
-    bars = [(f"{a:,} to {b:,}", count, "#" * -(-40 * count // most)) for a, b, count in bins]
+    bars = [(f"{a:,} to {b:,}", count, "#" * ceil_div(40 * count, most)) for a, b, count in bins]
     names = {
         "unpacked": f"unpacked, padded to {options.max_length:,}",
         "unpacked_dynamic": "unpacked, padded in each batch",

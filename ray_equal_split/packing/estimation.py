@@ -1,6 +1,7 @@
 """What `pack` will make of a Dataset, found by one pass over it."""
 
-from collections.abc import Iterable
+import pickle
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,11 @@ import pyarrow as pa
 from ray.data import Dataset
 
 from .. import _ray
-from .._common.arrow import values_of, whole
 from ..corpus.chunk.steps import Ending
 from ..corpus.stage import extend, is_corpus
 from .arrow.packer import Packer
-from .arrow.sizes import sizes_from, sizes_table
 from .planning.steps import Estimate, Job, estimate_windows
-from .stage import check_dataset
+from .stage import check_dataset, windows_in
 
 
 def estimate(
@@ -43,33 +42,17 @@ def estimate(
     check_dataset(ds, packer)
     window = packer.options.window
 
-    def measure(table: pa.Table) -> pa.Table:
-        return sizes_table(packer.sizes(table))
+    def measure(table: pa.Table, order: np.ndarray | None) -> list[pa.Table]:
+        """One row for each window that `pack` would make of these rows."""
+        return [pa.table({"sizes": list(map(pickle.dumps, packer.window_sizes(table, order)))})]
 
-    def measure_chunk(table: pa.Table, order: np.ndarray | None) -> list[pa.Table]:
-        """One row for each window, since windows start anew in each chunk."""
-        sizes = measure(table) if order is None else measure(table).take(order)
-        edges = np.r_[0 : len(sizes) : window, len(sizes)]
-        return [
-            pa.table(
-                {
-                    n: pa.LargeListArray.from_arrays(edges, whole(sizes[n]))
-                    for n in sizes.column_names
-                }
-            )
-        ]
+    def measure_blocks(blocks: Iterable[Any]) -> Iterator[pa.Table]:
+        for table in windows_in(blocks, packer):
+            yield from measure(table, None)
 
     if is_corpus(ds):
-        chunks = extend(ds, Ending("estimate", measure_chunk, {}, window), {})
-        rows: Iterable[Any] = _ray.copy_for_epoch(chunks, 0, ordered=True).iter_batches(
-            batch_size=1, batch_format="pyarrow"
-        )
-        windows: Iterable[pa.Table] = (
-            pa.table({n: values_of(row[n]) for n in row.column_names}) for row in rows
-        )
+        measured = extend(ds, Ending("estimate", measure, {}, window), {})
     else:
-        measured = _ray.copy_for_epoch(ds, 0, ordered=True).map_batches(
-            measure, batch_size=None, batch_format="pyarrow"
-        )
-        windows = measured.iter_batches(batch_size=window, batch_format="pyarrow")
-    return estimate_windows(map(sizes_from, windows), packer.options, job)
+        measured = _ray.map_blocks(ds, measure_blocks, {}, rows_per_task=window)
+    rows = _ray.copy_for_epoch(measured, 0, ordered=True).iter_rows()
+    return estimate_windows((pickle.loads(row["sizes"]) for row in rows), packer.options, job)

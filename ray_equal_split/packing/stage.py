@@ -108,11 +108,15 @@ def pack(
         return extend(ds, ending, map_batches_options)
 
     def pack_windows(blocks: Iterable[Any]) -> Iterator[pa.Table]:
-        # `prepare` gives all blocks one form, so that they can be joined.
-        tables = (packer.prepare(_ray.to_arrow(block)) for block in blocks if len(block))
-        return totals.counted(map(packer.pack, _ray.rebatch(tables, window)))
+        return totals.counted(map(packer.pack, windows_in(blocks, packer)))
 
     return _ray.map_blocks(ds, pack_windows, map_batches_options, rows_per_task=window)
+
+
+def windows_in(blocks: Iterable[Any], packer: Packer) -> Iterator[pa.Table]:
+    """A task's blocks, cut into windows. `prepare` gives them one form, so they can be joined."""
+    tables = (packer.prepare(_ray.to_arrow(block)) for block in blocks if len(block))
+    return _ray.rebatch(tables, packer.options.window)
 
 
 def _may_be_added(options: dict[str, Any], name: str, saved: Any) -> bool:

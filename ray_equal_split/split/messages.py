@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .._common.runs import ceil_div
 from .dealing.lanes import Lanes
 
 REPORT_EVERY_S = 1.0
@@ -13,7 +14,7 @@ Changes = dict[str, Any]  # Of the options, for one epoch. Every split asks for 
 
 def report_every_s(n: int) -> float:
     """Reports from many splits come more rarely, or they would fill the coordinator's time."""
-    return REPORT_EVERY_S * -(-n // 512)
+    return REPORT_EVERY_S * ceil_div(n, 512)
 
 
 class Span(NamedTuple):

@@ -11,6 +11,7 @@ import pyarrow as pa
 from ray.data import Dataset
 
 from .. import _ray
+from .._common.chance import hex_digest
 from .._common.checks import known_options
 from ..corpus.building import reading_for
 from ..corpus.chunk.steps import Step
@@ -18,7 +19,6 @@ from ..corpus.corpus import Corpus
 from ..corpus.formats.types import RowError
 from ..corpus.preview import preview
 from ..corpus.stage import corpus_in, extend, is_corpus
-from .encode.model import digest
 from .options import UNSAID, TextOptions
 from .parse.leftovers import is_bookkeeping, is_text
 from .stored import check_tokenizer
@@ -104,7 +104,7 @@ def step_for(examples: ExampleTokenizer) -> Step:
     examples.log_encoder()
     options = {
         "tokenizer": examples.model.vocabulary_digest(),
-        "chat_template": digest(template),
+        "chat_template": hex_digest(template),
         "column": given.column,
         "train_on": str(given.train_on),
         "today": given.today and given.today.isoformat(),

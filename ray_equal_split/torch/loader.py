@@ -9,6 +9,7 @@ import pyarrow as pa
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from .._common.runs import ceil_div
 from .._common.scalars import split_off_scalars
 from ..split.consumer.iterator import SplitIterator
 from ..split.consumer.reading import Batching
@@ -130,7 +131,7 @@ class SplitRows(IterableDataset[Any]):
     def batches_of(self, rows: int) -> int:
         layout, size = self.split.options.layout, self.batching.batch_size or 1
         if layout.global_batch:  # No batch reaches across two steps.
-            return rows // layout.share(1) * -(-layout.share(1) // size)
+            return rows // layout.share(1) * ceil_div(layout.share(1), size)
         whole, rest = divmod(rows, size)
         return whole + (rest > 0 and not self.batching.drop_last)
 

@@ -7,7 +7,6 @@ import pyarrow as pa
 import pytest
 
 from ray_equal_split import Packer, plan_packs
-from ray_equal_split.packing.arrow.sizes import sizes_from, sizes_table
 from ray_equal_split.packing.planning.steps import Job, estimate_windows
 from release_tests.lengths import load
 from tests.helpers import flat
@@ -27,9 +26,7 @@ def packed(table, max_length, **options):
     """The packs, after a check that the estimate has counted the same."""
     packer = Packer(max_length, **options)
     packs, counts = packer.pack(table)
-    sizes, window = sizes_table(packer.sizes(table)), packer.options.window
-    windows = (sizes_from(sizes[start : start + window]) for start in range(0, len(table), window))
-    found = estimate_windows(windows, packer.options, Job(world_size=2))
+    found = estimate_windows(packer.window_sizes(table), packer.options, Job(world_size=2))
     assert (found.packs, found.tokens, found.sequences) == (
         len(packs),
         counts.tokens,

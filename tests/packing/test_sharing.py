@@ -1,7 +1,6 @@
 """`share_prefix` stores a group's common beginnings once, and loses nothing by it."""
 
 import json
-from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import pyarrow as pa
@@ -11,6 +10,7 @@ import ray
 
 from ray_equal_split import Packer, estimate, pack
 from ray_equal_split.cli import main
+from ray_equal_split.packing.planning.cutting import Groups, Sizes
 from ray_equal_split.packing.planning.window import lay_out
 from tests.torch.sharing import X, groups, in_order, table_of
 
@@ -86,7 +86,8 @@ def test_masks_and_other_inputs_limit_what_is_shared(warned):
 def test_balance_counts_the_attention_to_a_shared_prefix():
     packer = Packer(10, share_prefix=True)
     sizes = packer.sizes(table_of([PAIR]))
-    apart = replace(sizes, lengths=sizes.lengths - 3, parts=sizes.parts - sizes.shared, shared=None)
+    counts, parts, shared = sizes.groups
+    apart = Sizes(sizes.lengths - 3, groups=Groups(counts, parts - shared, 0 * shared))
     assert lay_out(sizes, packer.options).costs - lay_out(apart, packer.options).costs == 2 * 3 * 4
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from ..._common.arrow import take_rows, whole
 from ..._common.chance import permutation
-from ..._common.runs import offsets_of
+from ..._common.runs import ceil_div, nth_share, offsets_of
 from ..formats.sizes import token_counts
 from ..formats.types import RowError, concat
 from ..index.splits import check_one_split
@@ -95,14 +95,14 @@ class ChunkWork:
         firsts = offsets_of(np.array([len(table) for table in tables]))
         order = np.arange(firsts[-1]) if order is None else order
         window = ending.window if ending else 1
-        windows = -(-len(order) // window)
+        windows = ceil_div(len(order), window)
         rounds = min(windows, blocks)
         for turn in range(rounds):
-            first, stop = (blocks * edge // rounds for edge in (turn, turn + 1))
+            first, stop = nth_share(blocks, turn, rounds)
             if turn and stop <= self._chunk.first_block:
                 continue
-            start, end = (windows * edge // rounds * window for edge in (turn, turn + 1))
-            rows = order[start:end]
+            start, end = nth_share(windows, turn, rounds)
+            rows = order[start * window : end * window]
             owners = firsts.searchsorted(rows, "right") - 1
             made, places = {}, []
             for owner in np.unique(owners).tolist():

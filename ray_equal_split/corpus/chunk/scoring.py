@@ -8,7 +8,7 @@ import pyarrow as pa
 from ..._common.arrow import as_lists, is_list, is_mask, lengths_of
 from ..._common.names import LABELS
 from ..._common.runs import offsets_of
-from ..formats.sizes import token_counts
+from ..formats.sizes import has_tokens
 from ..formats.types import conform, merge_schemas
 
 
@@ -23,7 +23,7 @@ def mixed_schema(schemas: Sequence[pa.Schema], column: str) -> pa.Schema:
 
 def filled(table: pa.Table, schema: pa.Schema, column: str) -> pa.Table:
     """One source's rows, with the columns of the `mixed_schema`."""
-    if token_counts(table[:0], column) is None:
+    if not has_tokens(table.schema, column):
         return conform(table, schema)
     tokens = as_lists(table[column])
     for name in (f.name for f in schema if f.name not in table.column_names and is_list(f.type)):

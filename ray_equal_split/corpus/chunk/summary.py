@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 
 from ..._common.arrow import lengths_of, take_rows, values_of, without_nulls
 from ..._common.names import PROVENANCE
+from ..._common.runs import ceil_div
 from ..._common.seekable import ChunkSummary
-from ..formats.sizes import token_counts
+from ..formats.sizes import has_tokens
 
 _SUMMARY_ROWS = 64
 _NOTE = b"ray_equal_split"  # The key of a chunk's note, in the metadata of its first block.
@@ -34,12 +35,12 @@ def summarize(column: str, block: pa.Table) -> ChunkSummary:
 
 def _digest(column: str, block: pa.Table) -> str:
     digest = hashlib.sha256(b"%d" % len(block))
-    if token_counts(block[:0], column) is not None:
+    if has_tokens(block.schema, column):
         digest.update(lengths_of(block[column]).astype("<i8").data)
         digest.update(pc.cast(values_of(block[column]), pa.int64()).to_numpy().astype("<i8").data)
     else:
         block = block.select([name for name in block.column_names if name not in PROVENANCE])
-        rows = take_rows(block, np.arange(0, len(block), -(-len(block) // _SUMMARY_ROWS) or 1))
+        rows = take_rows(block, np.arange(0, len(block), ceil_div(len(block), _SUMMARY_ROWS) or 1))
         text = json.dumps(without_nulls(rows.to_pylist()), sort_keys=True, default=str)
         digest.update(text.encode())
     return digest.hexdigest()[:16]

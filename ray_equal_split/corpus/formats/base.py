@@ -4,7 +4,6 @@ A file consists of *units*, the least that its format can read by itself: a row 
 batch, or the whole file. A large unit counts as several *pieces* of equal size.
 """
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -12,12 +11,13 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ..._common.arrow import empty_table
+from ..._common.chance import digest
+from ..._common.runs import ceil_div, nth_share
 from ..files.file import File
 from ..files.stores import FileError
 from ..rules import NEWEST, Rules
 from .damage import DAMAGE, allow_damage, is_damage, placeholders
-from .sizes import row_sizes, token_counts
+from .sizes import has_tokens, row_sizes, token_counts
 from .types import RowError, concat, merge_schemas, normalize
 
 UNKNOWN = -1
@@ -99,11 +99,11 @@ class Reader(ABC):
         return self._sound(self.batches(unit, schema), unit)
 
     def count_pieces(self, unit: Unit) -> int:
-        return min(unit.rows, -(-unit.nbytes // max(1, self.wanted.chunk_bytes // 2)))
+        return min(unit.rows, ceil_div(unit.nbytes, max(1, self.wanted.chunk_bytes // 2)))
 
     def places(self, unit: Unit, count: int, piece: int) -> np.ndarray:
         """Where in the file each row of a piece lies, which is normally its number."""
-        return unit.first_row + np.arange(*(unit.rows * e // count for e in (piece, piece + 1)))
+        return unit.first_row + np.arange(*nth_share(unit.rows, piece, count))
 
     def first_rows(self, count: int) -> Sequence[int]:
         """The row at which each of the file's `count` pieces begins, if no survey can tell."""
@@ -115,7 +115,7 @@ class Reader(ABC):
         """The `wanted` ones of a unit's `count` pieces, which ascend."""
         batches, batch, row = self.rows(unit, schema), pa.table({}), 0
         for piece in wanted:
-            start, stop = (unit.rows * edge // count for edge in (piece, piece + 1))
+            start, stop = nth_share(unit.rows, piece, count)
             parts = []
             while row + len(batch) < stop:
                 if row + len(batch) > start:
@@ -129,7 +129,7 @@ class Reader(ABC):
     def mark(self) -> bytes:
         """A hash that tells this file from others: of its ends, or of all if that is in memory."""
         content = self.file.content
-        return hash_ends(self.file) if content is None else hashlib.sha256(content).digest()[:16]
+        return hash_ends(self.file) if content is None else digest(content)
 
     def _place(self, unit: Unit) -> str:
         """Names a unit in a message."""
@@ -177,7 +177,7 @@ class Reader(ABC):
             decoded += int(row_sizes(table).sum())
             counts = token_counts(table, self.wanted.tokens)
             tokens += len(table) if counts is None else int(counts.sum())
-        if token_counts(empty_table(schema), self.wanted.tokens) is None:
+        if not has_tokens(schema, self.wanted.tokens):
             tokens = UNKNOWN
         nbytes = self._decoded(max(rows, nbytes), decoded)
         return Survey(schema, [Unit(0, 0, rows, nbytes, tokens)] if rows else [])
@@ -188,4 +188,4 @@ def hash_ends(file: File) -> bytes:
     with file.reporting(), file.open() as raw:
         head = raw.read(_END_BYTES)
         raw.seek(max(len(head), file.size - _END_BYTES))
-        return hashlib.sha256(b"%d/%b%b" % (file.size, head, raw.read())).digest()[:16]
+        return digest(b"%d/%b%b" % (file.size, head, raw.read()))

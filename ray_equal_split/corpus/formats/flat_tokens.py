@@ -1,7 +1,6 @@
 """Token ids end to end, as nanoGPT, llm.c, OLMo, Dolma and NumPy write them."""
 
 import functools
-import hashlib
 import zlib
 from collections.abc import Iterator
 
@@ -9,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from ..._common.chance import digest
+from ..._common.runs import ceil_div
 from ..files.stores import FileError
 from . import limits
 from .base import MOST_PIECE_BYTES, UNKNOWN, Survey, Unit
@@ -35,12 +36,12 @@ class FlatTokensReader(RangeReader[Documents], TokenReader):
         """A file whose header makes its end token a start token has other rows than without."""
         mark = super().mark()
         is_turned = self._array.start_token == self.file.declared.end_token != self._array.end_token
-        return hashlib.sha256(mark).digest()[:16] if is_turned else mark
+        return digest(mark) if is_turned else mark
 
     def count_pieces(self, unit: Unit) -> int:
         # A piece also reads the ends of two documents that it does not own, so it should be large.
         least = min(self.wanted.chunk_bytes // 8, _LEAST_PIECE_BYTES)
-        return -(-unit.nbytes // max(self.wanted.piece_bytes, least))
+        return ceil_div(unit.nbytes, max(self.wanted.piece_bytes, least))
 
     def rows(self, unit: Unit, schema: pa.Schema) -> Iterator[pa.Table]:
         return self.batches(unit, schema)  # Any bytes are tokens, so no damage can show.

@@ -1,7 +1,6 @@
 """Token ids with an index of their documents beside them: Megatron's files, and datatrove's."""
 
 import functools
-import hashlib
 import struct
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from ..._common.chance import digest
 from ..._common.runs import offsets_of
 from ..files.file import File
 from ..files.stores import FileError
@@ -63,7 +63,7 @@ class IndexedTokensReader(TokenReader):
         return self.file.size // self._dtype.itemsize
 
     def mark(self) -> bytes:
-        return hashlib.sha256(hash_ends(self.file) + hash_ends(self._index)).digest()[:16]
+        return digest(hash_ends(self.file) + hash_ends(self._index))
 
     def survey(self) -> Survey:
         """One pass over the index, a slab at a time. No token is read."""

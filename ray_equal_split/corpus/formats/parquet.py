@@ -1,16 +1,16 @@
 """Parquet. Its footer says all that the index needs, except what repeated text decodes to."""
 
 import functools
-import hashlib
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..._common.arrow import empty_table
+from ..._common.chance import digest
 from .base import UNKNOWN, Reader, Survey, Unit
 from .damage import is_damage
-from .sizes import row_sizes, token_counts
+from .sizes import has_tokens, row_sizes
 from .types import concat
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8}
@@ -49,7 +49,7 @@ class ParquetReader(Reader):
             return pq.read_metadata(pa.BufferReader(b"PAR1" + self._footer))
 
     def mark(self) -> bytes:
-        return hashlib.sha256(self._footer).digest()[:16]
+        return digest(self._footer)
 
     def survey(self) -> Survey:
         metadata = self._metadata
@@ -57,7 +57,7 @@ class ParquetReader(Reader):
             every = pq.ParquetFile(pa.BufferReader(b""), metadata=metadata).schema_arrow
             empty = self._checked(empty_table(every), 0)
         leaves = self._leaves(empty.column_names)
-        has_ids = token_counts(empty, self.wanted.tokens) is not None
+        has_ids = has_tokens(empty.schema, self.wanted.tokens)
         ids = self._leaves([self.wanted.tokens]) if has_ids else []
         units, first_row = [], 0
         for number in range(metadata.num_row_groups):

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from ..._common.runs import ceil_div, nth_share
 from .base import Reader, Unit
 from .text import BATCH_CHARS
 
@@ -47,7 +48,7 @@ class RangeReader(Reader, Generic[Rows]):
         return (table for table in tables if len(table))
 
     def count_pieces(self, unit: Unit) -> int:
-        return -(-unit.nbytes // self.wanted.piece_bytes)
+        return ceil_div(unit.nbytes, self.wanted.piece_bytes)
 
     def pieces(
         self, unit: Unit, count: int, wanted: Sequence[int], schema: pa.Schema
@@ -62,7 +63,7 @@ class RangeReader(Reader, Generic[Rows]):
         return list(accumulate(rows, initial=0))
 
     def _range(self, piece: int, count: int) -> tuple[int, int]:
-        return self.file.size * piece // count, self.file.size * (piece + 1) // count
+        return nth_share(self.file.size, piece, count)
 
     def _batches(self) -> list[tuple[int, int]]:
         return [(start, start + BATCH_CHARS) for start in range(0, self.file.size, BATCH_CHARS)]

@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..._common.arrow import as_lists, is_list, lengths_of, values_of
-from ..._common.runs import offsets_of
+from ..._common.arrow import as_lists, empty_table, is_list, lengths_of, values_of
+from ..._common.runs import sums_of
 
 _STRINGS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
@@ -18,6 +18,10 @@ def token_counts(table: pa.Table, name: str) -> np.ndarray | None:
     kind = column.type.value_type
     is_ids = pa.types.is_integer(kind) or pa.types.is_null(kind)
     return np.maximum(1, lengths_of(column)) if is_ids else None
+
+
+def has_tokens(schema: pa.Schema, name: str) -> bool:
+    return token_counts(empty_table(schema), name) is not None
 
 
 def row_sizes(table: pa.Table, expanded: bool = False) -> np.ndarray:
@@ -39,7 +43,7 @@ def _sizes(column: pa.ChunkedArray, expanded: bool) -> np.ndarray:
         lengths, values = lengths_of(column), values_of(column)
         if pa.types.is_primitive(values.type):
             return lengths * _width(values.type)
-        return np.diff(offsets_of(_sizes(values, expanded))[offsets_of(lengths)])
+        return sums_of(_sizes(values, expanded), lengths)
     if pa.types.is_struct(kind):
         fields = (_sizes(field, expanded) for field in column.flatten())
         return sum(fields, np.zeros(len(column), np.int64))

@@ -6,7 +6,6 @@ or that fails its checksum, is the same as none.
 
 import contextlib
 import gzip
-import hashlib
 import json
 import os
 import uuid
@@ -18,6 +17,7 @@ from typing import Any
 import pyarrow as pa
 
 from ... import __version__
+from ..._common.chance import hex_digest
 from ..files.file import File
 
 SETTING = "RAY_EQUAL_SPLIT_CACHE"  # A folder, or "off".
@@ -38,7 +38,7 @@ class IndexCache:
     def __init__(self, settings: Any) -> None:
         key = repr([__version__, pa.__version__, settings]).encode()
         folder = cache_folder()
-        self._path = folder and folder / f"{hashlib.sha256(key).hexdigest()[:32]}.index"
+        self._path = folder and folder / f"{hex_digest(key, 32)}.index"
         self._entries: dict[str, Any] = {}
         self._schemas: list[pa.Schema] = []
         if self._path:
@@ -77,5 +77,5 @@ class IndexCache:
 
 def _identity(file: File) -> list[Any] | None:
     """The name lacks a URL's query, which may say which file is meant, and may be a secret."""
-    path = hashlib.sha256(os.fsencode(file.path)).hexdigest()[:16]
+    path = hex_digest(os.fsencode(file.path))
     return file.stamp and [path, file.is_largest and file.declared.is_flat, *file.stamp]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from ..._common.runs import ceil_div
 from ..files.file import File
 from ..files.stores import FileError
 from ..formats.base import Wanted
@@ -19,7 +20,7 @@ def heads(
     index: SourceIndex, wanted: Wanted, files: Sequence[int] | None = None
 ) -> Iterator[tuple[File, np.ndarray, pa.Table]]:
     """The first sound rows of some `files`, with their numbers. By default, evenly spread ones."""
-    files = files or range(0, len(index.files), -(-len(index.files) // HEAD_FILES))
+    files = files or range(0, len(index.files), ceil_div(len(index.files), HEAD_FILES))
     for number in files:
         known, nbytes, first = index.files[number], 0, 0
         with contextlib.suppress(FileError):

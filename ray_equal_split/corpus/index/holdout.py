@@ -12,6 +12,7 @@ from fractions import Fraction
 import numpy as np
 
 from ..._common.chance import random_key
+from ..._common.runs import nth_share
 from ..formats.base import Reader, Unit, hash_ends
 from ..formats.ranges import RangeReader
 
@@ -63,8 +64,8 @@ def choose_runs(rows: int, share: Fraction, key: int) -> Runs:
     count = min(max(1, (math.isqrt(held) + 1) // 2), _MOST_RUNS, held)
     runs = []
     for number in range(count):
-        held_before, held_after = (held * edge // count for edge in (number, number + 1))
-        least, most = ((rows - held) * edge // count for edge in (number, number + 1))
+        held_before, held_after = nth_share(held, number, count)
+        least, most = nth_share(rows - held, number, count)
         others_before = least + random_key(key, number) % (most - least + 1)
         runs.append((others_before + held_before, others_before + held_after))
     return runs

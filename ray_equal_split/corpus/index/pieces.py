@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._common.chance import permutation
-from ..._common.runs import offsets_of
+from ..._common.runs import ceil_div, offsets_of
 from ..formats.base import Unit
 from .changes import KnownFile
 from .holdout import Runs
@@ -25,7 +25,7 @@ class Cut(NamedTuple):
         """The rows that begin in the stretch, if they take room in proportion to `sizes`."""
         order = np.arange(len(sizes)) if self.key is None else permutation(len(sizes), self.key)
         begins = offsets_of(sizes[order])
-        edges = [-(-edge * int(begins[-1]) // self.size) for edge in (self.start, self.stop)]
+        edges = [ceil_div(edge * int(begins[-1]), self.size) for edge in (self.start, self.stop)]
         return np.sort(order[slice(*begins[:-1].searchsorted(edges))])
 
 

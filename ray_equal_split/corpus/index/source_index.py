@@ -1,16 +1,18 @@
 """What a source's files hold, found once for each `read_corpus`."""
 
 import functools
-import hashlib
+import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain, takewhile
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from ..._common.chance import hex_digest
+from ..._common.runs import ceil_div
 from ..files.file import Declared, File
 from ..files.listing import check_distinct, list_files
 from ..files.stores import fsspec_behind
@@ -110,18 +112,19 @@ class SourceIndex:
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
         """As JSON, what tells these files from others, wherever they lie."""
-        digest = hashlib.sha256(b"".join(known.mark for known in self.files)).hexdigest()[:16]
-        size = sum(known.file.size for known in self.files)
-        sample = hashlib.sha256(b"".join(b"%d/" % known.sample for known in self.files))
-        found = {"files": len(self.files), "bytes": size, "digest": digest}
-        return found | {"sample": sample.hexdigest()[:8]}
+        return {
+            "files": len(self.files),
+            "bytes": sum(known.file.size for known in self.files),
+            "digest": hex_digest(b"".join(known.mark for known in self.files)),
+            "sample": hex_digest("".join(f"{known.sample}/" for known in self.files), 8),
+        }
 
     def line_digest(self, options: CorpusOptions) -> str:
         """A hash of all but the files that decides which rows lie before a place on its line."""
         how = options.shuffle and [options.seed], options.columns and sorted(options.columns)
         declared = list(self.declared.to_json().items())
         numbers = np.c_[self.sizes, self.units["pieces"]].astype("<i8").tobytes()
-        return hashlib.sha256(repr((*how, *declared)).encode() + numbers).hexdigest()[:8]
+        return hex_digest(repr((*how, *declared)).encode() + numbers, 8)
 
     def units_of(self, file: int) -> list[Unit]:
         return [Unit(*unit[:-1]) for unit in self.units[self.file_of == file].tolist()]
@@ -160,7 +163,7 @@ def index_of(name: str, source: Source, options: CorpusOptions, rules: Rules) ->
         if (len(new) == 1 and new[0].index) or (len(new) <= _FEW_FILES and is_little):
             found_now: Iterable[IndexedFile] = survey(new)
         else:
-            size = -(-len(new) // _MOST_TASKS)
+            size = ceil_div(len(new), _MOST_TASKS)
             groups = [new[start : start + size] for start in range(0, len(new), size)]
             found_now = chain(*on_cluster(survey, groups, options, f"Indexing {name}", _names))
         known |= {entry.known.file.name: entry for entry in found_now}
@@ -228,5 +231,5 @@ def _survey_files(
 
 
 def _common_folder(paths: list[str]) -> str:
-    levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
-    return "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
+    folders = [path.split("/")[:-1] for path in paths]
+    return "/".join(os.path.commonprefix(folders))  # noqa: RUF071 (these are lists of names)

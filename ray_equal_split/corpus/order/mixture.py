@@ -14,6 +14,7 @@ from itertools import accumulate, pairwise
 from operator import mul
 from typing import Any, NamedTuple
 
+from ..._common.runs import ceil_div
 from ..options import WeightSchedule
 from .line import Remnant
 
@@ -158,7 +159,7 @@ class Era:
             share_left = rest / sum(size.nbytes for size in self.sizes.values())
         starts = dict.fromkeys(sizes, 0) | self.starts | rewound | now
         for name, old_length in restarted.items():
-            starts[name] = -(-starts[name] // old_length) * sizes[name].length
+            starts[name] = ceil_div(starts[name], old_length) * sizes[name].length
         ends = {
             name: (starts[name] // size.length + 1) * size.length for name, size in sizes.items()
         }
@@ -217,7 +218,7 @@ class Era:
         rates = [size.nbytes * (common // size.length) for size in self.sizes.values()]
         nbytes_before = [sum(map(mul, self._moved(edge), rates)) for edge in edges]
         counts = (
-            max(high > low, -((before - after) // (common * self.chunk_bytes)))
+            max(high > low, ceil_div(after - before, common * self.chunk_bytes))
             for (low, before), (high, after) in pairwise(zip(edges, nbytes_before, strict=True))
         )
         return edges, list(accumulate(counts, initial=0))
@@ -295,7 +296,9 @@ class Era:
         assert self.weights
         sizes, scale = list(self.sizes.values()), 2.0**_SHARE_BITS
         most_drawn = {
-            source: -((-room * max(1, sizes[source].tokens) << _SHARE_BITS) // sizes[source].length)
+            source: ceil_div(
+                room * max(1, sizes[source].tokens) << _SHARE_BITS, sizes[source].length
+            )
             for source, room in self._room.items()
         }
         stops = [start for start, _ in self.weights[1:]]
@@ -308,7 +311,7 @@ class Era:
                 if not any(shares):
                     break
                 phases.append(_Phase(at, shares, drawn))
-                ends = [at - -left[source] // shares[source] for source in left if shares[source]]
+                ends = [at + ceil_div(left[n], shares[n]) for n in left if shares[n]]
                 ends += [] if stop is None else [stop]
                 if not ends:
                     return phases

@@ -2,9 +2,8 @@
 
 import functools
 
-from ..._common.arrow import empty_table
 from ..chunk.recipe import Recipe
-from ..formats.sizes import token_counts
+from ..formats.sizes import has_tokens
 from ..index.source_index import SourceIndex
 from ..options import CorpusOptions
 from ..parallel import side_by_side
@@ -36,8 +35,8 @@ def _measure(
     recipe: Recipe, options: CorpusOptions, samples: Samples, index: SourceIndex
 ) -> Measured:
     stated = int(index.sizes.sum()) if index.counts_tokens else None
-    has_tokens = token_counts(empty_table(index.schema), options.column) is not None
-    if not (recipe.steps or (options.weights and has_tokens and stated is None)):
+    is_uncounted = stated is None and has_tokens(index.schema, options.column)
+    if not (recipe.steps or (options.weights and is_uncounted)):
         return Measured(recipe.before_steps(index.name, index.schema), stated, is_exact=True)
     if stated is None or not all(step.keeps_tokens(index.schema) for step in recipe.steps):
         return measure(samples.of(index, recipe, options), recipe, options)

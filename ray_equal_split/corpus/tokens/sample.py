@@ -15,11 +15,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from ..._common.arrow import empty_table, lengths_of, take_rows
+from ..._common.arrow import lengths_of, take_rows
 from ..._common.chance import permutation, random_key
 from ..chunk.recipe import Recipe
 from ..formats.base import Wanted
-from ..formats.sizes import token_counts
+from ..formats.sizes import has_tokens
 from ..formats.types import conform, merge_schemas
 from ..index.pieces import Piece, files_behind, read_together
 from ..index.source_index import SourceIndex
@@ -178,7 +178,7 @@ def measure(sample: Sample, recipe: Recipe, options: CorpusOptions) -> Measured:
         results += on_cluster(run, jobs, options, label, lambda _: files)
         schemas = [schema for found, _ in results for schema in found]
         schema = merge_schemas(schemas) if schemas else None
-        if schema is not None and token_counts(empty_table(schema), options.column) is None:
+        if schema is not None and not has_tokens(schema, options.column):
             return Measured(schema, None)
         nbytes = [np.bincount(classes[rows], sizes[rows], _CLASSES) for rows in slices[:stop]]
         tokens = np.array([found for _, found in results])
@@ -204,7 +204,7 @@ def _count_tokens(
         made = recipe.run_steps(take_rows(table, rows), source.name, places, recipe.steps)
         if len(made):
             schemas.append(made.schema.remove_metadata())
-            if token_counts(made, recipe.wanted.tokens) is not None:
+            if has_tokens(made.schema, recipe.wanted.tokens):
                 tokens[number] = lengths_of(made[recipe.wanted.tokens]).sum()
     return schemas, tokens
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from ..._common.arrow import as_lists
 from ..._common.checks import known_options
 from ..._common.names import ATTENTION_MASK
-from ..._common.runs import offsets_of
+from ..._common.runs import sums_of
 from ..._common.tokenizers import tokenizer_metadata, with_tokenizer
 from ..counts import Counts
 from ..options import PackOptions
@@ -98,11 +98,16 @@ class Packer:
     def lengths(self, table: pa.Table) -> np.ndarray:
         """The positions that each row would take in a pack, with `align` and `share_prefix`."""
         sizes = self.sizes(table)
-        if sizes.group_sizes is None or sizes.parts is None:
+        if not (groups := sizes.groups):
             return aligned(sizes.lengths, self.options)
-        stored = sizes.parts - (0 if sizes.shared is None else sizes.shared)
-        return np.diff(offsets_of(aligned(stored, self.options))[offsets_of(sizes.group_sizes)])
+        return sums_of(aligned(groups.parts - groups.shared, self.options), groups.counts)
 
     def sizes(self, table: pa.Table) -> Sizes:
         """All that planning needs to know of the rows."""
         return sizes_of(self.prepare(table), self.options)
+
+    def window_sizes(self, table: pa.Table, order: np.ndarray | None = None) -> list[Sizes]:
+        """The `sizes` of each of the `windows`."""
+        sizes, size = self.sizes(table), self.options.window
+        rows = np.arange(len(table)) if order is None else order
+        return [sizes.take(own) for own in np.split(rows, range(size, len(rows), size))]

@@ -17,8 +17,8 @@ from ..._common.runs import offsets_of, ranges
 from ..._common.tokenizers import tokenizer_metadata, with_tokenizer
 from ..counts import Counts
 from ..options import PackOptions
-from ..planning.cutting import Sizes
-from ..planning.window import WindowPlan, lay_out
+from ..planning.cutting import Items, Sizes
+from ..planning.window import lay_out
 from . import columns
 from .gather import gather, is_plain
 from .sizes import has_groups, is_per_token, sizes_of
@@ -70,18 +70,19 @@ class Sequences:
                 f"{MAX_WINDOW_TOKENS:,}; lower window={options.window}"
             )
         # Items and sequences are the same, unless rows hold groups.
-        items, item_bounds, item_rows = window.plan.order, window.plan.offsets, rows[window.rows]
+        cut, items, item_bounds = window.items, window.plan.order, window.plan.offsets
+        item_rows = rows[cut.rows]
         order, bounds, row_starts = items, item_bounds, self._offsets[item_rows]
-        if (groups := window.group_sizes) is not None:
+        if (groups := cut.group_sizes) is not None:
             order = ranges(offsets_of(groups)[items], groups[items])
             bounds, row_starts = offsets_of(groups[items])[bounds], np.repeat(row_starts, groups)
-        seq_lengths = window.lengths[order]
+        seq_lengths = cut.lengths[order]
         token_offsets = offsets_of(seq_lengths)
         targets = np.empty_like(order)
         targets[order] = token_offsets[:-1]
-        starts = row_starts + window.skips
+        starts = row_starts + cut.skips
         ascending = np.argsort(starts, kind="stable")
-        runs = starts[ascending], window.lengths[ascending], targets[ascending]
+        runs = starts[ascending], cut.lengths[ascending], targets[ascending]
 
         packed = {}
         for name, values in self._values.items():
@@ -93,21 +94,21 @@ class Sequences:
         if groups is not None:
             packed[GROUP_SIZES] = _lists(item_bounds, pa.array(groups[items].astype(np.int32)))
         if options.share_prefix:
-            packed[SEQ_SHARED] = _lists(bounds, pa.array(window.shared[order].astype(np.int32)))
+            packed[SEQ_SHARED] = _lists(bounds, pa.array(cut.shared[order].astype(np.int32)))
         if options.align > 1:
             packed[SEQ_ALIGN] = np.full(window.plan.num_packs, options.align, np.int32)
 
         counts = window.counts
         if counts.overlong and options.overlong.startswith("truncate"):
-            counts = counts._replace(unlabelled=self._unlabelled(window, sizes, starts))
+            counts = counts._replace(unlabelled=self._unlabelled(cut, sizes, starts))
         tokenizer = tokenizer_metadata(self._table.field(options.column))
         return with_tokenizer(pa.table(packed), options.column, tokenizer), counts
 
-    def _unlabelled(self, window: WindowPlan, sizes: Sizes, starts: np.ndarray) -> int:
+    def _unlabelled(self, cut: Items, sizes: Sizes, starts: np.ndarray) -> int:
         """How many sequences have labels, or set bits in a mask, only in the part cut off."""
-        kept = sizes.take(window.rows)
-        before = kept.lengths if kept.parts is None else kept.parts
-        starts, lengths = starts - window.shared, window.lengths + window.shared
+        kept = sizes.take(cut.rows)
+        before = kept.groups.parts if kept.groups else kept.lengths
+        starts, lengths = starts - cut.shared, cut.lengths + cut.shared
         from_left, found = self._options.overlong == "truncate_left", set()
         for name in sorted(self._per_token):
             values, masks = self._values[name], is_mask(name)

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from ..._common.arrow import is_list, values_of
 from ..._common.names import ATTENTION_MASK, IGNORED, LABELS, LOSS_MASKS, POSITION_IDS
-from ..._common.runs import offsets_of
+from ..._common.runs import offsets_of, sums_of
 from ..options import PackOptions
 from .columns import check_per_token
 
@@ -25,7 +25,7 @@ def shared_tokens(
     from ..planning.kernels import count_equal, count_leading
 
     starts = offsets_of(parts)
-    row_lengths = np.diff(starts[offsets_of(group_sizes)])
+    row_lengths = sums_of(parts, group_sizes)
 
     def flat(name: str) -> np.ndarray | None:
         if name not in table.column_names or name in options.per_sequence:

@@ -6,9 +6,9 @@ import pyarrow.compute as pc
 
 from ..._common.arrow import is_list, lengths_of, values_of, whole
 from ..._common.names import ATTENTION_MASK, PART_LENGTHS
-from ..._common.runs import offsets_of
+from ..._common.runs import offsets_of, sums_of
 from ..options import PackOptions
-from ..planning.cutting import Sizes
+from ..planning.cutting import Groups, Sizes
 from .columns import check_per_token
 from .sharing import shared_tokens
 
@@ -25,15 +25,13 @@ def is_per_token(name: str, column: pa.ChunkedArray, options: PackOptions) -> bo
 def sizes_of(table: pa.Table, options: PackOptions) -> Sizes:
     lengths = lengths_of(table[options.column])
     budgets = {name: _uses(name, table[name]) for name in options.budgets}
-    counts, parts = (
-        _groups(table[PART_LENGTHS], lengths) if has_groups(table, options) else (None, None)
-    )
     kept = None if options.unpad else _attended(table, options)
-    padded = None if kept is None else np.diff(offsets_of(kept)[offsets_of(lengths)]) < lengths
-    shared = None
-    if options.share_prefix and counts is not None and parts is not None:
-        shared = shared_tokens(table, options, counts, parts)
-    return Sizes(lengths, budgets, counts, parts, padded, shared)
+    padded = None if kept is None else sums_of(kept, lengths) < lengths
+    if not has_groups(table, options):
+        return Sizes(lengths, budgets, None, padded)
+    counts, parts = _groups(table[PART_LENGTHS], lengths)
+    shared = shared_tokens(table, options, counts, parts) if options.share_prefix else 0 * parts
+    return Sizes(lengths, budgets, Groups(counts, parts, shared), padded)
 
 
 def unpadded(table: pa.Table, options: PackOptions) -> pa.Table:
@@ -42,16 +40,17 @@ def unpadded(table: pa.Table, options: PackOptions) -> pa.Table:
         if len(table) and not is_per_token(ATTENTION_MASK, table[ATTENTION_MASK], options):
             raise ValueError(f"unpad=True needs a 0 or 1 for each token in {ATTENTION_MASK!r}")
         return table
-    lengths, before = lengths_of(table[options.column]), offsets_of(kept)
+    lengths = lengths_of(table[options.column])
+    offsets = offsets_of(sums_of(kept, lengths))
     found = dict(zip(table.column_names, table.columns, strict=True))
     for name, column in found.items():
         if is_per_token(name, column, options):
             check_per_token(name, column, options.column, lengths)
             values = whole(values_of(column).filter(kept))
-            found[name] = pa.LargeListArray.from_arrays(before[offsets_of(lengths)], values)
+            found[name] = pa.LargeListArray.from_arrays(offsets, values)
     if has_groups(table, options):
         counts, parts = _groups(table[PART_LENGTHS], lengths)
-        shorter = np.diff(before[offsets_of(parts)])
+        shorter = sums_of(kept, parts)
         found[PART_LENGTHS] = pa.LargeListArray.from_arrays(offsets_of(counts), shorter)
     return pa.table(found)
 
@@ -102,8 +101,8 @@ def _groups(column: pa.ChunkedArray, lengths: np.ndarray) -> tuple[np.ndarray, n
     counts = np.maximum(given, lengths > 0)
     parts = np.repeat(lengths, counts)
     parts[np.repeat(given > 0, counts)] = values.cast(pa.int64()).to_numpy()
-    totals = np.diff(offsets_of(parts)[offsets_of(counts)])
-    has_empty = np.diff(offsets_of(parts < 1)[offsets_of(counts)]) * lengths > 0
+    totals = sums_of(parts, counts)
+    has_empty = sums_of(parts < 1, counts) * lengths > 0
     if (bad := (totals != lengths) | has_empty).any():
         row = int(bad.argmax())
         raise ValueError(
@@ -111,29 +110,3 @@ def _groups(column: pa.ChunkedArray, lengths: np.ndarray) -> tuple[np.ndarray, n
             "lengths must be above 0 and add up to the row's"
         )
     return counts, parts
-
-
-def sizes_table(sizes: Sizes) -> pa.Table:
-    """The sizes in a form that Ray can send and cut into windows."""
-
-    def by_group(values: np.ndarray | None) -> pa.Array:
-        if sizes.group_sizes is None or values is None:
-            return pa.nulls(len(sizes.lengths), pa.large_list(pa.int64()))
-        return pa.LargeListArray.from_arrays(offsets_of(sizes.group_sizes), values)
-
-    padded = np.zeros(len(sizes.lengths), bool) if sizes.padded is None else sizes.padded
-    groups = {"parts": by_group(sizes.parts), "shared": by_group(sizes.shared)}
-    budgets = {f"budget {name}": uses for name, uses in sizes.budgets.items()}
-    return pa.table({"length": sizes.lengths, **groups, "padded": padded, **budgets})
-
-
-def sizes_from(table: pa.Table) -> Sizes:
-    lengths, given = table["length"].to_numpy(), table["parts"]
-    counts, parts = (None, None) if given.null_count == len(given) else _groups(given, lengths)
-    shared = None
-    if counts is not None and table["shared"].null_count < len(table):
-        shared = np.zeros(counts.sum(), np.int64)
-        has_it = np.repeat(table["shared"].is_valid().to_numpy(), counts)
-        shared[has_it] = values_of(table["shared"]).to_numpy()
-    budgets = {n.removeprefix("budget "): table[n].to_numpy() for n in table.column_names[4:]}
-    return Sizes(lengths, budgets, counts, parts, table["padded"].to_numpy(), shared)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..._common.runs import offsets_of
+from ..._common.runs import ceil_div, offsets_of
 from .kernels import kernel
 
 _SCALE = 1 << 20  # A full pack, in each dimension.
@@ -15,7 +15,7 @@ def plan_within(limits: list[tuple[np.ndarray, int]], tight: bool) -> tuple[np.n
     ranked = _falling(limits[0][0])
     uses = np.stack([uses[ranked] for uses, _ in limits], axis=1)
     packs = _first_fit(uses, most)
-    if tight and packs.max() >= (bound := int((-(-uses.sum(axis=0) // most)).max())):
+    if tight and packs.max() >= (bound := int(ceil_div(uses.sum(axis=0), most).max())):
         packs = min(packs, _by_match(uses, most, bound), key=np.max)
     sizes = np.bincount(packs)
     return ranked[_falling(-packs)], offsets_of(sizes[sizes > 0])

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..._common.checks import whole_number
-from ..._common.runs import offsets_of
+from ..._common.runs import ceil_div, offsets_of
 from .balance import cost
 from .plan import as_array, plan_packs
 
@@ -38,10 +38,10 @@ def plan_step(lengths: ArrayLike, ranks: int, max_tokens: int) -> list[list[list
     costs, falling = cost(lengths.astype(np.float64)), np.argsort(-lengths, kind="stable")
     slots = np.empty(len(lengths), np.int64)  # Micro-batch `m` of rank `r` is `r * micros + m`.
 
-    micros = max(1, -(-int(lengths.sum()) // (ranks * max_tokens)))  # No fewer can do.
+    micros = max(1, ceil_div(int(lengths.sum()), ranks * max_tokens))  # No fewer can do.
     if not place_evenly(lengths, costs, falling, ranks, micros, max_tokens, slots):
         packs = plan_packs(lengths, max_tokens, algorithm="tight")
-        least, micros = micros, -(-packs.num_packs // ranks)
+        least, micros = micros, ceil_div(packs.num_packs, ranks)
         if micros == least or not place_evenly(
             lengths, costs, falling, ranks, micros, max_tokens, slots
         ):

@@ -7,7 +7,7 @@ import numpy as np
 from tabulate import tabulate
 
 from ..._common.checks import check_fields, one_of, whole_number
-from ..._common.runs import whole_steps
+from ..._common.runs import ceil_div, whole_steps
 from ..counts import Counts
 from ..options import BIN_PACKING, PackOptions
 from .balance import idle_share
@@ -77,23 +77,21 @@ class Estimate:
         return tabulate([*rows.items(), *notes], tablefmt="plain")
 
 
-def estimate_windows(
-    windows: Iterable[np.ndarray | Sizes], options: PackOptions, job: Job
-) -> Estimate:
-    """The estimate for a stream whose windows have these lengths."""
+def estimate_windows(windows: Iterable[Sizes], options: PackOptions, job: Job) -> Estimate:
+    """The estimate for a stream whose windows have these sizes."""
     # With several ranks, the stream is also laid out with `balance` the other way, to compare.
     other = None if options.balance else min(job.global_batch or job.world_size, options.window)
     compares = job.world_size > 1 and options.algorithm in BIN_PACKING
     variants = [options, replace(options, balance=other)] if compares else [options]
     costs = [[np.zeros(0, np.int64)] for _ in variants]
     counts = Counts()
-    for lengths in windows:
-        layouts = [lay_out(lengths, variant) for variant in variants]
+    for sizes in windows:
+        layouts = [lay_out(sizes, variant) for variant in variants]
         counts = counts.plus(layouts[0].counts)
         for found, layout in zip(costs, layouts, strict=True):
             found.append(layout.plan.totals(layout.costs))
 
-    per_rank = -(-job.step_rows // job.world_size)
+    per_rank = ceil_div(job.step_rows, job.world_size)
     idle = [idle_share(np.concatenate(found), job.world_size, job.step_rows) for found in costs]
     steps = job.steps(counts.packs)
     return Estimate(

@@ -1,13 +1,13 @@
 """Everything about one window that follows from its lengths. `Packer` and `estimate` share it."""
 
+import functools
 import hashlib
 import zlib
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from ..._common.runs import offsets_of, ranges
+from ..._common.runs import ceil_div, offsets_of, ranges
 from ..counts import TOLERATED_LOOSENESS, Counts
 from ..options import PackOptions
 from . import balance
@@ -17,52 +17,46 @@ from .plan import PackPlan, plan_packs
 
 @dataclass(frozen=True, eq=False)
 class WindowPlan:
-    """Item `i` comes from input row `rows[i]`. It is one sequence, or `group_sizes[i]` of them.
+    """The packs of one window."""
 
-    Sequence `j` is `lengths[j]` tokens of its row, after the row's first `skips[j]`. It begins
-    with `shared[j]` more, which it takes from the sequence before it.
-    """
-
-    rows: np.ndarray
-    group_sizes: np.ndarray | None
-    skips: np.ndarray
-    lengths: np.ndarray
-    positions: np.ndarray  # That each item takes, with each length rounded up to `align`.
+    items: Items
     costs: np.ndarray  # Of each item's attention.
     plan: PackPlan  # Of the items. Its packs are in the order in which they leave.
     counts: Counts
-    shared: np.ndarray
 
 
-def lay_out(row_lengths: np.ndarray | Sizes, options: PackOptions) -> WindowPlan:
-    sizes = row_lengths if isinstance(row_lengths, Sizes) else Sizes(row_lengths)
+def lay_out(sizes: Sizes, options: PackOptions) -> WindowPlan:
     items = (end_to_end if options.algorithm == "concat" else cut_to_fit)(sizes, options)
     own = aligned(items.lengths, options)
-    shared = np.zeros_like(own) if items.shared is None else items.shared
+
     positions = items.per_item(np.add, own)
-    costs = items.per_item(np.add, balance.cost(own, shared))
+    costs = items.per_item(np.add, balance.cost(own, items.shared))
     limits = [(sizes.budgets[name][items.rows], most) for name, most in options.budgets.items()]
     max_sequences = options.max_sequences
     if max_sequences and (items.group_sizes is not None or options.algorithm == "bucket"):
         limits.append((items.per_item(np.add, np.ones_like(own)), max_sequences))
         max_sequences = None
 
+    packed = functools.partial(
+        plan_packs, positions, options.capacity, max_sequences=max_sequences, budgets=limits
+    )
     if options.algorithm == "concat":
         plan = _in_order(positions, options)
     elif options.algorithm == "bucket":
         plan = _buckets(items, own, limits, options)
     else:
-        how: Any = {"algorithm": options.algorithm, "max_sequences": max_sequences}
-        plan = plan_packs(positions, options.capacity, budgets=limits, **how)
-    needed = plan.num_packs
-    avoidable = 0
+        plan = packed(algorithm=options.algorithm)
+    needed, avoidable = plan.num_packs, 0
     if options.budgets and options.algorithm == "ffd":
-        avoidable = _saved_by_tight(needed, positions, limits, max_sequences, options.capacity)
+        bounds = [(positions, options.capacity), *limits]
+        least = max(ceil_div(int(uses.sum()), most) for uses, most in bounds)
+        if needed - least > TOLERATED_LOOSENESS * needed:
+            avoidable = needed - packed(algorithm="tight").num_packs
     slack = options.capacity - int(plan.totals(positions).min(initial=options.capacity))
     run = options.balance or 1
     plan = balance.round_up(plan, positions, run, max_sequences, limits, costs)
     plan = _ordered(plan, positions, costs, options)
-    tokens = int(items.lengths.sum())
+    tokens, shared = int(items.lengths.sum()), int(items.shared.sum())
     counts = Counts(
         windows=1,
         rows=len(sizes.lengths),
@@ -71,37 +65,15 @@ def lay_out(row_lengths: np.ndarray | Sizes, options: PackOptions) -> WindowPlan
         packs=plan.num_packs,
         empty=len(sizes.lengths) - int(np.count_nonzero(sizes.lengths)),
         overlong=items.overlong,
-        lost_tokens=int(sizes.lengths.sum()) - tokens - int(shared.sum()),
+        lost_tokens=int(sizes.lengths.sum()) - tokens - shared,
         slack=slack,
         extra_packs=plan.num_packs - needed,
         short_runs=int(plan.num_packs % run > 0),
         padded=0 if sizes.padded is None else int(sizes.padded.sum()),
         avoidable_packs=avoidable,
-        shared_tokens=int(shared.sum()),
+        shared_tokens=shared,
     )
-    fields = items.rows, items.group_sizes, items.skips, items.lengths
-    return WindowPlan(*fields, positions, costs, plan, counts, shared)
-
-
-def cut(lengths: np.ndarray, options: PackOptions) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows, skips and lengths of the sequences that remain, none empty and none overlong."""
-    items = cut_to_fit(Sizes(lengths), replace(options, budgets={}))
-    return items.rows, items.skips, items.lengths
-
-
-def _saved_by_tight(
-    packs: int,
-    positions: np.ndarray,
-    limits: list[tuple[np.ndarray, int]],
-    max_sequences: int | None,
-    capacity: int,
-) -> int:
-    """How many of so many packs `"tight"` does without. It is tried only if that may be notable."""
-    bound = max(-(-int(uses.sum()) // most) for uses, most in [(positions, capacity), *limits])
-    if packs - bound <= TOLERATED_LOOSENESS * packs:
-        return 0
-    how: Any = {"algorithm": "tight", "max_sequences": max_sequences}
-    return packs - plan_packs(positions, capacity, budgets=limits, **how).num_packs
+    return WindowPlan(items, costs, plan, counts)
 
 
 def _in_order(positions: np.ndarray, options: PackOptions) -> PackPlan:

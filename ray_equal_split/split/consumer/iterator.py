@@ -9,6 +9,7 @@ from ray.data.block import BlockAccessor
 from ... import _ray
 from ..._common.checks import true_or_false, whole_number
 from ..._common.repeats import with_repeats
+from ..._common.runs import ceil_div
 from ..._common.scalars import split_off_scalars
 from ..._common.warn import warn
 from ..coordinator.actor import Coordinator
@@ -119,7 +120,9 @@ class SplitIterator(DataIterator):
         state, size = State.from_dict(self.state_dict()), self.options.layout.step_rows
         lengths = self._link.call(Coordinator.lengths, range(state.epoch, epochs))
         done = [state.position.stream_rows, *[0] * len(lengths)]
-        return sum(-(-max(0, (n or 0) - d) // size) for n, d in zip(lengths, done, strict=False))
+        return sum(
+            ceil_div(max(0, (n or 0) - d), size) for n, d in zip(lengths, done, strict=False)
+        )
 
     def progress(self) -> Progress:
         """How far every split of the job is. It can be called at any time, from any thread.

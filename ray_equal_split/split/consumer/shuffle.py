@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._common.runs import ceil_div
 from ..._ray import concat, pick_rows, rebatch, slice_rows
 
 
@@ -12,7 +13,7 @@ def shuffle(blocks: Iterable[Any], buffer: int, seed: int | Sequence[int]) -> It
     """Draw rows at random from a buffer that holds at least `buffer` rows until the stream ends."""
     random = np.random.default_rng(seed)
     parts: list[Any] = []
-    for block in rebatch(blocks, -(-buffer // 2)):
+    for block in rebatch(blocks, ceil_div(buffer, 2)):
         parts.append(block)
         if (spare := sum(map(len, parts)) - buffer) > 0:
             mixed = _permuted(concat(parts), random)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 
+from ..._common.runs import ceil_div
 from ..._common.warn import keep_for_splits
 from ..dealing.dealer import Dealer
 
@@ -37,7 +38,7 @@ class Alerts:
         layout = dealer.layout
         used = dealer.earlier + layout.shards * dealer.level - dealer.padded
         fixed, cause = layout.fixed_rows is not None, layout
-        most_repeats = -(-dealer.padded // max(1, len(dealer.padding_pool)))
+        most_repeats = ceil_div(dealer.padded, max(1, len(dealer.padding_pool)))
         if not rows:
             self._warn("empty", f"epoch {epoch} is empty: the dataset gave 0 rows")
         elif dealer.dropped and not used:

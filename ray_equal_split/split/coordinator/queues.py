@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from ..._common.runs import nth_share
 from ..._ray import Block
 from ..budget import MOST_SPANS, Budget
 from ..dealing.dealer import Deal, Dealer
@@ -77,8 +78,8 @@ class EqualQueues:
         for block in blocks:
             self._held.append((dealer.seen, block))
             for cut in range(cuts):
-                rows = block.rows * (cut + 1) // cuts - block.rows * cut // cuts
-                deals += dealer.add(rows, block.node, self._slack(block))
+                start, stop = nth_share(block.rows, cut, cuts)
+                deals += dealer.add(stop - start, block.node, self._slack(block))
             if dealer.full:
                 break
         if last := last or dealer.full:

@@ -12,6 +12,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from ..._common.runs import ceil_div
 from ..errors import SplitError, StateError
 from .history import History
 from .layout import Layout
@@ -61,7 +62,7 @@ class Dealer:
             if layout.epoch_rows is not None:
                 self._most_rows = min(self._most_rows, rest)
 
-        self._opening = -(-opening // layout.multiple_of) * layout.multiple_of
+        self._opening = ceil_div(opening, layout.multiple_of) * layout.multiple_of
         self._first_level = self.level
         self._frontier = start.frontier  # No row from here on has been dealt.
         self._blocks = 0

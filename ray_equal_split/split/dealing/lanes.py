@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..._common.runs import ceil_div
 from .layout import Layout
 from .position import Position
 
@@ -30,7 +31,7 @@ class Lanes:
     @property
     def own_rows(self) -> int:
         """Of a round, for each shard."""
-        return -(-self.round_rows // self.layout.shards)
+        return ceil_div(self.round_rows, self.layout.shards)
 
     def pick(self, shard: int, first: int, rows: int) -> tuple[np.ndarray, np.ndarray]:
         """A shard's places among the stream's `rows` from `first` on, and which are its repeats."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..._common.runs import whole_steps
+from ..._common.runs import ceil_div, whole_steps
 
 
 @dataclass(frozen=True)
@@ -40,4 +40,5 @@ class Layout:
 
     def share(self, rows: int) -> int:
         """What each shard gets of so many rows."""
-        return whole_steps(rows, self.step_rows, self.remainder) * -(-self.step_rows // self.shards)
+        steps = whole_steps(rows, self.step_rows, self.remainder)
+        return steps * ceil_div(self.step_rows, self.shards)

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
 from typing import Any
 
+from ..._common.chance import hex_digest
 from ..._common.warn import warn
 from .state import Files
 
@@ -42,7 +43,7 @@ def hash_rows(previous: str, rows: Iterable[Mapping[str, Any]]) -> list[str]:
     hashes = []
     for row in rows:
         text = previous + json.dumps(dict(row), sort_keys=True, default=_plain)
-        hashes.append(previous := hashlib.sha256(text.encode()).hexdigest()[:16])
+        hashes.append(previous := hex_digest(text))
     return hashes
 
 
@@ -63,7 +64,7 @@ def identify_files(files: Sequence[tuple[Any, str]], known: Sequence[bytes] = ()
         with ThreadPoolExecutor(16) as pool:
             marks = list(pool.map(lambda file: _mark(*file), files))
     marks += known
-    return Files(len(marks), hashlib.sha256(b"/".join(marks)).hexdigest()[:16])
+    return Files(len(marks), hex_digest(b"/".join(marks)))
 
 
 def _mark(filesystem: Any, path: str) -> bytes:

@@ -1,11 +1,11 @@
 """Checks a stored state of any version, and gives its content in today's form."""
 
 import copy
-import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
 
+from ..._common.chance import hex_digest
 from ..errors import StateError
 
 VERSION = 3
@@ -46,7 +46,7 @@ def content_of(saved: Any) -> dict[str, Any]:
 
 def checksum_of(body: dict[str, Any]) -> str:
     text = json.dumps(body, sort_keys=True, separators=(",", ":"), default=repr)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return hex_digest(text)
 
 
 def _unpacked(saved: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import _ray
+from ..._common.runs import ceil_div
 from ..._common.seekable import BegunChunk, ChunkSummary, Seekable
 from ..dataset import SplitDataset
 from ..dealing.position import Position
@@ -142,7 +143,7 @@ class SeekTracker(Tracker):
         self._fingerprint = Fingerprint() if state and state.fingerprint else None
 
     def cuts_per_block(self, shards: int) -> int:
-        return min(shards, -(-_CUTS_PER_CHUNK * shards // self._stream.blocks_per_chunk))
+        return min(shards, ceil_div(_CUTS_PER_CHUNK * shards, self._stream.blocks_per_chunk))
 
     def add(self, block: _ray.Block) -> bool:
         """A block before the seek's is there only to show its chunk's hash."""

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._common.runs import offsets_of
+from ..._common.runs import ceil_div, offsets_of
 from ..render.guard import BREAK, broken
 from .model import Model
 
@@ -172,7 +172,7 @@ class Encoder:
         return encode(texts, add_special_tokens=False)
 
     def _compare(self, texts: Sequence[str]) -> None:
-        samples = [text[:_SAMPLE_CHARS] for text in texts[:: -(-len(texts) // _SAMPLES) or 1]]
+        samples = [text[:_SAMPLE_CHARS] for text in texts[:: ceil_div(len(texts), _SAMPLES) or 1]]
         for sample, expected in zip(samples, self._slowly(samples), strict=True):
             if not np.array_equal(self._either_way(sample), expected):
                 raise Disagreement(sample)

@@ -2,13 +2,13 @@
 
 import copy
 import functools
-import hashlib
 import json
 import os
 import pickle
 import re
 from typing import Any
 
+from ..._common.chance import hex_digest
 from ..._common.tokenizers import metadata_for
 
 _ENCODING_METHODS = ("__call__", "_encode_plus", "_batch_encode_plus")
@@ -54,7 +54,9 @@ class Model:
             for number, token in tokenizer.added_tokens_decoder.items()
             if vocabulary.get(token.content) != number and not _RESERVED.search(token.content)
         }
-        self.metadata = metadata_for(digest(pieces), name or type(tokenizer).__name__, self.added)
+        self.metadata = metadata_for(
+            hex_digest(pieces), name or type(tokenizer).__name__, self.added
+        )
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -70,11 +72,7 @@ class Model:
         return state
 
     def vocabulary_digest(self) -> str:
-        return digest(json.dumps(sorted(self.tokenizer.get_vocab().items())))
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+        return hex_digest(json.dumps(sorted(self.tokenizer.get_vocab().items())))
 
 
 def _encodes_in_its_own_way(tokenizer: Any) -> bool:

@@ -10,7 +10,7 @@ import torch
 
 from ..._common.arrow import lengths_of, values_of
 from ..._common.names import ATTENTION_MASK, POSITION_IDS, SEQ_ALIGN, SEQ_LENGTHS, SEQ_SHARED
-from ..._common.runs import offsets_of, ranges
+from ..._common.runs import offsets_of, ranges, sums_of
 from .columns import is_per_token, per_token
 
 
@@ -41,7 +41,7 @@ class PackedSequences(NamedTuple):
             shared = np.zeros_like(lengths)
             has_it = np.repeat(packs[SEQ_SHARED].is_valid().to_numpy(), per_pack)
             shared[has_it] = values_of(packs[SEQ_SHARED]).to_numpy()
-        return cls(np.diff(offsets_of(lengths)[bounds]), lengths, lengths + filler, bounds, shared)
+        return cls(sums_of(lengths, per_pack), lengths, lengths + filler, bounds, shared)
 
     def values(self, packs: pa.Table, name: str) -> np.ndarray:
         """A per-token column's value for each real token."""
@@ -52,13 +52,14 @@ class PackedSequences(NamedTuple):
         """Tokens whose `attention_mask` is 0 become filler, after a sequence's real ones."""
         if not is_per_token(packs, ATTENTION_MASK, self.pack_tokens):
             return self
-        kept, offsets = self.values(packs, ATTENTION_MASK) != 0, offsets_of(self.lengths)
+        kept = self.values(packs, ATTENTION_MASK) != 0
         if kept.all():
             return self
         if self.shared is not None:
             raise ValueError("packs that share prefixes cannot hold padding; pack with unpad=True")
-        kept[offsets[:-1][np.diff(offsets_of(kept)[offsets]) == 0]] = True  # It needs one token.
-        return self._replace(lengths=np.diff(offsets_of(kept)[offsets]), kept=kept)
+        firsts = offsets_of(self.lengths)[:-1]
+        kept[firsts[sums_of(kept, self.lengths) == 0]] = True  # Each needs one token.
+        return self._replace(lengths=sums_of(kept, self.lengths), kept=kept)
 
     def cut_at_restarts(self, packs: pa.Table) -> "PackedSequences":
         """A row whose own `position_ids` go back to 0 holds several sequences."""

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import seed_worker
 
+from ..._common.runs import ceil_div
 from ..._common.scalars import HOST_SCALARS, is_packed, split_off_scalars
 from ...split.consumer.iterator import SplitIterator
 from ...split.consumer.reading import Batching
@@ -58,7 +59,7 @@ def arguments_for(split: Any, args: Any) -> Any:
 
 
 def accumulation(split: SplitIterator, batch_size: int) -> int:
-    return -(-split.options.layout.share(1) // batch_size)
+    return ceil_div(split.options.layout.share(1), batch_size)
 
 
 class SplitTraining(SplitEvaluation, SplitResume):

@@ -11,6 +11,7 @@ from transformers import Trainer, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import has_length
 
+from ..._common.runs import ceil_div
 from ...split.errors import StateError
 from .._compat import replaced
 from ..loader import ResumableSplitLoader, SplitRows
@@ -115,7 +116,7 @@ class SplitResume(Trainer):
         return *values[:-1], total
 
     def _steps_of(self, batches: int) -> int:
-        return -(-batches // self.args.gradient_accumulation_steps)
+        return ceil_div(batches, self.args.gradient_accumulation_steps)
 
     def _run_epoch(self, *arguments: Any, **options: Any) -> Any:
         if self._lengths:
