@@ -16,6 +16,7 @@ from .callbacks import ExecutionCallback as ExecutionCallback
 from .execution import Execution as Execution
 from .execution import allow_blocking_calls as allow_blocking_calls
 from .execution import check_fit as check_fit
+from .execution import look_at_tasks_often as look_at_tasks_often
 from .execution import on_this_node as on_this_node
 from .monitoring import connection as connection
 from .monitoring import dataset_name_of as dataset_name_of

@@ -14,6 +14,7 @@ from ray.data.block import BlockAccessor
 
 from .._common.arrow import take_rows
 from .fit import advice, internals, newer_attribute
+from .monitoring import this_worker
 
 _INLINE_BYTES = 100 * 1024  # Ray's `max_direct_call_object_size`.
 _SURELY_INLINE_BYTES = 50_000
@@ -63,9 +64,7 @@ def _uncounted(ref: Any) -> _Pickled:
     For each reply with a counted reference to another process's object, Ray keeps 0.5 KB for as
     long as the sender holds that too. Plain pickling would pin the object for ever.
     """
-    from ray._private.worker import global_worker
-
-    context = global_worker.get_serialization_context()
+    context = this_worker().get_serialization_context()
     context.set_in_band_serialization()
     try:
         return _Pickled(ray.cloudpickle.dumps(ref))

@@ -40,7 +40,7 @@ def allow_blocking_calls() -> None:
 
 
 @advice("refilling free CPUs sooner")
-def _look_at_tasks_often() -> None:
+def look_at_tasks_often() -> None:
     """Ray's executor waits 0.1 s for *all* its tasks, while the CPUs of those that end stand idle.
 
     A much shorter wait costs more in turns of its loop than it gains. This holds in the
@@ -140,7 +140,6 @@ class Execution:
         with self._lock:
             if self._stopped:
                 return
-            _look_at_tasks_often()
             with self._planning:
                 ds = copy_for_epoch(self._ds, self._epoch, self._ordered)
                 mark_for_splits(ds.context, self._is_partial)

@@ -58,7 +58,7 @@ def _was_idle(node: dict[str, Any]) -> bool:
 
 @functools.cache
 @internals()
-def _worker() -> Any:
+def this_worker() -> Any:
     from ray._private.worker import global_worker
 
     _ = global_worker.node, global_worker.mode
@@ -71,19 +71,19 @@ def connection() -> Callable[[], bool]:
     It is false before `ray.shutdown` frees anything, and stays so after another `ray.init`. It
     needs no global, since finalizers call it while the interpreter exits.
     """
-    worker = _worker()
+    worker = this_worker()
     node = worker.node
     return lambda: worker.node is node
 
 
 def is_driver() -> bool:
-    return _worker().mode == ray.SCRIPT_MODE
+    return this_worker().mode == ray.SCRIPT_MODE
 
 
 @internals()
 def started_the_cluster() -> bool:
     """Whether the cluster ends with this process."""
-    return is_driver() and _worker().node.is_head()
+    return is_driver() and this_worker().node.is_head()
 
 
 @internals()

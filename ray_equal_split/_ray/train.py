@@ -6,6 +6,7 @@ from typing import Any
 from ray.data import Dataset
 
 from .fit import advice, internals, replace_attribute
+from .monitoring import this_worker
 
 
 @internals()
@@ -24,9 +25,10 @@ def dataset_of(iterator: Any) -> Dataset:
 @internals()
 def _manager() -> Any:
     """The object of Train's dataset manager, if this process is that actor."""
-    from ray._private.worker import global_worker as worker
+
     from ray.train.v2._internal.data_integration.dataset_manager import DatasetManager
 
+    worker = this_worker()
     actor = worker.actors.get(worker.actor_id) if worker.connected else None
     return actor if isinstance(actor, DatasetManager) else None
 

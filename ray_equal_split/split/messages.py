@@ -10,6 +10,7 @@ from .dealing.lanes import Lanes
 REPORT_EVERY_S = 1.0
 
 Changes = dict[str, Any]  # Of the options, for one epoch. Every split asks for the same.
+EVERY_ROW: Changes = {"equal": True, "remainder": "pad"}
 
 
 def report_every_s(n: int) -> float:

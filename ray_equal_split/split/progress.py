@@ -114,19 +114,7 @@ class Progress:
     def __str__(self) -> str:
         shown = self.splits if len(self.splits) <= _MOST_SHOWN else self._notable()
         header = "split", "state", "epoch", "rows", "waited", "idle", "backlog"
-        rows = (
-            (
-                s.split,
-                s.state,
-                s.epoch,
-                s.rows,
-                f"{s.waited_s:,.1f} s",
-                f"{s.idle_s:,.1f} s",
-                f"{s.backlog_bytes / 1e6:,.1f} MB",
-            )
-            for s in shown
-        )
-        lines = [tabulate(rows, header, "plain", intfmt=",", stralign="right")]
+        lines = [tabulate(map(_cells, shown), header, "plain", intfmt=",", stralign="right")]
         if hidden := len(self.splits) - len(shown):
             lines.append(f"and {hidden:,} more splits, between these")
         if (efficiency := self.packing_efficiency) is not None:
@@ -155,3 +143,8 @@ class Progress:
         )
         chosen = {split for group in groups for split in group[:_SHOWN_OF_MANY]}
         return sorted(chosen, key=lambda s: s.split)
+
+
+def _cells(split: SplitProgress) -> tuple[object, ...]:
+    times = f"{split.waited_s:,.1f} s", f"{split.idle_s:,.1f} s"
+    return split.split, split.state, *split.place, *times, f"{split.backlog_bytes / 1e6:,.1f} MB"

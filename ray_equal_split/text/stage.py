@@ -21,6 +21,7 @@ from ..corpus.preview import preview
 from ..corpus.stage import corpus_in, extend, is_corpus
 from .options import UNSAID, TextOptions
 from .parse.leftovers import is_bookkeeping, is_text
+from .parse.names import NESTED_COLUMNS
 from .stored import check_tokenizer
 from .tokenizer import ExampleTokenizer
 
@@ -124,7 +125,8 @@ def step_for(examples: ExampleTokenizer) -> Step:
         keeps_tokens=functools.partial(_has_only_tokens, examples.parser.columns),
         allows=functools.partial(_may_be_added, options),
         kept={"today": datetime.date.today().isoformat()} if is_dated else {},
-        **examples.wanted,
+        verbatim=(*NESTED_COLUMNS, *filter(None, [given.column])),
+        as_written=examples.parser.columns,
     )
 
 

@@ -26,7 +26,6 @@ from .leftovers import Leftovers
 from .options import TextOptions
 from .parse.examples import Chat, Parser, Text
 from .parse.leftovers import is_text, matters
-from .parse.names import NESTED_COLUMNS
 from .parse.values import parsed, python_values
 from .render.renderer import Rendered, Renderer, render_text
 from .stored import STORED_COLUMNS, TOKENS, is_known, passed_on
@@ -67,12 +66,6 @@ class ExampleTokenizer:
         """The Transformers tokenizer."""
         return self.model.tokenizer
 
-    @property
-    def wanted(self) -> dict[str, Any]:
-        """In which form it wants the values of a file, as fields of a `Wanted` or a `Step`."""
-        verbatim = (*NESTED_COLUMNS, *filter(None, [self.options.column]))
-        return {"verbatim": verbatim, "as_written": self.parser.columns}
-
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _PER_PROCESS}
 
@@ -93,7 +86,9 @@ class ExampleTokenizer:
 
     def _check_valid(self, table: pa.Table, problems: dict[int, BadExample]) -> None:
         for row, error in problems.items() if self.options.invalid == "error" else ():
-            can_drop = may_be_dropped(error, len(table), len(table) - len(problems))
+            # Where all are bad, dropping them would leave nothing.
+            is_unsure = len(table) < _FEW_ROWS and not isinstance(error, UnknownKind)
+            can_drop = len(problems) < len(table) or is_unsure
             way_out = ' Or pass invalid="drop".' if can_drop else ""
             raise RowError(row, f"{error}.{way_out}", _describe(table, row))
 
@@ -109,10 +104,7 @@ class ExampleTokenizer:
         missing = [name for name in self.options.keep if name not in table.column_names]
         if missing and not (len(table) and is_stored.all()):
             raise ValueError(f"keep names {missing}, but the columns are {table.column_names}")
-        if is_stored.any():
-            made, problems = self._encode_or_pass_on(table, is_stored)
-        else:
-            made, problems = self._encode_examples(table, np.arange(len(table)))
+        made, problems = self._encode_or_pass_on(table, is_stored)
         if self.leftovers.names:
             row = self.leftovers.first_row
             raise RowError(row, self.leftovers.refusal(), _describe(table, row))
@@ -154,6 +146,8 @@ class ExampleTokenizer:
         self, table: pa.Table, is_stored: np.ndarray
     ) -> tuple[pa.Table, dict[int, BadExample]]:
         stored_rows, other_rows = np.flatnonzero(is_stored), np.flatnonzero(~is_stored)
+        if not len(stored_rows):
+            return self._encode_examples(table, other_rows)
         passed = self._passed_on(table, stored_rows)
         if not len(other_rows):
             return passed, {}
@@ -299,11 +293,6 @@ class ExampleTokenizer:
             half = error.object[error.start]
             raise BadExample(f"its text has half of a character, {half!a}; remove it") from None
         return rendered
-
-
-def may_be_dropped(error: BadExample, rows: int, valid: int) -> bool:
-    """Whether to advise leaving bad examples out. Where all are bad, that would leave nothing."""
-    return bool(valid) or (rows < _FEW_ROWS and not isinstance(error, UnknownKind))
 
 
 def _batches(table: pa.Table) -> Iterator[tuple[int, int]]:

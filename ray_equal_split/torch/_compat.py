@@ -18,13 +18,12 @@ def _gone(package: str, name: str) -> RuntimeError:
     )
 
 
-def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
-    """`function` on each leaf of nested dicts, lists and tuples."""
+def pytree(name: str) -> Callable[..., Any]:
+    """One of torch's functions on the leaves of nested dicts, lists and tuples."""
     try:
-        apply = import_module("torch.utils._pytree").tree_map
+        return getattr(import_module("torch.utils._pytree"), name)
     except (ImportError, AttributeError) as error:
-        raise _gone("torch", "torch.utils._pytree.tree_map") from error
-    return apply(function, tree)
+        raise _gone("torch", f"torch.utils._pytree.{name}") from error
 
 
 def check_hooks(base: type, *names: str) -> None:

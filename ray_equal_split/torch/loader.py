@@ -19,7 +19,7 @@ from ._compat import (
     calling_fit_loop,
     check_accelerate_leaves_loaders,
     is_called_by,
-    tree_map,
+    pytree,
 )
 from .collator import PackedCollator
 from .tensors import to_tensors
@@ -89,11 +89,12 @@ def check_split(split: Any) -> None:
 
 def moved(batch: Any, device: torch.device, non_blocking: bool = False) -> Any:
     """The batch on a device, except for the scalars that a model reads on the host."""
-    how, (rest, put_back) = (
-        {"device": device, "non_blocking": non_blocking},
-        split_off_scalars(batch),
-    )
-    return put_back(tree_map(lambda x: x.to(**how) if hasattr(x, "to") else x, rest))
+
+    def move(value: Any) -> Any:
+        return value.to(device=device, non_blocking=non_blocking) if hasattr(value, "to") else value
+
+    rest, put_back = split_off_scalars(batch)
+    return put_back(pytree("tree_map")(move, rest))
 
 
 def refuse_packs(collator: Any) -> None:
@@ -132,8 +133,7 @@ class SplitRows(IterableDataset[Any]):
         layout, size = self.split.options.layout, self.batching.batch_size or 1
         if layout.global_batch:  # No batch reaches across two steps.
             return rows // layout.share(1) * ceil_div(layout.share(1), size)
-        whole, rest = divmod(rows, size)
-        return whole + (rest > 0 and not self.batching.drop_last)
+        return rows // size if self.batching.drop_last else ceil_div(rows, size)
 
     def follow_sampler(self, epoch: int) -> None:
         """Stands in for `sampler.set_epoch`, which Lightning calls before each epoch.
@@ -177,11 +177,15 @@ class SplitLoader(DataLoader[Any]):
         super().__init__(dataset, *args, **kwargs)
         self.sampler.set_epoch = dataset.follow_sampler  # type: ignore[attr-defined]
 
+    @property
+    def split(self) -> SplitIterator:
+        return self.dataset.split
+
     def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
         check_accelerate_leaves_loaders()
         if accelerate_shares_rows():
             refuse_packs(self.collate_fn)
-        split = self.dataset.split
+        split = self.split
         # Ray's wrapper takes each batch a step early, and so does Lightning if it has no length.
         is_lightning = is_called_by(("lightning", "pytorch_lightning"))
         is_ahead = is_called_by(("ray.train.",)) or (is_lightning and split.num_rows() is None)
@@ -199,12 +203,12 @@ class SplitLoader(DataLoader[Any]):
     def lengths(self, epochs: int) -> list[int]:
         """The batches in each of the first `epochs`, which differ after a shuffle and `pack`."""
         len(self)  # Which raises if there is none.
-        rows = (self.dataset.split.num_rows(self.first_epoch + epoch) for epoch in range(epochs))
+        rows = (self.split.num_rows(self.first_epoch + epoch) for epoch in range(epochs))
         return [self.dataset.batches_of(count or 0) for count in rows]
 
     def set_epoch(self, epoch: int) -> None:
         """Name the epoch that the next iteration reads."""
-        self.dataset.split.set_epoch(self.first_epoch + epoch)
+        self.split.set_epoch(self.first_epoch + epoch)
 
     def __getattr__(self, name: str) -> Any:
         # Lightning saves the state of any loader that has these methods, so here they are absent.
@@ -218,14 +222,14 @@ class SplitLoader(DataLoader[Any]):
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def _epoch_state(self) -> dict[str, Any]:
-        split = self.dataset.split
+        split = self.split
         return {"epoch": split.next_epoch(), "is_within": split.has_more}
 
     def _load_epoch_state(self, state: Mapping[str, Any]) -> None:
         if state.get("is_within", True):
             raise StateError(NO_PLACE)
-        if state["epoch"] >= self.dataset.split.next_epoch():
-            self.dataset.split.set_epoch(state["epoch"])
+        if state["epoch"] >= self.split.next_epoch():
+            self.split.set_epoch(state["epoch"])
 
     @cached_property
     def _workers(self) -> Workers:
@@ -245,10 +249,10 @@ class ResumableSplitLoader(SplitLoader):
 
     def state_dict(self) -> dict[str, Any]:
         """The split's state. It counts the batches that the loop has received, and no others."""
-        return self.dataset.split.state_dict()
+        return self.split.state_dict()
 
     def load_state_dict(
         self, state: Mapping[str, Any], *, check_stream: bool = True, remix: bool = False
     ) -> None:
         """Go on from `state`, with any number of ranks and of workers."""
-        self.dataset.split.load_state_dict(state, check_stream=check_stream, remix=remix)
+        self.split.load_state_dict(state, check_stream=check_stream, remix=remix)

@@ -22,18 +22,18 @@ def segment_ids(position_ids: torch.Tensor) -> torch.Tensor:
     >>> segment_ids(torch.tensor([[0, 1, 2, 0, 1, 0]])).tolist()
     [[0, 0, 0, 1, 1, 2]]
     """
-    if position_ids.dim() == 3:  # From `mrope`. The first axis counts tokens.
-        position_ids = position_ids[0]
-    return pad(position_ids.diff() != 1, (1, 0)).cumsum(-1)
+    return pad(counting(position_ids).diff() != 1, (1, 0)).cumsum(-1)
+
+
+def counting(position_ids: torch.Tensor) -> torch.Tensor:
+    """The positions that count tokens. Under `mrope` they are the first of several axes."""
+    return position_ids[0] if position_ids.dim() == 3 else position_ids
 
 
 def _unshared_segments(position_ids: torch.Tensor) -> torch.Tensor:
     segments = segment_ids(position_ids)
-    positions = position_ids[0] if position_ids.dim() == 3 else position_ids
-    if (
-        not torch.compiler.is_compiling()
-        and (segments.diff().bool() & (positions[..., 1:] != 0)).any()
-    ):
+    goes_on = segments.diff().bool() & (counting(position_ids)[..., 1:] != 0)
+    if not torch.compiler.is_compiling() and goes_on.any():
         raise ValueError(
             "some sequences do not start at position 0, as after share_prefix=True, so their "
             "positions do not say whom they see; use the batch's own attention_mask"

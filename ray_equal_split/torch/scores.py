@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import cross_entropy, pad
 
 from .._common.names import ATTENTION_MASK, IGNORED, LABELS, POSITION_IDS, SHIFT_LABELS
+from .masks import counting
 
 
 def scored_tokens(batch: Mapping[str, torch.Tensor], per_sequence: bool = False) -> torch.Tensor:
@@ -75,8 +76,7 @@ def _by_sequence(values: torch.Tensor, batch: Mapping[str, torch.Tensor]) -> tor
 
 def shows_its_sequences(batch: Mapping[str, torch.Tensor], is_real: np.ndarray) -> bool:
     """Whether a batch can do without `seq_starts`. `is_real` says which segments are sequences."""
-    positions = batch[POSITION_IDS]
-    segments = (positions[0] if positions.dim() == 3 else positions).flatten().eq(0).cumsum(0) - 1
+    segments = counting(batch[POSITION_IDS]).flatten().eq(0).cumsum(0) - 1
     is_padding = _is_padding(batch["input_ids"], batch[LABELS], segments)
     return np.array_equal(is_padding.numpy(), ~is_real)
 

@@ -3,12 +3,12 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves
 
 from .. import _ray
 from .._common.arrow import values_of
@@ -19,6 +19,8 @@ from ..split.consumer.iterator import SplitIterator
 from ..split.consumer.prefetch import ahead
 from ..split.consumer.reading import Batching
 from ..split.errors import SplitError
+from ..split.messages import EVERY_ROW
+from ._compat import pytree
 from .collating.probes import left_as_it_was
 from .collator import PackedCollator
 from .labels import AVERAGES, PAIRS, PAIRS_REFUSED, marks_of
@@ -49,6 +51,7 @@ class _Collated(NamedTuple):
     sequences: int
 
 
+@dataclass(eq=False, repr=False)
 class Step:
     """One optimizer step. Iterate over it for its batches.
 
@@ -59,21 +62,16 @@ class Step:
         sequences: Its real sequences, on all ranks.
     """
 
-    def __init__(
-        self,
-        batches: list[dict[str, Any]],
-        device: torch.device | None,
-        model: torch.nn.Module,
-        group: Any,
-        number: int,
-        epoch: int,
-        tokens: int,
-        sequences: int,
-    ) -> None:
-        self.number, self.epoch, self.tokens, self.sequences = number, epoch, tokens, sequences
-        self._batches, self._device, self._model, self._group = batches, device, model, group
-        self._tracked: list[torch.Tensor] = []
-        self._loss: float | None = None
+    number: int
+    epoch: int
+    tokens: int
+    sequences: int
+    _batches: list[dict[str, Any]]
+    _device: torch.device | None  # On which they lie.
+    _model: torch.nn.Module
+    _group: Any
+    _tracked: list[torch.Tensor] = field(default_factory=list)
+    _loss: float | None = None
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Under DDP, only the last batch synchronizes the gradients."""
@@ -201,7 +199,7 @@ class Steps:
                 counts = tokens // self._copies, sequences // self._copies
                 self._number, scored = self._number + 1, scored + tokens
                 yield Step(
-                    batches, own.device, self._model, group, self._number - 1, epoch, *counts
+                    self._number - 1, epoch, *counts, batches, own.device, self._model, group
                 )
             if not self._own_loss:
                 check_scored(self._number - first, scored)
@@ -225,7 +223,10 @@ class Steps:
             labelled = (batch for batch in batches if LABELS in batch or not self._own_loss)
             marks, tokens = marks_of(batches[0]), sum(map(targets_in, labelled))
             batches = [for_weighting(batch, self._own_loss) for batch in batches]
-            if sum(getattr(x, "nbytes", 0) for x in tree_leaves(batches)) > _MOST_COPIED_BYTES:
+            if (
+                sum(getattr(x, "nbytes", 0) for x in pytree("tree_leaves")(batches))
+                > _MOST_COPIED_BYTES
+            ):
                 return _Collated(batches, None, marks, tokens, sequences), len(table)
             copies = [moved(batch, device) for batch in batches]
             return _Collated(copies, device, marks, tokens, sequences), len(table)
@@ -256,10 +257,10 @@ def validation_loss(
         for block, repeats in split.with_repeats(blocks):
             yield collate(with_repeats(_ray.to_arrow(block), repeats)), len(block)
 
-    total, tokens, every_row = 0.0, 0, {"equal": True, "remainder": "pad"}
+    total, tokens = 0.0, 0
     with left_as_it_was(model):
         for batch in split.read_epoch(
-            Batching(whole_number("batch_size", batch_size)), prepare, every_row
+            Batching(whole_number("batch_size", batch_size)), prepare, EVERY_ROW
         ):
             count, marks = targets_in(batch), marks_of(batch)
             if PAIRS in marks:

@@ -90,7 +90,7 @@ class SplitSFTTrainer(SplitTraining, SFTTrainer):
             )
             if (counts := self.accelerator.gather(own)).min() >= 0:
                 self._total_train_tokens = (
-                    before + int(counts.sum()) // self._split_loader.dataset.split.options.copies
+                    before + int(counts.sum()) // self._split_loader.split.options.copies
                 )
                 self._metrics["train"]["num_tokens"] = [self._total_train_tokens]
         return result

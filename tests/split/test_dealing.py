@@ -18,6 +18,12 @@ from ray_equal_split.split.resume.state import State
 SEEDS = range(40)  # Each seed tries many cases.
 
 
+def finish(dealer):
+    """All remaining deals, with each shard's padding."""
+    deals = dealer.even_out()
+    return deals + [deal for shard in range(dealer.layout.shards) for deal in dealer.padding(shard)]
+
+
 def random_blocks(rng, total=None):
     total = rng.choice([0, 1, 5, 40, 150]) + rng.randrange(20) if total is None else total
     largest, blocks = rng.choice([1, 4, 30, 200]), []
@@ -75,7 +81,7 @@ def deal(blocks, layout, start=None, rng=None, on_block=None):
         if dealer.full:
             break
     held = list(dealer.held())
-    receive(dealer.finish(), held)
+    receive(finish(dealer), held)
     return shards, history, dealer
 
 
@@ -168,7 +174,7 @@ def test_most_blocks_go_whole_to_a_shard_on_their_node(seed):
         block_of += [block] * size
         nodes.append(rng.choice("abc"))
         deals += dealer.add(size, nodes[-1], slack=8 * size)
-    deals += dealer.finish()
+    deals += finish(dealer)
 
     fetches = {(d.shard, block_of[d.rows[0]]) for d in deals}
     assert len(fetches) <= 1.05 * len(nodes)
@@ -269,7 +275,7 @@ def test_a_state_stays_small_on_a_long_stream():
     dealer = Dealer(Layout(8, multiple_of=64), history=history)
     for _ in range(50_000):
         dealer.add(rng.choice([1, 3, 1000, 10**7]))
-    dealer.finish()
+    finish(dealer)
     for step in [*rng.sample(range(dealer.level), 200), *range(dealer.level - 9, dealer.level + 1)]:
         assert len(json.dumps(State(0, history.position(step)).to_dict())) < 4096
 

@@ -12,6 +12,7 @@ from ray_equal_split.split.dealing.dealer import Dealer
 from ray_equal_split.split.dealing.history import History
 from ray_equal_split.split.dealing.layout import Layout
 from tests.helpers import SKEWED, distinct, flat, ids, load, numbered, record, splits_of, streamed
+from tests.split.test_dealing import finish
 
 
 @pytest.mark.parametrize("remainder", ["drop", "pad"])
@@ -26,7 +27,7 @@ def test_any_chain_of_world_sizes_deals_the_epochs_rows_once(remainder):
                 if not dealer.full:
                     deals += dealer.add(size)
             shards = [[] for _ in range(layout.shards)]
-            for deal in deals + dealer.finish():
+            for deal in deals + finish(dealer):
                 shards[deal.shard] += ((row, deal.padding) for row in deal.rows)
             assert len(set(map(len, shards))) == 1
             assert all(row < total for row, _ in flat(shards))

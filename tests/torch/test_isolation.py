@@ -24,20 +24,12 @@ def test_isolated_models_pass(family, dtype, layout):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(
-    ("family", "way_out"),
-    [
-        ("qwen2_vl", "mrope=model.config"),
-        ("qwen2_5_vl", "mrope=model.config"),
-        ("distilbert", "causal=False"),
-        ("bamba", "seq_idx=True"),
-        ("bloom", ""),
-    ],
-)
-def test_a_leak_names_the_model_and_the_way_out(family, way_out, dtype):
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "distilbert", "bamba", "bloom"])
+def test_a_leak_names_the_model_and_two_ways_out_that_work(family, dtype):
     model = tiny(family).to(dtype)
-    with pytest.raises(ValueError, match=f"{type(model).__name__} lets .*{way_out}.*unpack=True"):
+    with pytest.raises(ValueError, match=f"{type(model).__name__} lets .*for_model.*unpack=True"):
         check_isolation(model)
+    check_isolation(model, PackedCollator.for_model(model))
     check_isolation(model, PackedCollator(unpack=True))
 
 
@@ -111,7 +103,7 @@ def test_a_qwen_vision_model_has_the_loss_of_its_sequences_alone(family, layout)
     torch.testing.assert_close(found, torch.stack(alone)[order])
     with pytest.raises(ValueError, match="'image_grid_thw'; add that column"):
         PackedCollator(mrope=model.config)(packs.drop_columns(columns))
-    with pytest.raises(ValueError, match=r"mrope=model\.config"):
+    with pytest.raises(ValueError, match="lets one sequence of a pack see another"):
         PackedCollator(sequence_columns=columns)(packs)
 
 

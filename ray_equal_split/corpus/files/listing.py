@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import pyarrow.fs as pafs
@@ -38,8 +39,7 @@ def list_files(
     """
     listers = [_Lister(place, declared, rules) for place in resolve(paths, filesystem)]
     with ThreadPoolExecutor(16) as pool:
-        found = list(pool.map(_Lister.listing, listers))
-    files = [file for listing in found for file in listing]
+        files = list(chain(*pool.map(_Lister.listing, listers)))
     # A list of names may hold a `.bin` and its `.idx` too, which both stand for the same rows.
     named = {file.path for file in files}
     for file in [file for lister in listers for file in lister.named_by_index]:

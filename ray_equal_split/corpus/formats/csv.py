@@ -14,12 +14,12 @@ import pyarrow.compute as pc
 from ..files.file import File
 from ..rules import Rules
 from . import limits
-from .base import Survey, Unit
 from .damage import DAMAGE
+from .json import in_batches
 from .json_columns import Row
 from .json_rows import TableMaker
-from .text import BATCH_CHARS, read_line
-from .text_reader import NO_SCHEMA, TextReader
+from .text import read_line
+from .text_reader import NO_SCHEMA, SizedTables, StreamReader
 from .types import holds_ids
 
 _DELIMITERS = ",;\t|"
@@ -32,30 +32,21 @@ _PATTERNS = {
 _NUMBERS = re.compile(r"\s*[\[(]?[-+\d\s,.eE]*[\])]?\s*")
 
 
-class CsvReader(TextReader):
+class CsvReader(StreamReader):
     """Reads CSV or TSV. Cells stay text until the whole source has shown their column's type."""
 
-    def survey(self) -> Survey:
-        tables = self._streamed(self._texts)
-        return self._survey_whole((self._typed(table, None), size) for table, size in tables)
+    def _streamed(self, schema: pa.Schema) -> SizedTables:
+        return ((self._typed(table, schema), size) for table, size in super()._streamed(NO_SCHEMA))
 
-    def batches(self, unit: Unit, schema: pa.Schema) -> Iterator[pa.Table]:
-        return (
-            self._typed(table, schema) for table, _ in self._streamed(self._texts) if len(table)
-        )
+    def _read(self, text: io.TextIOBase, maker: TableMaker) -> SizedTables:
+        rows = _Records(text, self.file, maker, self.wanted.rules)
+        return in_batches(map(self._sized, rows), maker)
 
-    def _texts(self, text: io.TextIOBase) -> Iterator[tuple[pa.Table, int]]:
-        maker, rows, size = self._maker(NO_SCHEMA), [], 0
-        for row in _Records(text, self.file, maker, self.wanted.rules):
-            size += sum(map(len, row.values.values())) + len(row.values)
-            values = {name: self._cell(name, cell) for name, cell in row.values.items()}
-            rows.append(row._replace(values=values))
-            if size >= BATCH_CHARS:
-                yield maker.table_of(rows), size
-                rows, size = [], 0
-        yield maker.table_of(rows), size
+    def _sized(self, row: Row) -> tuple[Row, int]:
+        values = {name: self._cell(name, cell) for name, cell in row.values.items()}
+        return row._replace(values=values), sum(map(len, row.values.values())) + len(values)
 
-    def _typed(self, table: pa.Table, schema: pa.Schema | None) -> pa.Table:
+    def _typed(self, table: pa.Table, schema: pa.Schema) -> pa.Table:
         """The text columns with their types in `schema`, or else with the narrowest that fit."""
         for place, name in enumerate(table.column_names):
             if (column := table[name]).type != pa.string() or name == DAMAGE:
@@ -111,13 +102,11 @@ class _Records:
             delimiter = _delimiter_of(first, is_tsv=".tsv" in self._file.name.lower()[-9:])
         self._line = self._read - 1
         # A header that is typed as "a, b" says that such a space is no part of a cell.
-        is_spaced = self._rules.trims_spaces and 0 < first.count(f"{delimiter} ") == first.count(
-            delimiter
-        )
+        is_spaced = 0 < first.count(f"{delimiter} ") == first.count(delimiter)
         reader = csv.reader(
             itertools.chain([first], lines),
             delimiter=delimiter,
-            skipinitialspace=is_spaced,
+            skipinitialspace=is_spaced and self._rules.trims_spaces,
             strict=True,
         )
         names: list[str] | None = None

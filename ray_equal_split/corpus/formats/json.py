@@ -4,7 +4,7 @@ import functools
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate, chain, islice
 from typing import Any
 
@@ -18,7 +18,7 @@ from .json_columns import Row
 from .json_rows import TableMaker, is_message, stripped
 from .ranges import RangeReader
 from .text import BATCH_CHARS, count_lines, has_value_per_line, read_line
-from .text_reader import NO_SCHEMA, TextReader
+from .text_reader import NO_SCHEMA, SizedTables, StreamReader, TextReader
 
 _HEAD_BYTES = 1 << 16  # Of a large file, the index reads only these, for its columns.
 _MOST_COUNTED_BYTES = 1 << 30  # Lines are counted only this far into a file, to name one.
@@ -99,27 +99,19 @@ class JsonLinesReader(RangeReader[tuple[int, bytes]], TextReader):
         return f"{file.name}: line {1 + before + later}"
 
 
-class JsonStreamReader(TextReader):
+class JsonStreamReader(StreamReader):
     """Compressed or UTF-16 JSON Lines, an array of objects, or objects over several lines."""
 
-    def survey(self) -> Survey:
-        return self._survey_whole(self._sized_tables(NO_SCHEMA))
-
-    def batches(self, unit: Unit, schema: pa.Schema) -> Iterator[pa.Table]:
-        return (table for table, _ in self._sized_tables(schema) if len(table))
-
-    def _sized_tables(self, schema: pa.Schema) -> Iterator[tuple[pa.Table, int]]:
-        return self._streamed(lambda text: self._read(text, self._maker(schema)))
-
-    def _read(self, text: io.TextIOBase, maker: TableMaker) -> Iterator[tuple[pa.Table, int]]:
+    def _read(self, text: io.TextIOBase, maker: TableMaker) -> SizedTables:
         head, field = text.read(4096), self.file.declared.field
         if field is None and has_value_per_line(head):
             return by_lines(head, text, maker)
         by_line = bool(re.search(r"\.(jsonl|ndjson)\b", self.file.name, re.I))
-        return _in_batches(_Values(head, text, maker, field, by_line), maker)
+        values = _Values(head, text, maker, field, by_line)
+        return in_batches(((row, len(row.text)) for row in values), maker)
 
 
-def by_lines(head: str, text: io.TextIOBase, maker: TableMaker) -> Iterator[tuple[pa.Table, int]]:
+def by_lines(head: str, text: io.TextIOBase, maker: TableMaker) -> SizedTables:
     done = 0
     while block := head + text.read(BATCH_CHARS):
         if (rest := read_line(text)) is None:
@@ -129,11 +121,11 @@ def by_lines(head: str, text: io.TextIOBase, maker: TableMaker) -> Iterator[tupl
         head, done = "", done + count_lines(block)
 
 
-def _in_batches(values: "_Values", maker: TableMaker) -> Iterator[tuple[pa.Table, int]]:
+def in_batches(sized: Iterable[tuple[Row, int]], maker: TableMaker) -> SizedTables:
     rows, size = [], 0
-    for row in values:
+    for row, more in sized:
         rows.append(row)
-        if (size := size + len(row.text)) >= BATCH_CHARS:
+        if (size := size + more) >= BATCH_CHARS:
             yield maker.table_of(rows), size
             rows, size = [], 0
     yield maker.table_of(rows), size

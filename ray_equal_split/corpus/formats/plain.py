@@ -2,17 +2,15 @@
 
 import codecs
 import io
-from collections.abc import Iterator
 
 import pyarrow as pa
 
 from . import limits
-from .base import Survey, Unit
-from .json import JsonLinesReader, JsonStreamReader, by_lines
+from .json import JsonLinesReader, by_lines
 from .json_columns import Row
 from .json_rows import TableMaker, stripped
 from .text import NOT_UTF8, read_row
-from .text_reader import NO_SCHEMA, TextReader
+from .text_reader import SizedTables, StreamReader
 
 _TEXT = "text"
 
@@ -46,28 +44,22 @@ class LinesReader(JsonLinesReader):
     _maker_class = _DocumentMaker
 
 
-class LineStreamReader(JsonStreamReader):
+class LineStreamReader(StreamReader):
     """Lines that are compressed or in UTF-16, and so are read from the file's start."""
 
     _maker_class = _DocumentMaker
 
-    def _read(self, text: io.TextIOBase, maker: TableMaker) -> Iterator[tuple[pa.Table, int]]:
+    def _read(self, text: io.TextIOBase, maker: TableMaker) -> SizedTables:
         return by_lines("", text, maker)
 
 
-class DocumentReader(TextReader):
+class DocumentReader(StreamReader):
     """A file that is one document. Its line ends become line feeds, as in Python's `open`."""
 
     _maker_class = _DocumentMaker
 
-    def survey(self) -> Survey:
-        return self._survey_whole(self._streamed(self._read))
-
-    def batches(self, unit: Unit, schema: pa.Schema) -> Iterator[pa.Table]:
-        return (table for table, _ in self._streamed(self._read))
-
-    def _read(self, stream: io.TextIOBase) -> Iterator[tuple[pa.Table, int]]:
-        maker, text = self._maker(NO_SCHEMA), read_row(stream.read)
+    def _read(self, stream: io.TextIOBase, maker: TableMaker) -> SizedTables:
+        text = read_row(stream.read)
         assert isinstance(maker, _DocumentMaker)
         if text is None:
             raise maker.refused(0, limits.too_long_document('split it, or pass format="lines"'))

@@ -1,17 +1,19 @@
-"""What the readers of JSON and CSV share."""
+"""What the readers of JSON, CSV and plain text share."""
 
 import io
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 
 import pyarrow as pa
 
 from ..files.file import File
-from .base import Reader, Wanted
+from .base import Reader, Survey, Unit, Wanted
 from .damage import is_damage
 from .json_rows import TableMaker
 from .text import open_text
 
 NO_SCHEMA = pa.schema([])
+SizedTables = Iterator[tuple[pa.Table, int]]  # Each with the bytes of text that it took.
 
 
 class TextReader(Reader):
@@ -35,14 +37,26 @@ class TextReader(Reader):
         self._makers.append(self._maker_class(self.wanted, schema, place or line_of_file))
         return self._makers[-1]
 
-    def _streamed(
-        self, read: Callable[[io.TextIOBase], Iterator[tuple[pa.Table, int]]]
-    ) -> Iterator[tuple[pa.Table, int]]:
-        """What `read` makes of the file's text. Where that breaks off, the rest is damaged."""
+
+class StreamReader(TextReader):
+    """Reads a file that is one unit, from its start."""
+
+    def survey(self) -> Survey:
+        return self._survey_whole(self._streamed(NO_SCHEMA))
+
+    def batches(self, unit: Unit, schema: pa.Schema) -> Iterator[pa.Table]:
+        return (table for table, _ in self._streamed(schema) if len(table))
+
+    @abstractmethod
+    def _read(self, text: io.TextIOBase, maker: TableMaker) -> SizedTables:
+        """The rows of the file's text."""
+
+    def _streamed(self, schema: pa.Schema) -> SizedTables:
+        """Where the text breaks off, the rest is damaged."""
         rows = 0
         try:
             with open_text(self.file) as text:
-                for table, size in read(text):
+                for table, size in self._read(text, self._maker(schema)):
                     rows += len(table)
                     yield table, size
         except Exception as error:

@@ -77,19 +77,17 @@ class SplitIterator(DataIterator):
 
     def set_epoch(self, epoch: int) -> None:
         """Name the epoch that the next iteration reads. A loaded state's keeps its position."""
-        self._link.call(
-            Coordinator.set_epoch, self._link.split, whole_number("epoch", epoch, least=0)
-        )
+        self._link.ask(Coordinator.set_epoch, whole_number("epoch", epoch, least=0))
 
     def close(self) -> None:
         """Read no more, so that nothing is held for this split."""
         if self._reading:
             self._reading.give_up(f"split {self._link.split} was closed during this iteration")
-        self._link.call(Coordinator.close, self._link.split)
+        self._link.ask(Coordinator.close)
 
     def summary(self) -> EpochSummary | None:
         """This split's last finished epoch, or None before there is one."""
-        return self._link.call(Coordinator.summary, self._link.split)
+        return self._link.ask(Coordinator.summary)
 
     # Questions that use up no epoch
 
@@ -104,16 +102,15 @@ class SplitIterator(DataIterator):
         if options.rows_per_split or not options.equal:
             return options.rows_per_split
         epoch = None if epoch is None else whole_number("epoch", epoch, least=0)
-        return self._link.call(Coordinator.num_rows, self._link.split, epoch, count)
+        return self._link.ask(Coordinator.num_rows, epoch, count)
 
     def next_epoch(self) -> int:
         """The epoch that the next iteration reads."""
-        return self._link.call(Coordinator.next_epoch, self._link.split)
+        return self._link.ask(Coordinator.next_epoch)
 
     def next_rows(self) -> int | None:
         """Like `num_rows`, for the next iteration. After a resume it is what the epoch has left."""
-        link = self._link
-        return link.call(Coordinator.next_rows, link.split) if self.options.equal else None
+        return self._link.ask(Coordinator.next_rows) if self.options.equal else None
 
     def steps_left(self, epochs: int) -> int:
         """Under a `global_batch`: the steps from its state up to the end of so many epochs."""
@@ -138,13 +135,13 @@ class SplitIterator(DataIterator):
 
     def peek(self, rows: int = 1) -> list[dict[str, Any]]:
         """The first rows of the stream, as `Dataset.take` gives them. They are not one split's."""
-        spans = self._link.call(Coordinator.peek, self._link.split, whole_number("rows", rows))
+        spans = self._link.ask(Coordinator.peek, whole_number("rows", rows))
         blocks, column = self._link.fetch(spans), self.options.padding_column
         shares = shares_of(spans, None, 0, 0)
         return list(_ray.iter_rows(cut(*each, column) for each in zip(blocks, shares, strict=True)))
 
     def schema(self) -> "Schema | None":
-        return self._link.call(Coordinator.schema, self._link.split)
+        return self._link.ask(Coordinator.schema)
 
     def stats(self) -> str:
         """Timing of the pipeline's latest run, and of this iterator."""
@@ -176,7 +173,7 @@ class SplitIterator(DataIterator):
         self._need_determinism("state_dict()")
         if self._reading and self._reading.open:
             return self._reading.state().to_dict()
-        return self._link.call(Coordinator.state_between, self._link.split).to_dict()
+        return self._link.ask(Coordinator.state_between).to_dict()
 
     def load_state_dict(
         self, state: Mapping[str, Any], *, check_stream: bool = True, remix: bool = False
@@ -189,8 +186,8 @@ class SplitIterator(DataIterator):
         """
         self._need_determinism("load_state_dict()")
         how = true_or_false("check_stream", check_stream), true_or_false("remix", remix)
-        link, saved = self._link, State.from_dict(state)
-        warnings = link.call(Coordinator.load, link.split, saved, *how)
+        saved = State.from_dict(state)
+        warnings = self._link.ask(Coordinator.load, saved, *how)
         self._supersede()
         warn(*warnings, *other_length(saved.position.layout, self.options.layout))
 

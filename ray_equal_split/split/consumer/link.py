@@ -19,6 +19,7 @@ from .siblings import Siblings
 P = ParamSpec("P")
 T = TypeVar("T")
 Method = Callable[Concatenate[Coordinator, P], Awaitable[T]]
+OwnMethod = Callable[Concatenate[Coordinator, int, P], Awaitable[T]]  # It takes a split.
 
 # A fetch that is given up starts anew, so it gets the time that a slow network would need.
 _PATIENCE_S, _SLOW_BYTES_PER_S = 0.5, 10 * 2**20
@@ -81,6 +82,10 @@ class Link:
         if (told := self._told) is not None and not self.forked:
             self._get(told)
         return self._get(self.send(method, *args, **kwargs))
+
+    def ask(self, method: OwnMethod[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """A `call` about this split."""
+        return self.call(method, self.split, *args, **kwargs)
 
     def fetch(self, spans: list[Span], hashes: dict[bytes, int] | None = None) -> list[Any]:
         """The block of each span. `hashes` gets one for each that other splits read too."""

@@ -79,7 +79,7 @@ class LoopReader:
         if self._options.global_batch:
             batching.check_keeps_steps()
         size = batching.batch_size or 1
-        self._loop = link.call(Coordinator.claim, link.split, size, changes, goes_on)
+        self._loop = link.ask(Coordinator.claim, size, changes, goes_on)
         self._warnings = list(self._loop.warnings)
         self._rows = self._rows_before = self._items = 0  # The second lacks the latest item.
         self.is_read_ahead = False
@@ -187,8 +187,7 @@ class LoopReader:
 
     def _take(self) -> Reply:
         hashes, self._hashes = self._hashes, {}
-        link = self._link
-        reply = link.call(Coordinator.take, link.split, self._loop.id, hashes, self._may_be_look)
+        reply = self._link.ask(Coordinator.take, self._loop.id, hashes, self._may_be_look)
         self._overlap = reply.overlap
         self._warnings += reply.warnings
         return reply
@@ -208,7 +207,7 @@ class LoopReader:
             self._waiting_since = time.perf_counter()
         self._count(0)
         outcome = Outcome(self._activity())
-        warnings = self._link.call(Coordinator.finish, self._link.split, self._loop.id, outcome)
+        warnings = self._link.ask(Coordinator.finish, self._loop.id, outcome)
         self.open = False
         warn(*warnings)
 
@@ -238,8 +237,7 @@ class LoopReader:
     def state(self) -> State:
         if cause := self._why_stateless():
             raise StateError(cause)
-        link = self._link
-        return link.call(Coordinator.state_within, link.split, self._loop.id, self._used_rows)
+        return self._link.ask(Coordinator.state_within, self._loop.id, self._used_rows)
 
     @property
     def _may_be_look(self) -> bool:

@@ -104,7 +104,7 @@ def start_splits(
     for stream in _ray.streams_in(ds):
         stream.warm_up()
     if is_read_first and _ray.seekable_stream(ds):
-        coordinator.begin_early.remote()
+        coordinator.open_early.remote()
     options = replace(options, locality_hints=None)  # A pickled split need not grow with n.
     return coordinator, [SplitIterator(Link(coordinator, i, options)) for i in range(options.n)]
 

@@ -41,6 +41,7 @@ class Coordinator:
 
     def __init__(self, ds: Dataset, options: SplitOptions) -> None:
         _ray.allow_blocking_calls()
+        _ray.look_at_tasks_often()
         self._options, self._own_id = options, ds.get_dataset_id()
         self._alerts = Alerts(options.global_batch)
         self._data = SplitDataset(ds, options)
@@ -77,7 +78,7 @@ class Coordinator:
         self._data.find_stored_blocks()
         return copied
 
-    async def begin_early(self) -> None:
+    async def open_early(self) -> None:
         """Nobody waits for the answer, so a rank may have begun or loaded a state by now."""
         if all(status.phase is Phase.NEW for status in self._lifecycle.splits):
             self._feeders.expect(0)

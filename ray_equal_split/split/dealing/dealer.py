@@ -31,7 +31,7 @@ class Dealer:
     """Deals one epoch: block sizes go in, final deals come out, in each shard's reading order.
 
     >>> dealer = Dealer(Layout(shards=2))
-    >>> [deal.rows for deal in dealer.add(4) + dealer.add(5) + dealer.finish()]
+    >>> [deal.rows for deal in dealer.add(4) + dealer.add(5) + dealer.even_out()]
     [range(0, 2), range(2, 4), range(4, 6), range(6, 8)]
 
     `start` is where a resumed epoch goes on; its blocks are added from `first_row` on.
@@ -84,9 +84,7 @@ class Dealer:
                     self._assign(shard, rows)
             self._lowest = min(self._loads)
         else:
-            for rows in sorted(
-                (r for queue in start.pending for r in queue), key=lambda r: r.start
-            ):
+            for rows in sorted(start.unread, key=lambda rows: rows.start):
                 self._deal(rows)
 
     @property
@@ -126,11 +124,6 @@ class Dealer:
             for shard, queue in enumerate(self._pending)
             for rows in pop_rows(queue, count)
         ]
-
-    def finish(self) -> list[Deal]:
-        """All remaining deals at once: `even_out`, and then each shard's `padding`."""
-        deals = self.even_out()
-        return deals + [deal for shard in range(self.layout.shards) for deal in self.padding(shard)]
 
     def even_out(self) -> list[Deal]:
         """End the stream: give all shards the same count, drop the remainder, release the rest."""

@@ -16,12 +16,17 @@ class Position:
     pending: tuple[tuple[range, ...], ...] = ()  # For each shard, what it would read next.
 
     @property
+    def unread(self) -> list[range]:
+        """The `pending` rows of all shards."""
+        return [rows for shard in self.pending for rows in shard]
+
+    @property
     def stream_rows(self) -> int:
-        return self.frontier - sum(len(rows) for shard in self.pending for rows in shard)
+        return self.frontier - sum(map(len, self.unread))
 
     @property
     def first_unconsumed(self) -> int:
-        return min((rows.start for shard in self.pending for rows in shard), default=self.frontier)
+        return min((rows.start for rows in self.unread), default=self.frontier)
 
     def consumed_under(self, layout: Layout) -> tuple[int, int]:
         """`earlier` and `rows`, for a job that goes on from here with `layout`."""

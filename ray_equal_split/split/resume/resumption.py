@@ -136,13 +136,17 @@ class Seeking(Resumption):
                 raise _needs_corpus("the state does not come from", remix)
             check_before_run(state, self._data.total, None)
             return state, self
-        begun, saved = seek.begun_chunks, seek.stream
+        begun = seek.begun_chunks
         position, layout = state.position, state.position.layout
-        pending = [rows for shard in position.pending for rows in shard]
-        consumed = Consumed(seek.block, seek.row, position.frontier, pending, layout.step_rows)
-        resume = functools.partial(self._stream.resumed, saved, state.epoch, seek.begun)
+
+        consumed = Consumed(
+            seek.block, seek.row, position.frontier, position.unread, layout.step_rows
+        )
+        resume = functools.partial(
+            self._stream.resumed, remix=remix, check=check, consumed=consumed
+        )
         try:
-            stream = await in_thread(lambda: resume(remix=remix, check=check, consumed=consumed))
+            stream = await in_thread(resume, seek.stream, state.epoch, seek.begun)
         except OSError:  # That says nothing about the stream.
             raise
         except ValueError as error:

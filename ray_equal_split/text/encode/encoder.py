@@ -87,12 +87,7 @@ class Encoder:
         if not (fast and self._fast):
             return _joined(self._slowly(texts))
         self._compare(texts)
-        if not any(trap in text for trap in self._traps for text in texts):
-            try:
-                return self._quickly(texts)
-            except ValueError:  # Such as for a byte that the vocabulary lacks.
-                pass
-        return _joined([self._either_way(text) for text in texts])
+        return self._quickly(texts) or _joined([self._either_way(text) for text in texts])
 
     def offsets(self, texts: Sequence[str]) -> Iterator[tuple[list[int], np.ndarray]]:
         """Each text's ids, and the characters at which each token starts and stops."""
@@ -147,17 +142,19 @@ class Encoder:
         backend.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *usual])
         return backend
 
-    def _quickly(self, texts: Sequence[str]) -> Encoded:
-        ids, offsets = self._fast.encode_batch_flat(texts, split_special_tokens=self.splits)
+    def _quickly(self, texts: Sequence[str]) -> Encoded | None:
+        """None if `fastokens` does not suit one of the texts."""
+        if any(trap in text for trap in self._traps for text in texts):
+            return None
+        try:
+            ids, offsets = self._fast.encode_batch_flat(texts, split_special_tokens=self.splits)
+        except ValueError:  # Such as for a byte that the vocabulary lacks.
+            return None
         return Encoded(np.frombuffer(ids, np.int32), np.diff(np.frombuffer(offsets, np.int64)))
 
-    def _either_way(self, text: str) -> Any:
-        if not any(trap in text for trap in self._traps):
-            try:
-                return self._quickly([text]).ids
-            except ValueError:
-                pass
-        return self._slowly([text])[0]
+    def _either_way(self, text: str) -> np.ndarray:
+        encoded = self._quickly([text])
+        return encoded.ids if encoded else self._slowly([text])[0]
 
     def _slowly(self, texts: Sequence[str]) -> list[np.ndarray]:
         encodings = chain.from_iterable(map(self._encodings, _batches(texts)))

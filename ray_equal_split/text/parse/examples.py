@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice, product, takewhile
+from itertools import chain, islice, product
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -12,7 +12,7 @@ from .fields import Fields
 from .leftovers import matters, may_matter, sketched
 from .messages import ASSISTANT, Key, Message, MessageParser, Turn, texts_of
 from .names import ANSWERS, CHATS, COLUMNS, PAIR, PROMPTS, Names
-from .values import as_text, is_empty, parsed, python_values
+from .values import as_text, common_length, is_empty, parsed, python_values
 
 Kind = tuple[str, ...]  # The columns that make a row an example of this kind.
 
@@ -280,7 +280,7 @@ class Parser:
         prompts += (n for n in PROMPTS if n in row and not is_empty(row.peek(n)))
         if all(self._messages.is_chat(row.peek(side)) for side in PAIR):
             sides = [self._turns(row, side) for side in PAIR]
-            shared = _shared(*([turn.message for turn in side[:-1]] for side in sides))
+            shared = common_length(*([turn.message for turn in side[:-1]] for side in sides))
             prompt = self._turns(row, prompts[0], "user") if prompts else []
             if (before := _missing_start(prompt, sides[0][:shared])) is not None:
                 return [self._chat(row, before + side, len(before) + shared) for side in sides]
@@ -333,9 +333,12 @@ def _tools(row: Fields) -> list[Any] | None:
             f"column {row.spelling[name]!r} must be a list of JSON schemas, not {given!r:.60}; "
             "change it, or leave it out with ignore="
         )
-    if name == "functions":
-        tools = [t if "function" in t else {"type": "function", "function": t} for t in tools]
-    return tools or None
+    return (wrapped(tools) if name == "functions" else tools) or None
+
+
+def wrapped(tools: list[Any]) -> list[Any]:
+    """The tools, with each bare schema wrapped as OpenAI's format has it."""
+    return [t if "function" in t else {"type": "function", "function": t} for t in tools]
 
 
 def _join_if_begun(prompt: list[Turn], answer: list[Turn]) -> str:
@@ -385,12 +388,7 @@ def _repeats(side: Any, prompt: Any) -> bool:
 
 def _split_at_difference(texts: list[str]) -> list[Text | Chat]:
     """Two texts, with what both begin with as their prompt, up to a header or a whole word."""
-    common = texts[0][: _shared(*texts)]
+    common = texts[0][: common_length(*texts)]
     header = common.rfind(mark := "\n\nAssistant:")
     end = header + len(mark) if header >= 0 else max(0, common.rfind(" "), common.rfind("\n"))
     return [Text(text[:end], text[end:]) for text in texts]
-
-
-def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """The length of what both begin with."""
-    return sum(1 for _ in takewhile(lambda two: two[0] == two[1], zip(first, second, strict=False)))

@@ -1,8 +1,9 @@
 """Single values: whether they hold anything, what they are as text, and JSON inside text."""
 
+import bisect
 import decimal
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -51,6 +52,12 @@ def as_text(value: Any, where: str) -> str:
     if not isinstance(value, str | int | float | decimal.Decimal):
         raise BadExample(f"{where} holds {value!r:.60}, neither text nor messages")
     return str(value)
+
+
+def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """The length of what both begin with."""
+    lengths = range(1, min(len(first), len(second)) + 1)
+    return bisect.bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
 
 
 def python_values(column: pa.ChunkedArray) -> list[Any]:

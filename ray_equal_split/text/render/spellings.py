@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
+from ..parse.examples import wrapped
 from ..parse.messages import Message, is_parts
 
 
@@ -28,10 +29,10 @@ def other_spellings(messages: list[Message]) -> Iterator[list[Message]]:
 
 
 def tool_spellings(tools: list[Any] | None) -> Iterator[list[Any] | None]:
-    """The tools as they are, and then each bare schema wrapped as OpenAI's format has it."""
+
     yield tools
-    if tools and not all("function" in tool for tool in tools):
-        yield [t if "function" in t else {"type": "function", "function": t} for t in tools]
+    if tools and wrapped(tools) != tools:
+        yield wrapped(tools)
 
 
 def is_object(content: Any) -> bool:

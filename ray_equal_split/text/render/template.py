@@ -6,12 +6,12 @@ import json
 import re
 import secrets
 from collections.abc import Callable
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 from ..errors import BadExample
 from ..parse.messages import ASSISTANT, Message, is_parts, reasoning_of, texts_of
 from ..parse.names import REASONING_KEYS
+from ..parse.values import common_length
 from .spellings import other_spellings
 
 _SECRET = f"Qz{secrets.token_hex(6)}m"  # No text in the data can hold it.
@@ -190,8 +190,8 @@ def with_date(template: str, today: datetime.date) -> str:
 
 def _common_start(first: str, second: str) -> str:
     """What both begin with, up to the edge of a tag or word."""
-    pairs = zip(_ATOM.findall(first), _ATOM.findall(second), strict=False)
-    return "".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    atoms = _ATOM.findall(first)
+    return "".join(atoms[: common_length(atoms, _ATOM.findall(second))])
 
 
 def endings_of(text: str) -> list[str]:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from ..errors import BadExample, Refused
 from ..parse.messages import ASSISTANT, Message, is_parts, texts_of
+from ..parse.values import common_length
 from .shown import check_answer, check_rewritten, check_tools, left_out
 from .spellings import other_spellings, tool_spellings
 from .template import MARKER, Template, endings_of, marker
@@ -46,7 +47,7 @@ class TurnFinder:
 
     def __init__(self, template: Template) -> None:
         self.template = template
-        self._plain_skeleton = functools.lru_cache(1024)(self._render_plain_skeleton)
+
         self._frame = functools.lru_cache(1024)(self._find_frame)
 
     def lay_out(self, messages: list[Message], tools: Any, find: bool = True) -> ChatText:
@@ -93,7 +94,7 @@ class TurnFinder:
         if any(first == second == ASSISTANT for first, second in itertools.pairwise(roles)):
             return None
         try:
-            skeleton = self._plain_skeleton(roles)
+            skeleton = MARKER.split(self.template.render(_markers(roles)))
             text, turns, _ = self._lay_out(_markers(roles), None, find=True)
         except BadExample:
             return None
@@ -112,13 +113,8 @@ class TurnFinder:
     def _others(self, text: str, messages: list[Message], tools: Any) -> dict[int, list[TextRange]]:
         """For each message that is not the assistant's, the ranges that hold its texts."""
         numbers = [i for i, message in enumerate(messages) if message["role"] != ASSISTANT]
-        found = None
-        if not tools and is_plain(messages):
-            skeleton = self._plain_skeleton(tuple(message["role"] for message in messages))
-            found = _align(text, skeleton, [(i, m["content"]) for i, m in enumerate(messages)])
-        if found is None:
-            marked, slots = _marked(messages, numbers)
-            found = _align(text, MARKER.split(self.template.render(marked, tools)), slots)
+        marked, slots = _marked(messages, numbers)
+        found = _align(text, MARKER.split(self.template.render(marked, tools)), slots)
         rewritten = found is None
         if found is None:  # The template rewrites some content, so compare one message at a time.
             found = {i: self._by_difference(text, messages, tools, i) for i in numbers}
@@ -133,9 +129,6 @@ class TurnFinder:
                 check_rewritten(shown, message, number, self.template.source)
         return {number: found[number] for number in numbers if found.get(number)}
 
-    def _render_plain_skeleton(self, roles: tuple[str, ...]) -> list[str]:
-        return MARKER.split(self.template.render(_markers(roles)))
-
     def _by_difference(
         self, text: str, messages: list[Message], tools: Any, number: int
     ) -> list[TextRange]:
@@ -143,8 +136,8 @@ class TurnFinder:
         pieces = MARKER.split(self.template.render(marked, tools))
         if len(set(pieces[1::2])) < len(slots):
             return []
-        start = _common_length(text, pieces[0])
-        stop = len(text) - _common_length(text[start:][::-1], pieces[-1][::-1])
+        start = common_length(text, pieces[0])
+        stop = len(text) - common_length(text[start:][::-1], pieces[-1][::-1])
         return [(start, stop)] * len(slots)
 
     # Where the answers are, in the text between those
@@ -255,14 +248,6 @@ def _forms(content: Any) -> Iterator[str]:
         yield content
         yield content.strip()
         yield json.dumps(content, ensure_ascii=False)[1:-1]
-
-
-def _common_length(first: str, second: str) -> int:
-    low, high = 0, min(len(first), len(second))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if first[:middle] == second[:middle] else (low, middle - 1)
-    return low
 
 
 def _end_of_first(text: str, choices: list[str], begin: int, end: int) -> int | None:

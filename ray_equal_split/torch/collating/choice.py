@@ -85,8 +85,9 @@ class Choice:
             raise TypeError(
                 f"for_model takes a torch model or a Transformers config, not {model!r:.60}"
             )
+        self._text = _text_config(self._config)
         self._family = getattr(self._config, "model_type", None)
-        self._attention = str(getattr(_text_config(self._config), "_attn_implementation", None))
+        self._attention = str(getattr(self._text, "_attn_implementation", None))
         self._is_flash = "flash" in self._attention
 
     def options(self, passes: Callable[[Options], bool]) -> Options:
@@ -108,7 +109,7 @@ class Choice:
             is_listed and self._is_stock(_DECODER_HEADS + _ENCODER_HEADS)
         ):
             return probe()
-        has_router = getattr(_text_config(self._config), "output_router_logits", False)
+        has_router = getattr(self._text, "output_router_logits", False)
         return frozenset([AVERAGES] * (self._family in _AVERAGING) + [OWN_TERM] * has_router)
 
     @property
@@ -143,7 +144,7 @@ class Choice:
 
     def _is_stock(self, heads: tuple[str, ...]) -> bool:
         """Whether it is Transformers' own class, with one of `heads` and the usual attention."""
-        config, text = self._config, _text_config(self._config)
+        config, text = self._config, self._text
         if self._inner is None:
             names, owner = getattr(config, "architectures", None) or heads, type(config)
         else:
@@ -178,8 +179,8 @@ class Choice:
         return self._inner is not None and any(p.is_cuda for p in self._inner.parameters())
 
     def _usual(self) -> Options:
-        pad = getattr(_text_config(self._config), "pad_token_id", None)
-        size = getattr(_text_config(self._config), "vocab_size", None) or 0
+        pad = getattr(self._text, "pad_token_id", None)
+        size = getattr(self._text, "vocab_size", None) or 0
         inputs = ["token_type_ids"] if getattr(self._config, "type_vocab_size", 0) else []
         inputs += _VISION_INPUTS if self._has_three_axes else ()
         if self._inner is not None and not self._has_three_axes:
@@ -199,7 +200,7 @@ class Choice:
     @property
     def _max_positions(self) -> int | None:
         """From this position on, the model fails or changes the rotation of all positions."""
-        config = _text_config(self._config)
+        config = self._text
         rope = getattr(config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":
             return rope.get("original_max_position_embeddings") or config.max_position_embeddings

@@ -25,6 +25,7 @@ _MOST_TOKENS = 8192  # Of a window that a mask is checked against.
 
 DATA_PARALLEL = "nn.DataParallel cuts every tensor of a batch in pieces, also the bounds of packs"
 _ALWAYS_WORKS = "PackedCollator(unpack=True), which works with any model"
+_WAYS_OUT = f"Use PackedCollator.for_model(model), or {_ALWAYS_WORKS}"
 
 
 class NotIsolated(ValueError):
@@ -68,7 +69,7 @@ def check_apart(model: torch.nn.Module, collate: Any) -> None:
         if not (moved := _change(before, after)) <= tolerance:
             raise NotIsolated(
                 f"{name} lets one sequence of a pack see another: a change to the first moved the "
-                f"second's output by {moved:.2%}. {_way_out(inner, collate)}"
+                f"second's output by {moved:.2%}. {_WAYS_OUT}"
             )
         if not (hasattr(inner, "config") and hasattr(inner, "main_input_name")):
             return  # It is not from Transformers, so it may not run on tokens alone.
@@ -150,7 +151,7 @@ def _check_mask(model: Any, inner: Any, collate: Any, ids: list[int], shares: bo
         raise NotIsolated(
             f"{type(inner).__name__} gives a sequence of {length:,} tokens another output in a "
             f"pack than alone, by {moved:.2%}: the collator's mask may have replaced its sliding "
-            f"window. Use PackedCollator.for_model(model), or {_ALWAYS_WORKS}"
+            f"window. {_WAYS_OUT}"
         )
 
 
@@ -211,24 +212,6 @@ def _tolerance(model: torch.nn.Module) -> float:
     experts = (p for name, p in model.named_parameters() if "expert" in name)
     imprecise = any(p.dtype != torch.float32 or not p.is_cpu for p in experts)
     return _MOVED_AMONG_EXPERTS if imprecise else _MOVED
-
-
-def _way_out(model: Any, collator: Any) -> str:
-    def unset(option: str, default: Any) -> bool:
-        return getattr(collator, option, default) == default
-
-    names = " ".join({type(module).__name__ for module in model.modules()})
-    if any(hasattr(module, "get_rope_index") for module in model.modules()) and unset(
-        "mrope", None
-    ):
-        option = "PackedCollator(mrope=model.config)"
-    elif any(layer in names for layer in ("Conv1d", "Mamba", "Delta")) and unset("seq_idx", False):
-        option = "PackedCollator(seq_idx=True) if the model's fused kernels are installed"
-    elif hasattr(model, "can_generate") and not model.can_generate() and unset("causal", True):
-        option = "PackedCollator(causal=False) if it is an encoder"
-    else:
-        return f"Use {_ALWAYS_WORKS}"
-    return f"Use {option}, or {_ALWAYS_WORKS}"
 
 
 @contextmanager

@@ -96,7 +96,7 @@ class SplitTraining(SplitEvaluation, SplitResume):
         self._split_loader = loader if isinstance(loader, TrainerLoader) else None
         if self._split_loader is not None and not isinstance(loader, ResumableTrainerLoader):
             # A second `train()` counts from 0 again, and these epochs cannot run twice.
-            unread = torch.tensor([self._split_loader.dataset.split.next_epoch()])
+            unread = torch.tensor([self._split_loader.split.next_epoch()])
             first = self.accelerator.gather(unread.to(self.args.device)).max()
             self._split_loader.first_epoch = int(first)
         return loader

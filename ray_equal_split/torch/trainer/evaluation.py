@@ -17,7 +17,7 @@ class Evaluation:
 
     def __init__(self, loader: EvaluationLoader, accelerator: Accelerator) -> None:
         self.loader, self._accelerator = loader, accelerator
-        self._replicas = loader.dataset.split.options.copies
+        self._replicas = loader.split.options.copies
         self._steps: list[torch.Tensor] = []  # Each one's summed loss, weight and rows.
         self._loss_is_next = False
 

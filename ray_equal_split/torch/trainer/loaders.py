@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from ... import _ray
 from ..._common.names import SEQ_LENGTHS
 from ..._ray import slice_rows
+from ...split.messages import EVERY_ROW
 from ..loader import ResumableSplitLoader, SplitLoader
 
 
@@ -34,7 +35,7 @@ class TrainerLoader(SplitLoader):
 
     def _prepare(self, blocks: Iterator[tuple[Any, int]]) -> Iterator[tuple[Any, int]]:
         getattr(self.collate_fn, "choose", lambda: None)()  # The model is wrapped by now.
-        options = self.dataset.split.options
+        options = self.split.options
         marks = options.global_batch and options.padding_column
         counts = deque[tuple[Real, int]]()
 
@@ -63,9 +64,7 @@ class EvaluationLoader(TrainerLoader):
 
     is_last = False
 
-    @property
-    def changes(self) -> dict[str, Any]:  # type: ignore[override]
-        return {"equal": True, "remainder": "pad"}
+    changes = EVERY_ROW
 
     def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
         batches = ((batch, self.real) for batch in super().__iter__())
@@ -87,10 +86,10 @@ class PredictionLoader(EvaluationLoader):
 
     @property
     def changes(self) -> dict[str, Any]:  # type: ignore[override]
-        options = self.dataset.split.options
+        options = self.split.options
         length = {"rows_per_split": None, "epoch_rows": options.layout.fixed_rows, "multiple_of": 1}
         return (
-            super().changes
+            EVERY_ROW
             | length
             | {"replicas": options.n, "deterministic": True, "global_batch": None}
         )

@@ -40,7 +40,7 @@ class SplitLoss(Trainer):
             return batches, count
         factors = [float(real.rows > 0) for real in reals]
         marks = marks_of(batches[0]) if self._has_stock_loss else frozenset()
-        if AVERAGES in marks or (count is None and loader.dataset.split.options.layout.pads):
+        if AVERAGES in marks or (count is None and loader.split.options.layout.pads):
             count, factors = None, self._shares(batches, reals)
         elif OWN_TERM in marks and count is not None:
             ranks = self.args.world_size // self.get_tp_size()

@@ -79,7 +79,7 @@ class SplitResume(Trainer):
             saved = json.loads(path.read_text())
             size, is_fixed = (
                 self.get_total_train_batch_size(args),
-                loader.dataset.split.options.global_batch,
+                loader.split.options.global_batch,
             )
             if saved["global_batch_size"] != size and not is_fixed:  # Or the split compares it.
                 raise StateError(
@@ -87,7 +87,7 @@ class SplitResume(Trainer):
                     f"this job has {size}, but the Trainer finds its place by counting steps; "
                     "change gradient_accumulation_steps or per_device_train_batch_size to match"
                 )
-            if not (self._fresh_state or loader.dataset.split.next_epoch()):
+            if not (self._fresh_state or loader.split.next_epoch()):
                 loader.set_epoch(0)  # After a look, the state would lie behind that batch.
                 self._fresh_state = loader.state_dict()
             try:
@@ -98,11 +98,7 @@ class SplitResume(Trainer):
         elif loader is not None and self._fresh_state:  # Or it would go on from that checkpoint.
             loader.load_state_dict(self._fresh_state)
         values, self._lengths = super().set_initial_training_values(args, dataloader), None
-        if (
-            loader is None
-            or loader.dataset.split.options.epoch_rows != "count"
-            or args.max_steps > 0
-        ):
+        if loader is None or loader.split.options.epoch_rows != "count" or args.max_steps > 0:
             return values
         self._lengths = loader.lengths(epochs := math.ceil(args.num_train_epochs))
         *whole, last = steps = list(map(self._steps_of, self._lengths or [0]))
