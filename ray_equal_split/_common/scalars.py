@@ -24,7 +24,8 @@ def split_off_scalars(batch: Any) -> tuple[Any, Callable[[Any], Any]]:
     """The batch without them, and a function that puts them back. Any other batch is unchanged."""
     if not is_packed(batch):
         return batch, lambda rest: rest
-    names, aside = list(batch), {name: batch[name] for name in HOST_SCALARS if name in batch}
+    names = list(batch)
+    aside = {name: batch[name] for name in HOST_SCALARS if name in batch}
     if ATTENTION_MASK in batch and not hasattr(batch[ATTENTION_MASK], "dtype"):
         aside[ATTENTION_MASK] = batch[ATTENTION_MASK]
 

@@ -65,7 +65,8 @@ class TaskTotals(_ray.ExecutionCallback):
         raise NotImplementedError
 
     def before_execution_starts(self, executor: object) -> None:
-        self._execution, self._dataset = uuid.uuid4().hex, _ray.dataset_name_of(executor) or ""
+        self._execution = uuid.uuid4().hex
+        self._dataset = _ray.dataset_name_of(executor) or ""
         self.is_partial = _ray.is_partial(executor)
         _ray.tag_tasks(executor, self._stage, self._execution)
         for key in _ray.list_keys(_PREFIX):

@@ -91,7 +91,8 @@ def run(args: argparse.Namespace) -> None:
     if not (args.source or (args.data and args.max_length is not None)):
         args.usage_error("pass data and --max-length, or a mixture with --source NAME=PATH")
     column, examples = _column_and_tokenizer(args)
-    tokens, job = column if column and not examples else PackOptions.column, _fill(Job, vars(args))
+    tokens = column if column and not examples else PackOptions.column
+    job = _fill(Job, vars(args))
     options = corpus_options(args, tokens)
     corpus = new_corpus(options, Recipe.of(options))
     if examples:

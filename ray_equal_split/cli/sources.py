@@ -77,7 +77,8 @@ def _by_source(
     args: argparse.Namespace, option: str, parse: Callable[[str], Any], names: list[str]
 ) -> dict[str | None, Any]:
     """A flag's values by the source that they name. The value for all has the key None."""
-    flag, values = f"--{option.replace('_', '-')}", dict[str | None, Any]()
+    flag = f"--{option.replace('_', '-')}"
+    values = dict[str | None, Any]()
     for text in getattr(args, option) or ():
         name, _, value = text.rpartition("=")
         if name and name not in names:

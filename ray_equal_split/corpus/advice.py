@@ -12,7 +12,8 @@ _MOST_QUIET_PASSES = 4  # In one epoch. Beyond about this many, repeated data st
 
 
 def layout_warnings(indexes: dict[str, SourceIndex], options: CorpusOptions) -> list[str]:
-    total, chunk_bytes = sum(index.nbytes for index in indexes.values()), options.chunk_bytes
+    total = sum(index.nbytes for index in indexes.values())
+    chunk_bytes = options.chunk_bytes
     if total <= chunk_bytes or options.part == "holdout":
         return []
     cuts = bool(options.weights) or len(indexes) > 1

@@ -84,7 +84,8 @@ def extended(corpus: Corpus, work: Step | Ending, options: CorpusOptions) -> Cor
         return replace(corpus, options=options, recipe=replace(corpus.recipe, ending=work))
     recipe = reading_for(work, corpus)
     recipe = replace(recipe, steps=(*recipe.steps, work))
-    new, said = build(options, corpus.indexes, recipe, corpus.samples), _mixture_warnings(corpus)
+    new = build(options, corpus.indexes, recipe, corpus.samples)
+    said = _mixture_warnings(corpus)
     warn(*(text for topic, text in _mixture_warnings(new).items() if topic not in said))
     return new
 

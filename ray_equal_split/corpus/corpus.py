@@ -60,7 +60,8 @@ class Corpus:
 
         eras = self.eras_from(epoch, first)
         for number, before, after in chunk_bounds(eras, epoch, first, snap):
-            remnants, sources = in_force(eras, epoch, number)[0].remnants, list[Stretch]()
+            remnants = in_force(eras, epoch, number)[0].remnants
+            sources = list[Stretch]()
             for name in sorted(before):
                 own, start, stop = remnants.get(name, []), before[name], after[name]
                 sources += self.stretches_between(name, lines[name], start, stop, own)

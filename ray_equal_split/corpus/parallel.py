@@ -43,10 +43,8 @@ def on_cluster(
     if options.task_options is None:
         return list(map(function, with_progress(jobs, label)))
     connect()
-    remote, shared = (
-        _run.options(**_ray.plain_task_options(options.task_options)),
-        ray.put(function),
-    )
+    remote = _run.options(**_ray.plain_task_options(options.task_options))
+    shared = ray.put(function)
     refs = [remote.remote(shared, job) for job in jobs]
     results: list[U] = []
     try:

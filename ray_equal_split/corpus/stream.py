@@ -74,12 +74,11 @@ class CorpusStream(Corpus):
         if method == "train_test_split":
             leaks, cause = is_weighted, "under weights= an epoch may have a row several times"
         elif options.get("split_type") == "hash":
-            leaks, cause = varies and bool(self.recipe.ending), "each epoch has other packs"
+            leaks = varies and bool(self.recipe.ending)
+            cause = "each epoch has other packs"
         else:
-            leaks, cause = (
-                varies,
-                "it chooses rows by their place, which changes with each epoch",
-            )
+            leaks = varies
+            cause = "it chooses rows by their place, which changes with each epoch"
         if leaks:
             raise ValueError(
                 f"{method} would leak test rows into training, since {cause}. Read the corpus "

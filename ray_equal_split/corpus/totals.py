@@ -85,7 +85,9 @@ class Damage(TaskTotals):
     def export(self, more: Mapping[str, int], dataset: str) -> None:
         if self.is_partial:
             return
-        names, earlier, self._named = list(self.totals), self._named, len(self.totals)
+        names = list(self.totals)
+        earlier = self._named
+        self._named = len(self.totals)
         warn_of_damage(names[earlier:_MOST_NAMED])
         if earlier <= _MOST_NAMED < self._named:
             warn(f"skipped over {_MOST_NAMED:,} damaged places; progress() counts the further ones")

@@ -103,7 +103,8 @@ class Progress:
         Being idle is not enough: while one rank is stuck, its peers are idle too, in an all-reduce.
         """
         places = [split.place for split in self._live]
-        last, first = min(places, default=None), max(places, default=None)
+        last = min(places, default=None)
+        first = max(places, default=None)
         behind = (s for s in self._live if s.place == last != first and s.state != "waiting")
         return sorted((s for s in behind if s.idle_s > self._still_s), key=lambda s: -s.idle_s)
 

@@ -154,7 +154,8 @@ def look_at_corpus(read: Corpus, step: Step, examples: ExampleTokenizer) -> None
     # What a transform makes of a source is known only if it has been sampled.
     known: Mapping[str, Any] = read.measured if has_transform else read.indexes
     plain = {name for name, each in known.items() if each.schema and _is_plain(each.schema)}
-    indexes, place = [index for name, index in read.indexes.items() if name not in plain], ""
+    indexes = [index for name, index in read.indexes.items() if name not in plain]
+    place = ""
     for glimpse in preview(indexes, reading_for(step, read), read.options):
         if has_transform and respelled:
             _check_spelling(glimpse.table.schema, examples)

@@ -145,7 +145,8 @@ class ExampleTokenizer:
     def _encode_or_pass_on(
         self, table: pa.Table, is_stored: np.ndarray
     ) -> tuple[pa.Table, dict[int, BadExample]]:
-        stored_rows, other_rows = np.flatnonzero(is_stored), np.flatnonzero(~is_stored)
+        stored_rows = np.flatnonzero(is_stored)
+        other_rows = np.flatnonzero(~is_stored)
         if not len(stored_rows):
             return self._encode_examples(table, other_rows)
         passed = self._passed_on(table, stored_rows)
@@ -219,7 +220,8 @@ class ExampleTokenizer:
         for start, stop in _batches(table):
             batch = table[start:stop]
             if texts := self._documents(batch):
-                tokens, parts = documents_to_tokens(texts, self._encoder, fast), [1] * len(texts)
+                tokens = documents_to_tokens(texts, self._encoder, fast)
+                parts = [1] * len(texts)
             else:
                 sequences, parts, bad = self._render(batch, rows[start:stop])
                 tokens = to_tokens(sequences, self._encoder, fast)

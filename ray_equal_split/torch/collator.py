@@ -190,7 +190,8 @@ class PackedCollator(ArrowBatchCollateFn):
     ) -> np.ndarray:
         used = frozenset([*self.extra_columns, *self.sequence_columns])
         scoring = Scoring(self.causal, self.mask_column, self.padding_column, used)
-        labels, repeats = scoring.labels(packs, sequences, tokens), scoring.repeats(packs)
+        labels = scoring.labels(packs, sequences, tokens)
+        repeats = scoring.repeats(packs)
         labels[np.repeat(np.repeat(repeats, np.diff(sequences.bounds)), sequences.lengths)] = (
             IGNORED
         )
@@ -211,7 +212,8 @@ class PackedCollator(ArrowBatchCollateFn):
         self, packs: pa.Table, pack_tokens: np.ndarray
     ) -> tuple[list[str], list[str]]:
         """The per-token and per-sequence columns to add. No input of a model may be left out."""
-        by_token, by_sequence = list(self.extra_columns), list(self.sequence_columns)
+        by_token = list(self.extra_columns)
+        by_sequence = list(self.sequence_columns)
         for name in self.optional_columns:
             if name in packs.column_names and name not in (*by_token, *by_sequence):
                 (by_token if is_per_token(packs, name, pack_tokens) else by_sequence).append(name)

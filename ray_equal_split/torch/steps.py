@@ -147,10 +147,8 @@ class Steps:
         self._split, self._model, self._group = split, model, group
         self._size = whole_number("batch_size", batch_size)
         self._epochs = None if epochs is None else whole_number("epochs", epochs)
-        self._remix, self._own_loss = (
-            true_or_false("remix", remix),
-            true_or_false("own_loss", own_loss),
-        )
+        self._remix = true_or_false("remix", remix)
+        self._own_loss = true_or_false("own_loss", own_loss)
         self._collate = collate_fn or PackedCollator.for_model(model)
         self._number, self._rest, self._has_failed = 0, self._steps(), False
 
@@ -183,7 +181,9 @@ class Steps:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state`, on any number of ranks. A split's own state counts steps from 0."""
         self._split.load_state_dict(state, remix=self._remix)
-        self._number, self._rest, self._has_failed = state.get("step", 0), self._steps(), False
+        self._number = state.get("step", 0)
+        self._rest = self._steps()
+        self._has_failed = False
 
     def _steps(self) -> Iterator[Step]:
         split, group = self._split, self._group
@@ -221,7 +221,8 @@ class Steps:
             is_packed = SEQ_LENGTHS in table.column_names
             sequences = len(values_of(real[SEQ_LENGTHS]) if is_packed else real)
             labelled = (batch for batch in batches if LABELS in batch or not self._own_loss)
-            marks, tokens = marks_of(batches[0]), sum(map(targets_in, labelled))
+            marks = marks_of(batches[0])
+            tokens = sum(map(targets_in, labelled))
             batches = [for_weighting(batch, self._own_loss) for batch in batches]
             if (
                 sum(getattr(x, "nbytes", 0) for x in pytree("tree_leaves")(batches))

@@ -51,10 +51,8 @@ class ChunkWork:
         is_late = rules.shuffles_first and steps and steps[-1].by_row
         self._early = steps[:-1] if is_late else steps
         self._late = steps[-1] if is_late else None
-        wanted, allowance = (
-            recipe.wanted._replace(rules=rules),
-            Allowance(chunk.sizing.chunk_bytes // 2),
-        )
+        wanted = recipe.wanted._replace(rules=rules)
+        allowance = Allowance(chunk.sizing.chunk_bytes // 2)
         self._readers = [
             StretchReader(source, wanted, chunk.sizing, recipe.provenance, allowance)
             for source in chunk.sources
@@ -62,7 +60,8 @@ class ChunkWork:
 
     def read(self) -> list[pa.Table]:
         """A table for each of the chunk's stretches, after the steps that precede the shuffle."""
-        recipe, is_local = self._recipe, all(source.is_local for source in self._chunk.sources)
+        recipe = self._recipe
+        is_local = all(source.is_local for source in self._chunk.sources)
         tables = side_by_side(StretchReader.table, self._readers, is_local)
         recipe.reports.passes(self._chunk.passes)
         recipe.reports.damage([text for reader in self._readers for text in reader.damage])

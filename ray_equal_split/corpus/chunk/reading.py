@@ -97,7 +97,8 @@ class StretchReader:
     def of_unit(self, pieces: Sequence[Piece]) -> Iterator[tuple[Piece, pa.Table]]:
         """The rows of some pieces of one unit, which is decoded once."""
         first = pieces[0]
-        name, numbers = first.known.file.name, sorted({piece.number for piece in pieces})
+        name = first.known.file.name
+        numbers = sorted({piece.number for piece in pieces})
         reader = self._readers.get(name) or first.known.open(self._wanted)
         if reader.has_footer:  # Any other would hold on to what it has read.
             self._readers[name] = reader

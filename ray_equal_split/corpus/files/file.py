@@ -65,7 +65,8 @@ class File:
 
         None if the store says nothing that a write would change.
         """
-        own, others = [self.mtime_ns, self.version, self.trace], [f.stamp for f in self.companions]
+        own = [self.mtime_ns, self.version, self.trace]
+        others = [f.stamp for f in self.companions]
         return [self.size, *own, *others] if any(own) and all(others) else None
 
     @property

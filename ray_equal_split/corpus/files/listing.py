@@ -123,7 +123,8 @@ class _Lister:
         if root == path and not is_folder:
             raise NoSuchFile(f"{name}: no such file or folder")
 
-        infos, folder = self._without_bookkeeping(infos), self._place.name_of(root)
+        infos = self._without_bookkeeping(infos)
+        folder = self._place.name_of(root)
         paths = {
             _within(root, info.path): info.path
             for info in infos
@@ -147,10 +148,8 @@ class _Lister:
 
         def with_companions(path: str) -> File:
             file = self._file(known.get(path) or self._info(path))
-            index, labels = (
-                first_of([index_path(path, self._declared)]),
-                first_of(label_paths(path)),
-            )
+            index = first_of([index_path(path, self._declared)])
+            labels = first_of(label_paths(path))
             return replace(file, index=index, labels=labels, folder=folder)
 
         for path in data:

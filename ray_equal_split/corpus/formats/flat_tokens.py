@@ -87,7 +87,8 @@ class FlatTokensReader(RangeReader[Documents], TokenReader):
                 )
             more, later = self._window(at, min(self._count, at + step))
             parts.append(more[: later[0] - at] if len(later) else more)
-            at, step = at + len(parts[-1]), min(step * 3 // 2, MOST_PIECE_BYTES // tokens.itemsize)
+            at = at + len(parts[-1])
+            step = min(step * 3 // 2, MOST_PIECE_BYTES // tokens.itemsize)
         return np.concatenate(parts), np.r_[starts, at]
 
     def _window(self, first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:

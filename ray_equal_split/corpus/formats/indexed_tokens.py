@@ -136,7 +136,8 @@ class MegatronReader(IndexedTokensReader):
     def _edges(self, first: int, stop: int, check: bool = False) -> np.ndarray:
         (dtype, _, sequences, has_bounds), index = self._contents, self._index
         lengths_at = _MEGATRON_HEADER.size
-        offsets_at, bounds_at = lengths_at + 4 * sequences, lengths_at + 12 * sequences
+        offsets_at = lengths_at + 4 * sequences
+        bounds_at = lengths_at + 12 * sequences
         bounds = np.arange(first, stop + 1)
         if has_bounds:
             bounds = self._numbers(index, bounds_at, _I64, first, stop + 1)

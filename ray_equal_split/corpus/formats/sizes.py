@@ -59,10 +59,12 @@ def _sizes(column: pa.ChunkedArray, expanded: bool) -> np.ndarray:
 
 def _coded_sizes(part: pa.Array) -> np.ndarray:
     if pa.types.is_dictionary(part.type):
-        values, places = part.dictionary, part.indices.cast(pa.int64()).fill_null(-1).to_numpy()
+        values = part.dictionary
+        places = part.indices.cast(pa.int64()).fill_null(-1).to_numpy()
     else:
         rows = np.arange(part.offset, part.offset + len(part))
-        values, places = part.values, part.run_ends.to_numpy().searchsorted(rows, "right")
+        values = part.values
+        places = part.run_ends.to_numpy().searchsorted(rows, "right")
     return np.r_[_sizes(pa.chunked_array([values]), True), 0][places]
 
 

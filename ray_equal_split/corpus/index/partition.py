@@ -53,7 +53,8 @@ def index_part(
 
 def _part_of(whole: SourceIndex, is_holdout: bool) -> PartIndex:
     counts = whole.units["pieces"]
-    unit_of, piece = np.repeat(np.arange(len(counts)), counts), ranges(0 * counts, counts)
+    unit_of = np.repeat(np.arange(len(counts)), counts)
+    piece = ranges(0 * counts, counts)
     units, file_of = whole.units[unit_of], whole.file_of[unit_of]
 
     # Each piece's first place in its file, and the one after its last. See `Reader.places`.

@@ -106,7 +106,8 @@ class Line:
 
     def _within(self, number: int, begin: int, end: int) -> Iterator[Slot]:
         order, edges = self._pass(number)
-        first, last = int(edges.searchsorted(begin, "right")) - 1, int(edges.searchsorted(end))
+        first = int(edges.searchsorted(begin, "right")) - 1
+        last = int(edges.searchsorted(end))
         units, pieces = self._locate(order[first:last])
         spans = edges[first:last].tolist(), edges[first + 1 : last + 1].tolist()
         for unit, piece, low, high in zip(units.tolist(), pieces.tolist(), *spans, strict=True):

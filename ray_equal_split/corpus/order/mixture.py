@@ -140,7 +140,8 @@ class Era:
         an entry in `remnants` goes back to the start of those, in place of any that it had.
         """
         sizes, restarted = new.sizes, restarted or {}
-        reached, remnants = self.positions(epoch, chunk, snap), remnants or {}
+        reached = self.positions(epoch, chunk, snap)
+        remnants = remnants or {}
         rewound = {name: own[0].start for name, own in remnants.items()}
         now = {name: rewound.get(name, at) for name, at in reached.items()}
         if self.weights:

@@ -103,7 +103,8 @@ def has_its_files(now: Identity, then: Identity) -> bool:
 
 def _check_holdout(saved: Saved, corpus: Corpus, way_out: str) -> None:
     """Refuse what would move a row to the other part. Files may be added or lost, but not both."""
-    options, mixes = _other_options(saved, corpus), "would mix held-out and trained rows"
+    options = _other_options(saved, corpus)
+    mixes = "would mix held-out and trained rows"
     if text := options.get("holdout") or options.get("part"):
         raise ValueError(f"{text}, since another one {mixes}{way_out}")
     for name, now in corpus.identities.items() if corpus.options.holdout else ():
@@ -123,7 +124,8 @@ def _check_holdout(saved: Saved, corpus: Corpus, way_out: str) -> None:
 def _is_rewritten(now: Identity, then: Identity) -> bool:
     if "marks" not in then:
         return now["digest"] != then["digest"] and now["files"] == then["files"]
-    marks, known = set(now["marks"].split()), set(then["marks"].split())
+    marks = set(now["marks"].split())
+    known = set(then["marks"].split())
     return bool(marks - known and known - marks)
 
 

@@ -63,7 +63,8 @@ class _Left(NamedTuple):
 def on_chunks(
     function: Callable[[Recipe, Chunk], T], corpus: Corpus, chunks: list[Chunk]
 ) -> list[T]:
-    run, label = functools.partial(function, corpus.recipe), "Making begun chunks again"
+    run = functools.partial(function, corpus.recipe)
+    label = "Making begun chunks again"
     return on_cluster(run, chunks, corpus.options, label, lambda chunk: chunk.files)
 
 
@@ -74,7 +75,8 @@ def unread_rows(
 
     `era` is the one of the chunk after them, before which its sources have `reached` so far.
     """
-    few_chunks, consumed = _SHARE_OF_AN_EPOCH * corpus.first_era.end(0), place.consumed
+    few_chunks = _SHARE_OF_AN_EPOCH * corpus.first_era.end(0)
+    consumed = place.consumed
     if not consumed or place.begun - first <= few_chunks:
         return None
     chunks = list(islice(corpus.chunks(place.epoch, first), place.begun - first))
@@ -145,7 +147,9 @@ def _trace(recipe: Recipe, chunk: Chunk) -> Trace:
         table = take_rows(tables[number], rows) if source.remnant else tables[number]
         tables[number] = table.append_column(ORIGIN, pa.array(first + rows, pa.int64()))
         first += len(lengths[number])
-    block_rows, counts, origins = [], [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+    block_rows = []
+    counts = [np.zeros(0, np.int64)]
+    origins = [np.zeros(0, np.int64)]
     for _, make in work.shuffled(tables):
         block_rows.append(len(block := make()))
         if len(block):
@@ -167,7 +171,8 @@ def still_fitting(corpus: Corpus, era: Era) -> tuple[Remnants, int]:
         stretches = corpus.stretches_between(name, lines[name], remnant.origin, remnant.end, [])
         chunks.append(Chunk(list(stretches), [], None, 0, corpus.sizing, {}, corpus.recipe.kept))
     counts = on_chunks(_count_rows, corpus, chunks)
-    remnants, lost = {name: list(found) for name, found in era.remnants.items()}, 0
+    remnants = {name: list(found) for name, found in era.remnants.items()}
+    lost = 0
     for (name, remnant), count in zip(own, counts, strict=True):
         if count != remnant.rows:
             cut = remnant.cut(remnant.start, remnant.stop, None)

@@ -33,7 +33,8 @@ def as_saved(new: Corpus, saved: dict[str, Any]) -> Corpus:
             f"its order has version {version}, and this release knows up to {NEWEST.version}; "
             "upgrade it"
         )
-    rules, verbatim = BY_VERSION[version], tuple(saved.get("verbatim", new.sizing.verbatim))
+    rules = BY_VERSION[version]
+    verbatim = tuple(saved.get("verbatim", new.sizing.verbatim))
     sizing = new.sizing._replace(rules=rules, verbatim=verbatim)
     recipe, options = new.recipe.keeping(saved.get("kept", {})), new.options
     if rules == new.sizing.rules:
@@ -44,7 +45,8 @@ def as_saved(new: Corpus, saved: dict[str, Any]) -> Corpus:
 
 def upgraded(saved: dict[str, Any], corpus: Corpus) -> Saved:
     """What an older state does not say of a source is taken to be as it is in `corpus`."""
-    options, now = {"order": 1} | saved["options"], corpus.stream_options()
+    options = {"order": 1} | saved["options"]
+    now = corpus.stream_options()
     eras = [Era.from_json(era) for era in saved["eras"]]
     has_other_lines = any(options[name] != now[name] for name in _LINE_OPTIONS)
     sources = {}

@@ -16,7 +16,9 @@ def with_saved_sources(
     corpus: Corpus, saved: Saved, plan: Plan, remix: bool
 ) -> tuple[Corpus, Plan]:
     """If a removed source cannot be read, the plan that comes back gives up the begun chunks."""
-    indexes, measured, options = dict(corpus.indexes), dict(corpus.measured), corpus.options
+    indexes = dict(corpus.indexes)
+    measured = dict(corpus.measured)
+    options = corpus.options
     for name in sorted(plan.needed - set(indexes)):
         try:
             index = _found_again(name, saved.sources[name], corpus)

@@ -49,10 +49,8 @@ def count(index: SourceIndex, recipe: Recipe, options: CorpusOptions) -> tuple[i
         drawn = range(len(tokens), min(len(order), max(_FIRST_PIECES, 2 * len(tokens))))
         pieces = [index.piece(units[n], int(order[n] - firsts[units[n]])) for n in drawn]
         tokens += map_pieces(run, source._replace(pieces=pieces), recipe, options)
-        rate, unread = (
-            sum(tokens) / sum(lengths[: len(tokens)].tolist()),
-            1 - len(tokens) / len(order),
-        )
+        rate = sum(tokens) / sum(lengths[: len(tokens)].tolist())
+        unread = 1 - len(tokens) / len(order)
         spread = np.linalg.norm(np.array(tokens) - rate * lengths[: len(tokens)])
         error = float(unread**0.5 * (spread / sum(tokens) if rate else np.inf)) if unread else 0.0
     return round(rate * int(index.sizes.sum())), error

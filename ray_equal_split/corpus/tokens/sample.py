@@ -79,7 +79,8 @@ class Samples:
 
 def draw(index: SourceIndex, recipe: Recipe, options: CorpusOptions) -> Sample:
     """Read pieces that are evenly spread over the files, so that a sorted source shows whole."""
-    line, pieces = Line.of(index, None), int(index.units["pieces"].sum())
+    line = Line.of(index, None)
+    pieces = int(index.units["pieces"].sum())
     draws = min(max(_READ_BYTES * pieces // index.nbytes, _LEAST_PIECES), _MOST_PIECES)
     if not options.weights:  # Only the columns are needed.
         draws = _LEAST_PIECES
@@ -93,7 +94,8 @@ def draw(index: SourceIndex, recipe: Recipe, options: CorpusOptions) -> Sample:
         weights = {pick: line.length / draws / _length(index, pick) for pick in picks}
     slices = _MOST_SLICES if options.weights else _ROUNDS[0]
     nbytes = min(slices * _SLICE_BYTES, _ALL_SAMPLES_BYTES // len(options.sources))
-    hits, share = Counter(picks), max(nbytes, _ROUNDS[0] * _SLICE_BYTES) / index.nbytes
+    hits = Counter(picks)
+    share = max(nbytes, _ROUNDS[0] * _SLICE_BYTES) / index.nbytes
 
     distinct = list(hits)
     source = Stretch(index.name, index.schema, [index.piece(*pick) for pick in distinct])
@@ -164,10 +166,8 @@ def measure(sample: Sample, recipe: Recipe, options: CorpusOptions) -> Measured:
     starts = sorted(range(count), key=lambda start: f"{start:08b}"[::-1])
     slices = [np.arange(start, len(sizes), count) for start in starts]
     run = functools.partial(_count_tokens, recipe, sample.source)
-    label, files = (
-        f"Counting the tokens of {sample.source.name}",
-        files_behind(sample.source.pieces),
-    )
+    label = f"Counting the tokens of {sample.source.name}"
+    files = files_behind(sample.source.pieces)
 
     results: list[tuple[list[pa.Schema], np.ndarray]] = []
     for stop in sorted({min(stop, count) for stop in _ROUNDS}):

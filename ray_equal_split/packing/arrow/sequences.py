@@ -75,7 +75,8 @@ class Sequences:
         order, bounds, row_starts = items, item_bounds, self._offsets[item_rows]
         if (groups := cut.group_sizes) is not None:
             order = ranges(offsets_of(groups)[items], groups[items])
-            bounds, row_starts = offsets_of(groups[items])[bounds], np.repeat(row_starts, groups)
+            bounds = offsets_of(groups[items])[bounds]
+            row_starts = np.repeat(row_starts, groups)
         seq_lengths = cut.lengths[order]
         token_offsets = offsets_of(seq_lengths)
         targets = np.empty_like(order)
@@ -109,7 +110,8 @@ class Sequences:
         kept = sizes.take(cut.rows)
         before = kept.groups.parts if kept.groups else kept.lengths
         starts, lengths = starts - cut.shared, cut.lengths + cut.shared
-        from_left, found = self._options.overlong == "truncate_left", set()
+        from_left = self._options.overlong == "truncate_left"
+        found = set()
         for name in sorted(self._per_token):
             values, masks = self._values[name], is_mask(name)
             if masks and is_list(values.type):

@@ -36,7 +36,8 @@ def shared_tokens(
         values = values_of(table[name]).to_numpy()
         return values if values.dtype.kind in "biu" else values.astype(np.float64)
 
-    labels, masks = flat(LABELS), [m for m in map(flat, LOSS_MASKS) if m is not None]
+    labels = flat(LABELS)
+    masks = [m for m in map(flat, LOSS_MASKS) if m is not None]
     most = np.minimum(parts - 1, np.roll(parts, 1))
     most[offsets_of(group_sizes)[:-1][group_sizes > 0]] = 0
     if masks:

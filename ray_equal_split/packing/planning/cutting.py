@@ -156,7 +156,8 @@ def _cut_groups(sizes: Sizes, groups: Groups, options: PackOptions) -> Items:
         skips[group] += (parts[group] - lengths[group]) * (options.overlong == "truncate_left")
     kept = (sizes.lengths > 0) & ~(over & (options.overlong == "drop"))
     rows, inside = np.flatnonzero(kept), np.repeat(kept, counts)
-    skips, lengths = (skips + shared)[inside], (lengths - shared)[inside]
+    skips = (skips + shared)[inside]
+    lengths = (lengths - shared)[inside]
     return Items(rows, counts[rows], skips, lengths, shared[inside], int(over.sum()))
 
 

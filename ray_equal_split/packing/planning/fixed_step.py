@@ -26,7 +26,8 @@ def plan_step(lengths: ArrayLike, ranks: int, max_tokens: int) -> list[list[list
     """
     from .step_kernels import even_out, fill_empty, place_evenly
 
-    ranks, max_tokens = whole_number("ranks", ranks), whole_number("max_tokens", max_tokens)
+    ranks = whole_number("ranks", ranks)
+    max_tokens = whole_number("max_tokens", max_tokens)
     lengths = as_array("lengths", lengths)
     if not len(lengths):
         return [[] for _ in range(ranks)]
@@ -35,7 +36,8 @@ def plan_step(lengths: ArrayLike, ranks: int, max_tokens: int) -> list[list[list
             f"lengths[{worst}] is {lengths[worst]:,}, outside 0 to max_tokens={max_tokens}"
         )
     max_tokens = min(max_tokens, max(1, int(lengths.sum())))
-    costs, falling = cost(lengths.astype(np.float64)), np.argsort(-lengths, kind="stable")
+    costs = cost(lengths.astype(np.float64))
+    falling = np.argsort(-lengths, kind="stable")
     slots = np.empty(len(lengths), np.int64)  # Micro-batch `m` of rank `r` is `r * micros + m`.
 
     micros = max(1, ceil_div(int(lengths.sum()), ranks * max_tokens))  # No fewer can do.
@@ -63,7 +65,8 @@ def plan_step(lengths: ArrayLike, ranks: int, max_tokens: int) -> list[list[list
 
 def _deal(pack_costs: np.ndarray, ranks: int, micros: int) -> np.ndarray:
     """A slot for each pack. In each round the dearest pack goes to the rank with the least."""
-    slots, loads = np.empty(len(pack_costs), np.int64), np.zeros(ranks)
+    slots = np.empty(len(pack_costs), np.int64)
+    loads = np.zeros(ranks)
     falling = np.argsort(-pack_costs, kind="stable")
     for micro in range(micros):
         packs = falling[micro * ranks : (micro + 1) * ranks]

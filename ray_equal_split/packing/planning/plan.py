@@ -79,7 +79,8 @@ def plan_packs(
 def _checked_budget(name: str, pair: Any, count: int) -> tuple[np.ndarray, int]:
     if not (isinstance(pair, tuple | list) and len(pair) == 2 and np.ndim(pair[0]) == 1):
         raise TypeError(f"{name} must be (what each sequence uses, the most in a pack)")
-    uses, most = as_array(name, pair[0]), whole_number(name, pair[1], most=2**40)
+    uses = as_array(name, pair[0])
+    most = whole_number(name, pair[1], most=2**40)
     if len(uses) != count:
         raise ValueError(f"{name} has {len(uses):,} entries for {count:,} lengths")
     if count and not 0 <= uses[index := uses.view(np.uint64).argmax()] <= most:
@@ -94,7 +95,8 @@ def _plan_tokens(lengths: np.ndarray, options: PackOptions) -> PackPlan:
     count, tokens = len(ranked), int(sizes @ counts)
 
     def fill(exact_room: int) -> PackPlan:
-        order, offsets = np.empty(count, np.int64), np.empty(count + 1, np.int64)
+        order = np.empty(count, np.int64)
+        offsets = np.empty(count + 1, np.int64)
         limits = options.capacity, options.max_sequences or count
         packs = fill_packs(ranked, sizes, counts, *limits, exact_room, order, offsets)
         return PackPlan(order, offsets[: packs + 1], tokens, options.max_length)

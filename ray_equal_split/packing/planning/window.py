@@ -56,7 +56,8 @@ def lay_out(sizes: Sizes, options: PackOptions) -> WindowPlan:
     run = options.balance or 1
     plan = balance.round_up(plan, positions, run, max_sequences, limits, costs)
     plan = _ordered(plan, positions, costs, options)
-    tokens, shared = int(items.lengths.sum()), int(items.shared.sum())
+    tokens = int(items.lengths.sum())
+    shared = int(items.shared.sum())
     counts = Counts(
         windows=1,
         rows=len(sizes.lengths),
@@ -87,12 +88,11 @@ def _buckets(
     items: Items, positions: np.ndarray, limits: list[tuple[np.ndarray, int]], options: PackOptions
 ) -> PackPlan:
     """Runs of items by falling length, in which sequences x the longest fits the capacity."""
-    longest, total = items.per_item(np.maximum, positions), items.per_item(np.add, positions)
+    longest = items.per_item(np.maximum, positions)
+    total = items.per_item(np.add, positions)
     order = np.argsort(-longest, kind="stable")
-    rows, filled = (
-        offsets_of(items.per_item(np.add, np.ones_like(positions))[order]),
-        offsets_of(total[order]),
-    )
+    rows = offsets_of(items.per_item(np.add, np.ones_like(positions))[order])
+    filled = offsets_of(total[order])
     used = [(offsets_of(uses[order]), most) for uses, most in limits]
     most_padding = min(options.capacity // 48, 5 * int(filled[-1]) // max(1, len(order)))
     offsets = [0]

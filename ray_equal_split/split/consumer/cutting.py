@@ -49,7 +49,8 @@ def cut(block: Any, share: Share, padding_column: str | None) -> Any:
 
 
 def _marked(block: Any, name: str, repeats: np.ndarray | bool) -> Any:
-    is_table, flags = isinstance(block, pa.Table), np.full(len(block), repeats)
+    is_table = isinstance(block, pa.Table)
+    flags = np.full(len(block), repeats)
     if name in (block.column_names if is_table else block.columns):
         raise SplitError(f"padding_column={name!r} is already a column; pick another name")
     if not is_table:

@@ -114,7 +114,8 @@ class SplitIterator(DataIterator):
 
     def steps_left(self, epochs: int) -> int:
         """Under a `global_batch`: the steps from its state up to the end of so many epochs."""
-        state, size = State.from_dict(self.state_dict()), self.options.layout.step_rows
+        state = State.from_dict(self.state_dict())
+        size = self.options.layout.step_rows
         lengths = self._link.call(Coordinator.lengths, range(state.epoch, epochs))
         done = [state.position.stream_rows, *[0] * len(lengths)]
         return sum(

@@ -113,7 +113,8 @@ class LoopReader:
 
     def report(self, wait: bool = False) -> None:
         """Tell the coordinator what has changed. Any thread may call this."""
-        activity, every_s = self._activity(), report_every_s(self._link.options.n)
+        activity = self._activity()
+        every_s = report_every_s(self._link.options.n)
         if activity.elapsed_s - self._reported_at_s < every_s - REPORT_EVERY_S / 2 and not wait:
             return
         if activity.batches != self._reported or activity.waiting or wait:

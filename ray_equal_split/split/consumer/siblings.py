@@ -27,7 +27,8 @@ class Siblings:
     def __init__(self, ds: Dataset, shards: int) -> None:
         self.alive: WeakSet[object] = WeakSet()
         self.were_sent = shards == 1  # Then there is nothing to share out.
-        self._lone, self._read = _lone_splits.setdefault(ds, set()), set[int]()
+        self._lone = _lone_splits.setdefault(ds, set())
+        self._read = set[int]()
 
     def check(self, split: int, n: int) -> None:
         """Raise if this split is about to be read, and its peers are evidently other processes'."""

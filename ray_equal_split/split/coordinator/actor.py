@@ -129,7 +129,8 @@ class Coordinator:
 
     async def finish(self, split: int, loop: int, outcome: Outcome) -> list[str]:
         await self.report(split, loop, outcome.activity)
-        run, overlap = self._lifecycle.run_of(split, loop), self._feeders.of(split, loop).overlap
+        run = self._lifecycle.run_of(split, loop)
+        overlap = self._feeders.of(split, loop).overlap
         self._feeders.end_loop(split, loop, outcome)
         if overlap and outcome.activity.rows > overlap.rows:
             raise SplitError(overlap.error)
@@ -221,7 +222,8 @@ class Coordinator:
 
     async def next_rows(self, split: int) -> int | None:
         status, layout = self._lifecycle.splits[split], self._options.layout
-        state, total = status.next_resume, await self._origin.length(status.next_epoch, True)
+        state = status.next_resume
+        total = await self._origin.length(status.next_epoch, True)
         earlier, level = state.position.consumed_under(layout) if state else (0, 0)
         return None if total is None else layout.share(max(0, total - earlier)) - level
 
@@ -240,8 +242,10 @@ class Coordinator:
         return _ray.schema_of(self._data.schema, context, flag)
 
     async def peek(self, split: int, rows: int) -> list[Span]:
-        epoch, ds = self._lifecycle.splits[split].next_epoch, self._origin.resumption.dataset(None)
-        find, spans = functools.partial(first_blocks, self._data, ds, epoch, rows), []
+        epoch = self._lifecycle.splits[split].next_epoch
+        ds = self._origin.resumption.dataset(None)
+        find = functools.partial(first_blocks, self._data, ds, epoch, rows)
+        spans = []
         for block in await self._peeks.result((epoch, rows), find):
             spans.append(Span(block.ref, block.rows, range(block.rows)[:rows], False, block.nbytes))
             rows -= block.rows

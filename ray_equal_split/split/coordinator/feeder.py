@@ -63,7 +63,8 @@ class Feeder:
             resumption.tracker(run.epoch, resume) if options.deterministic else None
         )
         self._first_row = tracker.first_row if tracker else 0
-        self._layout, self.lanes = layout, Lanes(layout) if layout.interleave else None
+        self._layout = layout
+        self.lanes = Lanes(layout) if layout.interleave else None
         lanes, start = self.lanes, resume.position if resume else Position(layout)
         shards = {split: 0 if lanes else options.shard_of(split) for split in run.members}
         self.dealer = Dealer(
@@ -90,7 +91,8 @@ class Feeder:
         self._blocks = blocks_of(Start(resumption, run.epoch, resume, options.is_ordered))
         self.stats, self.execution = self._blocks.stats, self._blocks.execution
 
-        needed, total = layout.shards * layout.share(layout.fixed_rows or 0), data.total
+        needed = layout.shards * layout.share(layout.fixed_rows or 0)
+        total = data.total
         if total is not None and total < needed and not layout.pads:
             self._end(too_short(layout, total))
 

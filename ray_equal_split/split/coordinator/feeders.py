@@ -61,7 +61,8 @@ class Feeders:
         return feeder
 
     def end_loop(self, split: int, loop: int, outcome: Outcome) -> None:
-        run, feeder = self._lifecycle.run_of(split, loop), self.of(split, loop)
+        run = self._lifecycle.run_of(split, loop)
+        feeder = self.of(split, loop)
         rows = outcome.activity.rows
         if outcome.read_all:
             summary = self.summaries[split] = feeder.summary(split, outcome.activity.waited_s)

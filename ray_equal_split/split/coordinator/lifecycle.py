@@ -141,7 +141,9 @@ class Lifecycle:
         run.readers.add(split)
         self._begun.add(epoch)
         self._looks.pop(epoch, None)
-        status.run, status.loop, status.next_epoch = run, Loop(epoch, next(self._ids)), epoch + 1
+        status.run = run
+        status.loop = Loop(epoch, next(self._ids))
+        status.next_epoch = epoch + 1
         status.has_named = False
         if status.resume and status.resume.epoch < epoch:
             status.resume = None

@@ -61,12 +61,14 @@ class Monitor:
 
     def progress(self, execution: _ray.Execution | None) -> Progress:
         """That of all splits, with what the tasks of `execution` have counted."""
-        backlog, statuses = self._backlog(), enumerate(self._lifecycle.splits)
+        backlog = self._backlog()
+        statuses = enumerate(self._lifecycle.splits)
         totals = defaultdict[str, Counter[str]](Counter)
         for counter in execution.counters if execution else ():
             totals[counter.kind].update(counter.totals)
         splits = [self._progress_of(split, status, backlog[split]) for split, status in statuses]
-        packing, sources = dict(totals["packing"]), dict(totals["sources"])
+        packing = dict(totals["packing"])
+        sources = dict(totals["sources"])
         # They count from the start of training, so they hold until a new epoch has its own.
         self._passes = dict(totals["passes"]) or self._passes
         damaged = len(totals["damaged"])
@@ -80,7 +82,8 @@ class Monitor:
             state = "waiting"
         if status.loop is None or status.phase is Phase.LOADED:
             return SplitProgress(split, state, status.next_epoch, 0, 0, 0, age, backlog)
-        elapsed_s, idle_s = activity.elapsed_s + age * reading, activity.idle_s + age
+        elapsed_s = activity.elapsed_s + age * reading
+        idle_s = activity.idle_s + age
         epoch = status.loop.epoch
         return SplitProgress(
             split, state, epoch, activity.rows, activity.waited_s, elapsed_s, idle_s, backlog

@@ -28,7 +28,8 @@ class NodeWatch:
             await asyncio.wait([self._begin_to_look()], timeout=2)  # No rank should wait for it.
 
     def _begin_to_look(self) -> "asyncio.Task[None]":
-        self._looked_at, self._looking = time.monotonic(), asyncio.create_task(self._compare())
+        self._looked_at = time.monotonic()
+        self._looking = asyncio.create_task(self._compare())
         return self._looking
 
     async def _compare(self) -> None:

@@ -161,7 +161,8 @@ class ComputedBlocks(StoredBlocks):
         """Wait for at least one more block, the end, or an error."""
         if self._ended.is_set():
             return
-        began, pulling = time.monotonic(), asyncio.ensure_future(self._next_blocks(passed))
+        began = time.monotonic()
+        pulling = asyncio.ensure_future(self._next_blocks(passed))
         try:
             await asyncio.wait([pulling], timeout=self._patience_s)
             while not pulling.done():

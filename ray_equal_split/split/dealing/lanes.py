@@ -53,7 +53,8 @@ class Lanes:
     @property
     def merged(self) -> Layout:
         """The layout of the one stream."""
-        own, fixed = self.layout, self.layout.rows_per_split and self.layout.fixed_rows
+        own = self.layout
+        fixed = self.layout.rows_per_split and self.layout.fixed_rows
         return _Merged(1, own.step_rows, own.remainder, fixed, True, own.epoch_rows, name=str(own))
 
     def merge(self, position: Position) -> Position:

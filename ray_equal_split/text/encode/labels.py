@@ -36,7 +36,8 @@ def to_tokens(sequences: Sequence[Rendered], encoder: Encoder, fast: bool) -> To
     if any(edges):
         encoded, runs = _encode_with_runs(texts, edges, encoder, fast)
     else:
-        encoded, runs = encoder.encode(texts, fast), np.zeros((0, 2), np.int64)
+        encoded = encoder.encode(texts, fast)
+        runs = np.zeros((0, 2), np.int64)
     (ids, lengths), added = _with_ends(encoded, is_plain, encoder)
 
     offsets = offsets_of(lengths)
@@ -44,7 +45,8 @@ def to_tokens(sequences: Sequence[Rendered], encoder: Encoder, fast: bool) -> To
     firsts = offsets[owner] + added[owner] + runs[:, 0]
     stops = np.where(is_plain[owner], offsets[owner + 1], offsets[owner] + runs[:, 1])
     whole = np.flatnonzero([sequence.scored is None for sequence in sequences])
-    firsts, stops = np.r_[firsts, offsets[whole]], np.r_[stops, offsets[whole + 1]]
+    firsts = np.r_[firsts, offsets[whole]]
+    stops = np.r_[stops, offsets[whole + 1]]
     scored = ranges(firsts, np.maximum(0, stops - firsts))
     labels = np.full(len(ids), IGNORED, np.int32)
     labels[scored] = ids[scored]
@@ -66,7 +68,8 @@ def _encode_with_runs(
 
     # The running sum of the tokens' bytes says where each token lies, for all texts at once.
     encoded = encoder.encode(texts, fast)
-    places, first_token = offsets_of(token_bytes[encoded.ids]), offsets_of(encoded.counts)
+    places = offsets_of(token_bytes[encoded.ids])
+    first_token = offsets_of(encoded.counts)
     in_bytes = [_in_bytes(text, at) for text, at in zip(texts, edges, strict=True)]
     sizes = np.array([found.pop() for found in in_bytes], np.int64)
     counts = np.array([len(found) // 2 for found in edges], np.int64)
@@ -79,7 +82,8 @@ def _encode_with_runs(
 
     # Where the bytes do not add up, some were dropped or changed, as by a token that strips spaces.
     is_off = (np.diff(places[first_token]) != sizes) | list(map(encoder.is_rewritten, texts))
-    others, first_run = np.flatnonzero(is_off & (counts > 0)).tolist(), offsets_of(counts)
+    others = np.flatnonzero(is_off & (counts > 0)).tolist()
+    first_run = offsets_of(counts)
     for number, (_, offsets) in zip(
         others, encoder.offsets([texts[n] for n in others]), strict=True
     ):
@@ -123,7 +127,8 @@ def _with_ends(
         return encoded, before
     lengths = counts + before + after
     offsets = offsets_of(lengths)
-    made, is_own = np.empty(offsets[-1], np.int32), np.ones(offsets[-1], bool)
+    made = np.empty(offsets[-1], np.int32)
+    is_own = np.ones(offsets[-1], bool)
     for added, at, more in ((starts, offsets[:-1], before), (ends, offsets[1:] - after, after)):
         places = ranges(at, more)
         made[places], is_own[places] = np.tile(added, np.count_nonzero(more)), False

@@ -39,7 +39,8 @@ class Model:
             for specials in (True, False)
         )
         start = with_specials.index(bare[0]) if bare else len(with_specials)
-        self.starts, self.ends = with_specials[:start], with_specials[start + len(bare) :]
+        self.starts = with_specials[:start]
+        self.ends = with_specials[start + len(bare) :]
         if not self.ends and tokenizer.eos_token_id is not None:
             self.ends = [tokenizer.eos_token_id]
         self.end_text = "".join(tokenizer.convert_ids_to_tokens(self.ends))

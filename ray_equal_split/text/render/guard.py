@@ -24,7 +24,8 @@ class Guard:
     ) -> None:
         spellings = map(re.escape, sorted(tokens, key=len, reverse=True))
         self._pattern = re.compile("|".join(spellings) or "(?!)")
-        self._ends, self._can_be_text = [end for end in ends if end in tokens], can_be_text
+        self._ends = [end for end in ends if end in tokens]
+        self._can_be_text = can_be_text
 
     def __call__(self, chat: Chat) -> Chat:
         if not (chat.tools or any(map(self._may_forge, chat.messages))):
@@ -33,7 +34,8 @@ class Guard:
         for message in messages:
             if found := self._pattern.search("".join(texts_of(message))):  # Across two parts.
                 raise _forged(found[0])
-        tools, begun = self._guarded(chat.tools), self._guarded(chat.begun)
+        tools = self._guarded(chat.tools)
+        begun = self._guarded(chat.begun)
         return chat._replace(messages=messages, tools=tools, begun=begun)
 
     def _may_forge(self, message: Message) -> bool:

@@ -127,7 +127,8 @@ def _shows(text: str, values: Iterable[Any]) -> bool:
 
 def _count(text: str, value: str) -> int:
     """How often `value` is in `text`: as it is, or escaped as some template does it."""
-    escaped, plain = json.dumps(value, ensure_ascii=False)[1:-1], json.dumps(value)[1:-1]
+    escaped = json.dumps(value, ensure_ascii=False)[1:-1]
+    plain = json.dumps(value)[1:-1]
     twice = json.dumps(escaped, ensure_ascii=False)[1:-1]
     in_single_quotes = escaped.replace('\\"', '"').replace("'", "\\'")
     forms = {value, escaped, plain, twice, repr(value)[1:-1], in_single_quotes}

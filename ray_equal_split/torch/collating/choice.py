@@ -146,7 +146,8 @@ class Choice:
         """Whether it is Transformers' own class, with one of `heads` and the usual attention."""
         config, text = self._config, self._text
         if self._inner is None:
-            names, owner = getattr(config, "architectures", None) or heads, type(config)
+            names = getattr(config, "architectures", None) or heads
+            owner = type(config)
         else:
             # `fully_shard` puts a class of its own before the model's.
             classes = type(self._inner).__mro__

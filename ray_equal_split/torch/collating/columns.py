@@ -61,7 +61,8 @@ def per_sequence(batch: pa.Table, name: str) -> torch.Tensor | list[Any]:
                 f"the entries of column {name!r} differ in more than their first axis, so they "
                 f"cannot be concatenated: {sizes[0]} and {sizes[-1]} along axis {len(shape)}"
             )
-        values, shape = values_of(values), [*shape, int(sizes.max(initial=0))]
+        values = values_of(values)
+        shape = [*shape, int(sizes.max(initial=0))]
     if not (
         pa.types.is_integer(values.type)
         or pa.types.is_floating(values.type)

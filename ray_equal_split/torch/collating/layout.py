@@ -78,7 +78,8 @@ class PackedSequences(NamedTuple):
                 f"the column {POSITION_IDS!r} divides sequences that share a prefix; drop it, or "
                 "pack without share_prefix"
             )
-        first_pieces, pieces = np.searchsorted(edges, offsets), np.diff(edges)
+        first_pieces = np.searchsorted(edges, offsets)
+        pieces = np.diff(edges)
         sizes = pieces.copy()
         sizes[first_pieces[1:] - 1] += self.sizes - self.lengths
         return self._replace(lengths=pieces, sizes=sizes, bounds=first_pieces[self.bounds])

@@ -170,7 +170,8 @@ def _sequences(model: Any) -> tuple[list[int], list[int], list[int]]:
     size = getattr(parts[-1], "vocab_size", None) if parts else None
     ids = [token for token in range(1, size or next(tables, 20))[:999] if token not in special]
     ids = ids[-2 * _OTHER - _PROBE :]
-    probe, rest = ids[:1] + ids[1:_PROBE] * _PROBE, ids[1:] * 2 * _OTHER
+    probe = ids[:1] + ids[1:_PROBE] * _PROBE
+    rest = ids[1:] * 2 * _OTHER
     return rest[-_OTHER:], rest[-_OTHER - 1 : -1], probe[:_PROBE]
 
 

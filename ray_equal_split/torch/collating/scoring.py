@@ -32,7 +32,8 @@ class Scoring:
 
     def labels(self, packs: pa.Table, sequences: PackedSequences, tokens: np.ndarray) -> np.ndarray:
         """A label for each real token, also in packs that are repeats."""
-        has_labels, firsts = self._has_labels(packs), offsets_of(sequences.lengths)[:-1]
+        has_labels = self._has_labels(packs)
+        firsts = offsets_of(sequences.lengths)[:-1]
         labels = (sequences.values(packs, LABELS) if has_labels else tokens).astype(np.int64)
         if has_labels and self.causal:
             _check_unshifted(labels, tokens, firsts)

@@ -48,7 +48,8 @@ def arguments_for(split: Any, args: Any) -> Any:
     if not (isinstance(split, SplitIterator) and split.options.global_batch):
         return args
     args = copy.copy(args or TrainingArguments())
-    given, needed = args.gradient_accumulation_steps, accumulation(split, args.train_batch_size)
+    given = args.gradient_accumulation_steps
+    needed = accumulation(split, args.train_batch_size)
     if given not in (1, needed):
         raise ValueError(
             f"gradient_accumulation_steps={given} contradicts global_batch="
@@ -112,10 +113,8 @@ class SplitTraining(SplitEvaluation, SplitResume):
         kind: type[TrainerLoader] = PredictionLoader if description == "test" else EvaluationLoader
         if is_training := bool(options.get("is_training")):
             kind = ResumableTrainerLoader if split.options.deterministic else TrainerLoader
-        workers, rows = (
-            args.dataloader_num_workers,
-            batch_size * (shards if kind is PredictionLoader else 1),
-        )
+        workers = args.dataloader_num_workers
+        rows = batch_size * (shards if kind is PredictionLoader else 1)
         # Only a schedule by epochs is worth a pass that counts them.
         may_count = is_training and args.max_steps <= 0
         loader = kind(
@@ -145,7 +144,9 @@ class SplitTraining(SplitEvaluation, SplitResume):
                 f"{self.args.world_size} process(es), so it would not train one model on all "
                 "rows; on CPUs, pass TrainingArguments(use_cpu=True)"
             )
-        tensor, context, replicas = self.get_tp_size(), self.get_cp_size(), split.options.copies
+        tensor = self.get_tp_size()
+        context = self.get_cp_size()
+        replicas = split.options.copies
         sizes = f"the Trainer has tensor parallel size {tensor} and context parallel size {context}"
         advice = f"split with replicas={tensor * context}"
         is_in_runs = all(split.options.shard_of(n) == n // replicas for n in range(split.options.n))

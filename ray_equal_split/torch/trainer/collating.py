@@ -59,7 +59,8 @@ class RowCollator:
                 "the packs come from share_prefix=True, which the data_collator cannot honour; "
                 "leave it out, or pass PackedCollator.for_model(model)"
             )
-        batch, sequences = self.collator(table.to_pylist()), len(values_of(table[SEQ_LENGTHS]))
+        batch = self.collator(table.to_pylist())
+        sequences = len(values_of(table[SEQ_LENGTHS]))
         tokens = batch.get("input_ids") if hasattr(batch, "get") else None
         if tokens is not None and len(tokens) < sequences:
             if self.shares_rows:

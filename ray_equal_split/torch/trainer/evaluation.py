@@ -34,7 +34,8 @@ class Evaluation:
     def gather(self, outputs: Any) -> Any:
         """All ranks' outputs for this step, without those of repeats and of replicas."""
         if self._loss_is_next:  # The Trainer repeats it, to have one for each row of a full batch.
-            self._loss_is_next, outputs = False, outputs[: max(1, self.loader.real.rows)]
+            self._loss_is_next = False
+            outputs = outputs[: max(1, self.loader.real.rows)]
         return recursively_apply(self._gather_tensor, outputs)
 
     def _gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -69,7 +70,8 @@ class SplitEvaluation(SplitLoss):
         how = dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
         if not isinstance(dataloader, EvaluationLoader):
             return super().evaluation_loop(*how)
-        evaluation, metrics = Evaluation(dataloader, self.accelerator), self.compute_metrics
+        evaluation = Evaluation(dataloader, self.accelerator)
+        metrics = self.compute_metrics
         if metrics and self.args.batch_eval_metrics:  # Only Accelerate's loaders say when they end.
             metrics = partial(_with_last_step, metrics, dataloader)
         during = {"gather_function": evaluation.gather, "compute_metrics": metrics}

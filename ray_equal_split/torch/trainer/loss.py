@@ -45,7 +45,8 @@ class SplitLoss(Trainer):
         elif OWN_TERM in marks and count is not None:
             ranks = self.args.world_size // self.get_tp_size()
             parts = len(batches) * (ranks if self.args.average_tokens_across_devices else 1)
-            count, factors = count / parts, [factor / parts for factor in factors]
+            count = count / parts
+            factors = [factor / parts for factor in factors]
         self._step = dict(zip(map(id, batches), zip(reals, factors, strict=True), strict=True))
         return batches, count
 

@@ -77,10 +77,8 @@ class SplitResume(Trainer):
         path = self._checkpoint and Path(self._checkpoint, STATE_FILE)
         if loader is not None and path and path.exists() and not args.ignore_data_skip:
             saved = json.loads(path.read_text())
-            size, is_fixed = (
-                self.get_total_train_batch_size(args),
-                loader.split.options.global_batch,
-            )
+            size = self.get_total_train_batch_size(args)
+            is_fixed = loader.split.options.global_batch
             if saved["global_batch_size"] != size and not is_fixed:  # Or the split compares it.
                 raise StateError(
                     f"the checkpoint has a global batch of {saved['global_batch_size']} rows and "
@@ -97,7 +95,8 @@ class SplitResume(Trainer):
             self._saved_epoch = saved["split"]["epoch"]
         elif loader is not None and self._fresh_state:  # Or it would go on from that checkpoint.
             loader.load_state_dict(self._fresh_state)
-        values, self._lengths = super().set_initial_training_values(args, dataloader), None
+        values = super().set_initial_training_values(args, dataloader)
+        self._lengths = None
         if loader is None or loader.split.options.epoch_rows != "count" or args.max_steps > 0:
             return values
         self._lengths = loader.lengths(epochs := math.ceil(args.num_train_epochs))
