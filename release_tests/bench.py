@@ -1,7 +1,7 @@
 """Run the benchmarks, and write their tables into docs/performance.md, and the README's figures.
 
-The page has a pair of comments for each table, `<!-- name -->` and `<!-- /name -->`. Only what is
-between them is rewritten. Each benchmark runs in a process of its own.
+The page has a comment before each table, `<!-- name -->`, and only that paragraph is
+rewritten. Each benchmark runs in a process of its own.
 """
 
 import argparse

@@ -23,9 +23,8 @@ def show(tables: Iterable[Table]) -> None:
 
 
 def fill(page: Path, name: str, text: str) -> None:
-    """Put `text` between the page's comments `<!-- name -->` and `<!-- /name -->`."""
-    place = re.compile(f"(?<=<!-- {name} -->\n).*(?=<!-- /{name} -->)", re.DOTALL)
-    filled, found = place.subn(lambda _: f"\n{text}\n\n", page.read_text(encoding="utf-8"))
+    """Put `text` in place of the paragraph after the page's comment `<!-- name -->`."""
+    filled, found = _place(name).subn(lambda _: text, page.read_text(encoding="utf-8"))
     if not found:
         raise SystemExit(f"{page} has no place for the table {name!r}")
     page.write_text(filled, encoding="utf-8")
@@ -33,5 +32,9 @@ def fill(page: Path, name: str, text: str) -> None:
 
 def read(page: Path, name: str) -> list[list[str]]:
     """The rows of a table that `fill` has put into the page."""
-    text = page.read_text(encoding="utf-8").split(f"<!-- {name} -->")[1].split("<!--")[0]
-    return [line.strip("| ").split(" | ") for line in text.strip().splitlines()[2:]]
+    (table,) = _place(name).findall(page.read_text(encoding="utf-8"))
+    return [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
+
+
+def _place(name: str) -> re.Pattern[str]:
+    return re.compile(f"(?<=<!-- {name} -->\n\n).+(?:\n.+)*")

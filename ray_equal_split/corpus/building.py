@@ -137,7 +137,7 @@ def _mixture_warnings(corpus: Corpus) -> dict[str, str]:
 
 
 def _identity(index: SourceIndex, options: CorpusOptions) -> dict[str, Any]:
-    """What a state holds of a source. docs/resume.md describes the keys."""
+    """What a state holds of a source. `resume.saved` describes the keys."""
     found = {**index.identity, "paths": index.paths, "line": index.line_digest(options)}
     if options.holdout:
         found["marks"] = " ".join(sorted({known.short_mark for known in index.files}))

@@ -1,4 +1,20 @@
-"""What a state holds of a corpus, in today's form. Only this file knows what older ones lack."""
+"""What a state holds of a corpus, in today's form. Only this file knows what older ones lack.
+
+The stored form is the state's `seek.stream`, with these keys:
+
+    options    Those that are compared. `order` is the version of the order, and is 1 if absent.
+    sources    For each, its `files`, `bytes`, `digest` and `sample` hash; under a holdout, the
+               `marks` of all files that it ever had; its `paths`, without secrets; `line`, a hash
+               of how it is cut into pieces, and that line's `length`; and `read_as`, the options
+               of its `Source`.
+    eras       Each `Era` from this place on, with any `Remnant`s.
+    transform  Whether the corpus has one.
+    kept       The date that its chat template writes.
+    verbatim   The JSON columns that were read as text, which decides the sizes of rows.
+    begun      A `BegunChunk` for each chunk that was begun.
+
+Older states may lack `line`, `length`, `sample`, `marks`, `verbatim`, `transform` and `begun`.
+"""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,7 +33,7 @@ _LINE_OPTIONS = ("seed", "shuffle", "chunk_bytes", "column", "columns")
 
 
 class Saved(NamedTuple):
-    """docs/resume.md describes the stored form."""
+    """The saved corpus."""
 
     options: dict[str, Any]
     sources: dict[str, Identity]

@@ -1,4 +1,20 @@
-"""The stored form of a resume state. docs/resume.md describes it, and it never changes in place."""
+"""The stored form of a resume state. It never changes in place: `migrations` has older versions.
+
+Rows are named by their place in the epoch's stream. A state's `content` has these keys:
+
+    epoch        From 0.
+    layout       The `Layout` of the job that saved it.
+    rows, earlier, frontier, pending
+                 Its `Position`, with each range as `[start, stop]`. Under `interleave` the frontier
+                 is the first unconsumed row, and otherwise the end of the last block begun. The
+                 last shard's ranges end with the dropped rows, once those are known.
+    fingerprint  A chained SHA-256 of the sampled rows before the frontier, cut to 16 hex digits.
+    total, files, blocks
+                 As in `State`.
+    seek         On a corpus, a `Seek`, in place of the four above.
+    lengths      Each epoch that was counted, with its rows.
+    checksum     SHA-256 of the other keys as compact, sorted JSON, cut to 16 hex digits.
+"""
 
 import json
 from collections.abc import Iterable, Mapping
