@@ -214,3 +214,13 @@ def test_the_training_twin_agrees(name):
         return re.sub(r"</?think>|<\|user\|>|(?<=<\|end\|>)\s*<\|end\|>", "", text).strip()
 
     assert list(map(plain, ours)) == list(map(plain, theirs))
+
+
+def test_a_plain_chat_is_rendered_once_when_its_roles_are_known():
+    examples, calls = examples_for("llama3"), []
+    examples(table_of({"messages": turns("Hi", "Hello", "Why?", "Because")}))
+    finder = examples._renderer._finder(examples._renderer._source(False), "{}")
+    render = finder.template.render
+    finder.template.render = lambda *given, **how: calls.append(given) or render(*given, **how)
+    examples(table_of({"messages": turns("One", "Two", "Three", "Four")}))
+    assert len(calls) == 1

@@ -20,6 +20,7 @@ _SMALL_LEAF_BYTES = 8 << 20
 
 # A process reads the same files for chunk after chunk, and a footer can outweigh a row group.
 _footers: dict[tuple[str, object], bytes] = {}
+_cached_bytes = 0
 
 
 class ParquetReader(Reader):
@@ -30,6 +31,7 @@ class ParquetReader(Reader):
 
     @functools.cached_property
     def _footer(self) -> bytes:
+        global _cached_bytes
         file = self.file
         if footer := _footers.get(key := (file.path, str(file.stamp))):
             return footer
@@ -39,8 +41,10 @@ class ParquetReader(Reader):
             if not end.endswith(b"PAR1") or length > file.size:
                 raise ValueError("not Parquet, or cut short: it does not end in a footer")
             footer = raw.read_at(length, file.size - length)
-        if len(_footers) >= 4096 or sum(map(len, list(_footers.values()))) > _MOST_CACHED_BYTES:
+        _cached_bytes += length
+        if len(_footers) >= 4096 or _cached_bytes > _MOST_CACHED_BYTES:
             _footers.clear()
+            _cached_bytes = length
         return _footers.setdefault(key, footer) if file.stamp else footer
 
     @functools.cached_property

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..._common.arrow import as_lists, empty_table, is_list, lengths_of, values_of
+from ..._common.arrow import as_lists, is_list, lengths_of, values_of
 from ..._common.runs import sums_of
 
 _STRINGS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
@@ -12,16 +12,15 @@ _STRINGS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 def token_counts(table: pa.Table, name: str) -> np.ndarray | None:
     """Each row's tokens, counting an empty row as one, as Parquet does. None if there are none."""
-    if name not in table.column_names or not is_list(table[name].type):
-        return None
-    column = as_lists(table[name])
-    kind = column.type.value_type
-    is_ids = pa.types.is_integer(kind) or pa.types.is_null(kind)
-    return np.maximum(1, lengths_of(column)) if is_ids else None
+    return np.maximum(1, lengths_of(table[name])) if has_tokens(table.schema, name) else None
 
 
 def has_tokens(schema: pa.Schema, name: str) -> bool:
-    return token_counts(empty_table(schema), name) is not None
+    if name not in schema.names or not is_list(kind := schema.field(name).type):
+        return False
+    if isinstance(kind, pa.BaseExtensionType):  # A tensor, which may have more axes.
+        kind = as_lists(pa.chunked_array([], kind)).type
+    return pa.types.is_integer(kind.value_type) or pa.types.is_null(kind.value_type)
 
 
 def row_sizes(table: pa.Table, expanded: bool = False) -> np.ndarray:

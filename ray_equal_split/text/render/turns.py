@@ -9,6 +9,7 @@ import bisect
 import functools
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -93,16 +94,19 @@ class TurnFinder:
         """The frame, if the template shows each text once, in order. It saves a search."""
         if any(first == second == ASSISTANT for first, second in itertools.pairwise(roles)):
             return None
+        # In upper case, so that the search for the turns does not take them for its own markers.
+        words = [marker(number).upper() for number in range(len(roles))]
+        probes = [{"role": role, "content": word} for role, word in zip(roles, words, strict=True)]
         try:
-            skeleton = MARKER.split(self.template.render(_markers(roles)))
-            text, turns, _ = self._lay_out(_markers(roles), None, find=True)
+            text, turns, _ = self._lay_out(probes, None, find=True)
         except BadExample:
             return None
+        skeleton = re.split(MARKER.pattern, text, flags=re.IGNORECASE)
         if skeleton[1::2] != list(map(str, range(len(roles)))):
             return None
         margins, prompted = {}, set()
         for number, (start, stop) in turns.items():
-            before, _, after = text[start:stop].partition(marker(number))
+            before, _, after = text[start:stop].partition(words[number])
             margins[number] = len(before), len(after)
             after_tool = number > 0 and roles[number - 1] in _TOOLS
             prompted.add(self.template.opening(after_tool, False).prompted[:1])
@@ -177,10 +181,6 @@ class TurnFinder:
 def is_plain(messages: list[Message]) -> bool:
     """Whether each message is a role and a text, and nothing else."""
     return all(len(m) == 2 and type(m["content"]) is str for m in messages)
-
-
-def _markers(roles: tuple[str, ...]) -> list[Message]:
-    return [{"role": role, "content": marker(number)} for number, role in enumerate(roles)]
 
 
 def _in_frame(text: str, messages: list[Message], frame: _Frame) -> dict[int, TextRange] | None:
