@@ -13,7 +13,7 @@ SMOKE := tests/released tests/torch/test_collator.py tests/corpus/test_stage.py 
 # Without bytecode, each of the hundreds of workers that the tests start compiles the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-jobs test-gpu test-oldest smoke-oldest release-test lint docs bench
+.PHONY: demo test test-fast test-stress test-jobs test-gpu test-oldest smoke-oldest release-test lint docs bench
 
 # make demo ARGS="--data my.jsonl"
 demo: .venv/.dev
@@ -21,11 +21,15 @@ demo: .venv/.dev
 
 # To pick tests by name, call .venv/bin/pytest.
 test: .venv/.dev
-	$(BIN)/pytest -m "not job" $(TWO_AT_A_TIME) $(ARGS)
+	$(BIN)/pytest -m "not (job or stress)" $(TWO_AT_A_TIME) $(ARGS)
 
 # Those of them that need no cluster and are not marked slow.
 test-fast: .venv/.dev
-	$(BIN)/pytest -m "not (cluster or job or slow)" --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -m "not (cluster or job or slow or stress)" --numprocesses 2 --dist worksteal $(ARGS)
+
+# Limits on memory, contention for CPUs, and processes that start and die.
+test-stress: .venv/.dev
+	$(BIN)/pytest -m stress $(TWO_AT_A_TIME) $(ARGS)
 
 # Whole Ray Train jobs, such as the examples. Each spends most of its time importing torch.
 test-jobs: .venv/.dev

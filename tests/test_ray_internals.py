@@ -86,6 +86,7 @@ def test_each_name_that_has_gone_is_an_error_or_one_warning(file, function, modu
 
 @pytest.mark.own_process
 @pytest.mark.filterwarnings("ignore:epoch . uses")
+@pytest.mark.stress
 def test_a_job_runs_without_any_advice(cluster, tmp_path):
     def take_advice_away():
         from ray_equal_split._ray import fit

@@ -188,6 +188,7 @@ def test_a_new_filter_cuts_pieces_where_they_were_cut(cluster, tmp_path):
 
 
 @pytest.mark.parametrize("weights", [None, {"a": 1, "b": 1}])
+@pytest.mark.stress
 def test_a_row_that_kills_its_worker_ends_the_job_and_names_the_files(cluster, sources, weights):
     def transform(table):
         if 1007 in table["id"].to_pylist():

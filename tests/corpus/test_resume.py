@@ -231,6 +231,7 @@ def test_a_state_from_rays_own_reader_loads_into_the_same_rows_as_a_corpus(sourc
 
 
 @pytest.mark.own_process
+@pytest.mark.stress
 def test_a_coordinator_forgets_old_blocks_and_gives_the_same_states(sources):
     def forget_soon():
         horizon._BLOCKS_BETWEEN_LOOKS, execution._KEPT_STATS = 1, 3

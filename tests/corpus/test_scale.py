@@ -96,7 +96,7 @@ else:
 
 @pytest.mark.parametrize("name", UNDER_A_CAP)
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap needs Linux")
-@pytest.mark.slow
+@pytest.mark.stress
 def test_under_a_cap_on_memory(name, tmp_path):
     plain = {
         "ARROW_DEFAULT_MEMORY_POOL": "system",

@@ -189,7 +189,7 @@ print(sum(map(len, chunks_of(corpus_of(sys.argv[1])))))
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize("case", ["own keys", "deep", "long row"])
-@pytest.mark.slow
+@pytest.mark.stress
 def test_ten_times_the_usual_size_reads_under_a_cap_on_memory(case, tmp_path):
     deep = json.loads("[" * 90 + "]" * 90)
     rows = {

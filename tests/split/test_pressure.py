@@ -35,6 +35,7 @@ from tests.helpers import (
 )
 from tests.split.pipelines import at_rest, in_pipeline, listen_for_calls, memory_budget
 
+pytestmark = pytest.mark.stress
 MB = 2**20
 
 

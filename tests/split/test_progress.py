@@ -57,6 +57,7 @@ def status(*arguments):
 
 
 @pytest.mark.own_process
+@pytest.mark.stress
 def test_status_names_the_rank_that_stopped_while_all_hang(cluster):
     ds = blocks_of(SKEWED)
     ds.set_name("hanging")
@@ -152,6 +153,7 @@ def test_packing_and_the_mixture_show_during_a_run(cluster, tmp_path):
     ray.__version__.startswith("2.56"),
     reason="its agent deadlocks if a scrape meets a metric's first report: ray-project/ray#64946",
 )
+@pytest.mark.stress
 def test_the_metrics_reach_prometheus(cluster, tmp_path):
     ds = mixture(tmp_path)
     ds.set_name("scraped")

@@ -286,7 +286,8 @@ def test_each_word_is_in_the_tokens_or_its_field_is_named(name):
                     raise
                 said, told = str(error), copy.copy(examples)
                 vars(told).update(
-                    options=replace(examples.options, ignore=examples.leftovers.names)
+                    vars(examples),
+                    options=replace(examples.options, ignore=examples.leftovers.names),
                 )
                 (row,) = told(table_of(example)).to_pylist()
         except ValueError as error:

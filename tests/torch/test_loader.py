@@ -83,6 +83,7 @@ def test_forked_workers_change_no_batch(splits, workers, persistent, batching):
 @pytest.mark.parametrize(
     ("workers", "persistent", "batching"), [(1, False, BATCHINGS[0]), (3, True, BATCHINGS[3])]
 )
+@pytest.mark.stress
 def test_spawned_workers_change_no_batch(splits, workers, persistent, batching):
     def local_function(table):  # Plain pickle refuses it, like any function of a Ray Train script.
         return {"id": torch.tensor(table["id"].to_pylist())}
