@@ -120,7 +120,7 @@ def test_a_bad_line_is_skipped_from_a_resume_on_or_repaired(cluster, tmp_path, m
 @pytest.fixture
 def sources(tmp_path):
     return {
-        n: write_source(tmp_path / n, first, 3, 200, 10) for n, first in (("a", 0), ("b", 1000))
+        n: write_source(tmp_path / n, first, 3, 100, 10) for n, first in (("a", 0), ("b", 1000))
     }
 
 
@@ -149,16 +149,16 @@ def test_a_remix_takes_any_change_and_repeats_no_row_of_an_unchanged_source(
         load(resumed, state, remix=True)
     more, later = record(resumed, 2)
     uses = Counter(seen + real(more))
-    assert {uses[row] for row in range(600 if change == "lost file" else 1600)} <= {0, 1}
+    assert {uses[row] for row in range(300 if change == "lost file" else 1300)} <= {0, 1}
     if change in ("later filter", "nothing"):
         assert (caught, set(real(more))) == ([], set(rest) - {dropped})
     else:
         (warning,) = caught
         given_up = int(re.search(r"gives up .* of (\d+) rows", str(warning.message))[1])
-        assert 0 < len({row for row in rest if row < 600} - set(uses)) < given_up < 350
+        assert 0 < len({row for row in rest if row < 300} - set(uses)) < given_up < 350
     for step in (0, 3):
         assert record(splits_of(changed, 3, later[step], **PAD), 2)[0] == more[step:]
-    assert len(real(record(resumed, 2)[0])) == 1200 - (dropped >= 0) - 200 * (change == "lost file")
+    assert len(real(record(resumed, 2)[0])) == 600 - (dropped >= 0) - 100 * (change == "lost file")
 
 
 def test_without_the_check_the_number_of_rows_is_still_compared(cluster, sources):

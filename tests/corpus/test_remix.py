@@ -30,7 +30,7 @@ ROWS = 400
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sources")
-    return {n: write_source(folder / n, 10_000 * i, 2, ROWS // 2, 10) for i, n in enumerate("abc")}
+    return {n: write_source(folder / n, 10_000 * i, 2, ROWS // 2, 25) for i, n in enumerate("abc")}
 
 
 def remixed(old, new, epoch, chunk, rows):

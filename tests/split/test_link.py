@@ -29,5 +29,5 @@ def test_a_coordinator_that_dies_of_a_shutdown_is_not_blamed(monkeypatch):
 
 def test_a_loop_that_is_open_at_exit_needs_none_of_the_cleared_globals(monkeypatch):
     split = link.Link(None, 0, SplitOptions(1))
-    monkeypatch.setattr(monitoring, "_worker", None)
+    monkeypatch.setattr(monitoring, "this_worker", None)
     assert split.connected

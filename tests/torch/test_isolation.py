@@ -103,7 +103,7 @@ def test_a_qwen_vision_model_has_the_loss_of_its_sequences_alone(family, layout)
     torch.testing.assert_close(found, torch.stack(alone)[order])
     with pytest.raises(ValueError, match="'image_grid_thw'; add that column"):
         PackedCollator(mrope=model.config)(packs.drop_columns(columns))
-    with pytest.raises(ValueError, match="lets one sequence of a pack see another"):
+    with pytest.raises(ValueError, match=r"mrope=model\.config"):
         PackedCollator(sequence_columns=columns)(packs)
 
 
