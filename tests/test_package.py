@@ -27,6 +27,7 @@ ROOT = Path(__file__).parents[1]
         ("Packer, Estimate, plan_packs, __version__", {"ray", "torch"}),
         ("text; text.tokenize", {"torch"}),
         ("torch", {"numba"}),
+        ("cli", {"ray", "torch"}),
     ],
 )
 @pytest.mark.slow

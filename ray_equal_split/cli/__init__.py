@@ -1,4 +1,4 @@
-"""The `ray-equal-split` command. Each subcommand has a file."""
+"""The `ray-equal-split` command."""
 
 import argparse
 import os
@@ -7,14 +7,14 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from . import plan, status
+from . import plan_flags, status
 from .advice import as_flags
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ray-equal-split")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in (plan, status):
+    for command in (plan_flags, status):
         command.add_parser(commands)
     args = parser.parse_args(argv)
     try:
