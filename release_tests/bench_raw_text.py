@@ -28,6 +28,7 @@ from release_tests.report import Table, show
 
 NBYTES, FILES, MAX_LENGTH, BATCH, N, RUNS, WARM_EPOCHS = 250_000_000, 16, 2048, 8, 2, 4, 2
 MODEL_S = 15
+OURS = "ray_equal_split.split.consumer.iterator"  # Each rank has imported its loader beforehand.
 LITDATA = "LitData 0.2.78 with `fastokens`, on its own shards"
 NEW = "Parquet, on a cluster that has run nothing yet"
 
@@ -167,7 +168,7 @@ def after_model(start: Callable[[list[Any]], list[Any]], tokens: int, warm_s: fl
 
     def on_new_cluster(work: Callable[[Any], Any]) -> list[Any]:
         with local_ray(num_cpus=os.cpu_count(), log_to_driver=False):
-            ray.get(start(ranks := new_ranks("ray_equal_split.split")))
+            ray.get(start(ranks := new_ranks(OURS)))
             return ray.get([work(rank) for rank in ranks])
 
     def wait(*states: Any) -> float:
@@ -212,7 +213,7 @@ def run(lengths: Path | None = None) -> list[Table]:
         files, alone = sorted((folder / "parquet").iterdir()), 0.0
         for turn in range(RUNS):
             for name, start in starts.items():
-                module = "litdata.pipeline" if name == LITDATA else "ray_equal_split.split"
+                module = "litdata.pipeline" if name == LITDATA else OURS
                 runs[name].append(timed(start, module, tokens, new=name in (NEW, LITDATA)))
             alone += transformers_alone(files[turn::RUNS], tokenizer)
         warm_s = statistics.median(own.warm_s for own in runs[NEW])
