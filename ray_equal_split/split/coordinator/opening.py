@@ -20,7 +20,7 @@ from ..threads import in_background, in_thread
 from .pipeline import ComputedBlocks, StoredBlocks, blocks_of
 
 _GRACE_S = 0.25  # A job that reads or loads a state at once has no use for an opening.
-_LONGEST_PAUSE_S = 8.0
+_LOOK_EVERY_S = 0.25  # For a free CPU.
 
 
 class Start(NamedTuple):
@@ -67,10 +67,10 @@ class Opening:
 
     async def _begin(self, start: Start) -> None:
         """Only on a CPU that nothing else wants."""
-        await asyncio.sleep(pause := _GRACE_S)
+        await asyncio.sleep(_GRACE_S)
         first, rest = await in_thread(_ray.cut_after_first_chunk, start.dataset(), start.epoch)
         while (await in_thread(ray.available_resources)).get("CPU", 0) < 1:
-            await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE_S))
+            await asyncio.sleep(_LOOK_EVERY_S)
         is_partial = rest is not None
         blocks = ComputedBlocks(self._data, first, start.epoch, start.ordered, is_partial)
         self._begun = blocks, rest
