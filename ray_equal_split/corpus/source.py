@@ -71,8 +71,9 @@ class Source:
         return Declared(self.format, self.field, self.dtype, self.end_token, self.start_token)
 
     def __repr__(self) -> str:
-        given = [(name, value) for name, value in vars(self).items() if value is not None]
-        options = "".join(f", {name}={value!r}" for name, value in given[1:])
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        del given["paths"]
+        options = "".join(f", {name}={value!r}" for name, value in given.items())
         return f"Source({list(map(without_secrets, self.locations))}{options})"
 
 

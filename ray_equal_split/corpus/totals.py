@@ -87,7 +87,7 @@ class Damage(TaskTotals):
             return
         names = list(self.totals)
         earlier = self._named
-        self._named = len(self.totals)
+        self._named = len(names)
         warn_of_damage(names[earlier:_MOST_NAMED])
         if earlier <= _MOST_NAMED < self._named:
             warn(f"skipped over {_MOST_NAMED:,} damaged places; progress() counts the further ones")

@@ -32,8 +32,9 @@ def counting(position_ids: torch.Tensor) -> torch.Tensor:
 
 def _unshared_segments(position_ids: torch.Tensor) -> torch.Tensor:
     segments = segment_ids(position_ids)
-    goes_on = segments.diff().bool() & (counting(position_ids)[..., 1:] != 0)
-    if not torch.compiler.is_compiling() and goes_on.any():
+    if torch.compiler.is_compiling():
+        return segments
+    if (segments.diff().bool() & (counting(position_ids)[..., 1:] != 0)).any():
         raise ValueError(
             "some sequences do not start at position 0, as after share_prefix=True, so their "
             "positions do not say whom they see; use the batch's own attention_mask"

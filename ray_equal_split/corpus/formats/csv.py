@@ -129,8 +129,8 @@ class _Records:
 
     def _lines(self) -> Iterator[str]:
         while (line := read_line(self._text)) != "":
-            self._read = self._read + 1
-            self._size = self._size + limits.bytes_in(line or "")
+            self._read += 1
+            self._size += limits.bytes_in(line or "")
             if line is None or self._size > limits.MOST_ROW_BYTES:
                 raise self._maker.refused(self._line, limits.too_long())
             yield line

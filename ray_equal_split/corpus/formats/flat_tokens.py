@@ -87,7 +87,7 @@ class FlatTokensReader(RangeReader[Documents], TokenReader):
                 )
             more, later = self._window(at, min(self._count, at + step))
             parts.append(more[: later[0] - at] if len(later) else more)
-            at = at + len(parts[-1])
+            at += len(parts[-1])
             step = min(step * 3 // 2, MOST_PIECE_BYTES // tokens.itemsize)
         return np.concatenate(parts), np.r_[starts, at]
 

@@ -66,7 +66,7 @@ def round_up(
         load, taker, filled, held = takers[0]
         sequence = plan.order[last]
         moved = int(costs[sequence])
-        filled = filled + int(lengths[sequence])
+        filled += int(lengths[sequence])
         fits = filled <= plan.max_length and held != max_sequences
         if load + moved < -debt and fits and (uses[sequence] <= room[taker - plan.num_packs]).all():
             room[taker - plan.num_packs] -= uses[sequence]

@@ -31,8 +31,8 @@ def other_spellings(messages: list[Message]) -> Iterator[list[Message]]:
 def tool_spellings(tools: list[Any] | None) -> Iterator[list[Any] | None]:
 
     yield tools
-    if tools and wrapped(tools) != tools:
-        yield wrapped(tools)
+    if tools and (other := wrapped(tools)) != tools:
+        yield other
 
 
 def is_object(content: Any) -> bool:
