@@ -1,5 +1,7 @@
 PYTHON ?= python3
 OLDEST := ray==2.56.1 'transformers==5.20.*' 'accelerate==1.15.*' 'trl==1.14.*' 'peft==0.21.*'
+LOCK := uv pip compile pyproject.toml --group dev --universal --python-version 3.10 --upgrade \
+	--quiet --no-header --no-annotate
 BIN := .venv/bin
 # One process has the cluster and its tests, and the other runs the rest.
 TWO_AT_A_TIME := --numprocesses 2 --dist loadgroup
@@ -13,7 +15,8 @@ SMOKE := tests/released tests/torch/test_collator.py tests/corpus/test_stage.py 
 # Without bytecode, each of the hundreds of workers that the tests start compiles the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-stress test-jobs test-gpu test-oldest smoke-oldest release-test lint docs bench
+.PHONY: demo test test-fast test-stress test-jobs test-gpu test-oldest smoke-oldest test-newest \
+	release-test lint docs bench lock
 
 # make demo ARGS="--data my.jsonl"
 demo: .venv/.dev
@@ -44,6 +47,18 @@ smoke-oldest: .venv-oldest/.dev
 test-oldest: .venv-oldest/.dev
 	.venv-oldest/bin/pytest $(ARGS)
 
+# `make test` on the newest release of every dependency, in a new environment each time.
+test-newest:
+	rm -rf .venv-newest
+	$(MAKE) .venv-newest/.dev
+	.venv-newest/bin/pytest -m "not (job or stress)" $(TWO_AT_A_TIME) $(ARGS)
+
+# Moves the locked versions to the newest releases. Run `make test-newest` first.
+lock: .venv/.dev
+	$(BIN)/pip install --quiet uv
+	$(BIN)/$(LOCK) --output-file locks/dev.txt
+	printf '%s\n' $(OLDEST) | $(BIN)/$(LOCK) --constraints - --output-file locks/oldest.txt
+
 # Several nodes, faults, real models and fresh installs. ARGS="-m quick" runs what CI runs.
 release-test: .venv/.dev
 	$(BIN)/pytest release_tests $(ARGS)
@@ -61,15 +76,17 @@ docs: .venv/.dev
 bench: .venv/.bench
 	PYTHONPATH=examples $(BIN)/python -m release_tests.bench $(if $(LENGTHS),--lengths $(LENGTHS)) $(ARGS)
 
-.venv-oldest/.dev: PIN := $(OLDEST)
-.venv/.dev .venv-oldest/.dev: pyproject.toml
+# The locked versions keep another project's release from breaking these environments.
+.venv/.dev: locks/dev.txt
+.venv-oldest/.dev: locks/oldest.txt
+.venv/.dev .venv-oldest/.dev .venv-newest/.dev: pyproject.toml
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet "pip>=25.1"
-	$(@D)/bin/pip install --quiet --editable . --group dev $(PIN)
+	$(@D)/bin/pip install --quiet --editable . --group dev $(addprefix --constraint ,$(filter locks/%,$^))
 	touch $@
 
 # LitData asks for torchvision, which text does not need and which would replace our torch.
 .venv/.bench: .venv/.dev
-	$(BIN)/pip install --quiet --group dev --group bench
+	$(BIN)/pip install --quiet --group dev --group bench --constraint locks/dev.txt
 	$(BIN)/pip install --quiet --no-deps litdata==0.2.78
 	touch $@

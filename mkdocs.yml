@@ -24,7 +24,7 @@ nav:
   - Start: index.md
   - Tutorials: [tutorial-fine-tuning.md, tutorial-pretraining.md]
   - Data: [corpus.md, formats.md, text.md, packing.md, cli.md, splitting.md, resume.md]
-  - Training: [training.md, feeding-a-model.md, preferences-and-rl.md, long-rows.md, stacks.md, monitoring.md, troubleshooting.md]
+  - Training: [training.md, phases.md, feeding-a-model.md, preferences-and-rl.md, long-rows.md, stacks.md, monitoring.md, troubleshooting.md]
   - Reference: [api.md, glossary.md, migration.md, guarantees.md, performance.md, design.md]
   - CHANGELOG.md
   - CONTRIBUTING.md

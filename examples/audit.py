@@ -34,7 +34,7 @@ def watch(model: torch.nn.Module, log: Any) -> None:
     ray.get(log.begin.remote(rank))
 
     def record(module: torch.nn.Module, args: Any, batch: dict[str, Any]) -> None:
-        if module.training:
+        if module.training and torch.is_grad_enabled():  # The model's check needs no gradient.
             segments = segment_ids(batch["position_ids"])
             rows = zip(batch["input_ids"], batch["labels"], segments, strict=True)
             sequences = [

@@ -1,6 +1,7 @@
 """The driver's side of the three framework examples: the same data, model and checks for each."""
 
 import itertools
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -58,7 +59,7 @@ def run(train: Callable[[dict[str, Any]], dict[str, int]], max_failures: int = 0
             datasets={"train": packs},
             dataset_config=EqualSplitConfig(global_batch=WORKERS * BATCH_SIZE * GRAD_ACCUM),
         )
-        audit.check(log, sequences, EPOCHS, steps["scheduled"] // EPOCHS * GRAD_ACCUM)
+        audit.check(log, sequences, EPOCHS, math.ceil(packs.count() / WORKERS / BATCH_SIZE))
 
     print("steps:", ", ".join(f"{count} {name}" for name, count in steps.items()))
     if len(set(steps.values())) > 1:

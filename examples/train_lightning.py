@@ -1,14 +1,15 @@
 """Lightning on equal splits."""
 
+import math
 from typing import Any
 
 import lightning
 import ray.train.torch
 import torch
 from ray.train.lightning import RayDDPStrategy, RayLightningEnvironment, RayTrainReportCallback
-from stack_job import BATCH_SIZE, EPOCHS, GRAD_ACCUM, run, tiny_llama
+from stack_job import BATCH_SIZE, EPOCHS, run, tiny_llama
 
-from ray_equal_split.torch import PackedCollator, data_loader, scored_tokens
+from ray_equal_split.torch import PackedCollator, data_loader
 
 
 class LanguageModel(lightning.LightningModule):
@@ -17,9 +18,7 @@ class LanguageModel(lightning.LightningModule):
         self.model, self.steps = model, steps
 
     def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        # Dividing by the mean count over ranks gives all tokens of a batch the same weight.
-        tokens = self.trainer.strategy.reduce(scored_tokens(batch).float(), reduce_op="mean")
-        return self.model(**batch, num_items_in_batch=tokens.clamp(min=1)).loss
+        return self.model(**batch).loss
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.AdamW(self.parameters(), lr=3e-3)
@@ -32,11 +31,14 @@ class LanguageModel(lightning.LightningModule):
 def train(config: dict[str, Any]) -> dict[str, int]:
     split = ray.train.get_dataset_shard("train")
     model = tiny_llama(config["log"])
-    loader = data_loader(split, BATCH_SIZE, collate_fn=PackedCollator.for_model(model))
-    module = LanguageModel(model, steps=sum(loader.lengths(EPOCHS)) // GRAD_ACCUM)
+    # With `weighted`, every token of a step counts the same, on any number of ranks.
+    collator = PackedCollator.for_model(model)
+    loader = data_loader(split, BATCH_SIZE, collate_fn=collator, weighted=True)
+    steps = sum(math.ceil(batches / loader.grad_accum) for batches in loader.lengths(EPOCHS))
+    module = LanguageModel(model, steps)
     trainer = lightning.Trainer(
         max_epochs=EPOCHS,
-        accumulate_grad_batches=GRAD_ACCUM,
+        accumulate_grad_batches=loader.grad_accum,
         accelerator=ray.train.torch.get_device().type,
         strategy=RayDDPStrategy(),
         plugins=[RayLightningEnvironment()],

@@ -45,3 +45,22 @@ def loss_error(model, collator):
     return abs(
         model(**collator(packs)).loss - torch.stack(alone) @ (targets / targets.sum())
     ).item()
+
+
+def gradient_error(model, collator):
+    """How far the gradient on packs is from that of their sequences alone, as a share of it."""
+    sequences = [[3 + (n + i * i) % 50 for i in range(n)] for n in (29, 13, 9, 9, 6, 5, 2)]
+    packs = Packer(36)(pa.table({"input_ids": sequences, "labels": sequences}))
+    alone = 0
+    for ids in map(torch.tensor, zip(sequences)):
+        labels = ids.clone()
+        labels[0, 0] = -100  # Or a soft prompt would predict it.
+        inputs = {"input_ids": ids, "labels": labels, "attention_mask": torch.ones_like(ids)}
+        alone += model(**inputs, num_items_in_batch=1).loss
+    packed = model(**collator(packs), num_items_in_batch=1).loss
+    trained = [weights for weights in model.parameters() if weights.requires_grad]
+    expected, found = (
+        torch.cat([g.flatten() for g in torch.autograd.grad(loss, trained, materialize_grads=True)])
+        for loss in (alone, packed)
+    )
+    return float((found - expected).norm() / expected.norm())

@@ -120,8 +120,9 @@ def test_text_with_a_tokenizer(tmp_path, plan):
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
     for name in ("a.jsonl", "a.parquet"):
-        report = plan(tmp_path / name, "--tokenizer", str(tmp_path / "words"), "--invalid=drop")
-        assert (report["tokens"], report["invalid"], report["packs"]) == (5, 1, 1)
+        report = plan(tmp_path / name, "--tokenizer", str(tmp_path / "words"))
+        assert (report["tokens"], report["invalid"], report["packs"]) == (5, 0, 1)
+        assert "left out 1 blank rows" in report["warnings"]
 
 
 @pytest.fixture
@@ -130,7 +131,14 @@ def chats(tmp_path):
     turns = [{"role": "user", "content": "hi\x1b[2J"}, {"role": "assistant", "content": "yo"}]
     rows = [{"messages": turns}, {"prompt": "a", "chosen": "b", "rejected": "cc"}]
     (path := tmp_path / "chats.json").write_text(json.dumps(rows))
-    return ["plan", str(path), "--max-length=64", "--tokenizer", str(tmp_path / "bytes")]
+    return [
+        "plan",
+        str(path),
+        "--max-length=64",
+        "--tokenizer",
+        str(tmp_path / "bytes"),
+        "--join-prompt",
+    ]
 
 
 def test_examples_of_any_kind_and_the_share_that_is_scored(chats, capsys):

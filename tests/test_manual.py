@@ -82,8 +82,8 @@ def test_scripts_run(cluster, model, page, tmp_path, monkeypatch):
     if "pretraining" in page.name:
         assert "it came from row 40 of forum.txt" in done.stdout
         spike, end = (int(re.search(rf"{w} step (\d+)", done.stdout)[1]) for w in ("at", "to"))
-        assert 40 < spike < end and "with 1 pass over the forum" in done.stdout
-        sums, counting, forum = map(float, re.findall(r"loss of \w+: ([\d.]+)", done.stdout))
+        assert 75 <= spike < end == 140 and "highest on the forum" in done.stdout
+        sums, counting, forum = map(float, re.findall(r"held-out loss ([\d.]+)", done.stdout))
         # An untrained model has 5.5. The forum holds out two rows, so its loss is noisy.
         assert max(sums, counting) < 2.5 and forum < 4.5
     elif "fine-tuning" in page.name:

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from .names import MASK_ENDINGS
 from .runs import offsets_of
 
 JSON = pa.json_()  # The type of values that no other Arrow type fits.
@@ -20,7 +21,7 @@ _LISTS = (
 
 
 def is_mask(name: str) -> bool:
-    return name.endswith(("_mask", "_masks"))
+    return name.endswith(MASK_ENDINGS)
 
 
 def is_list(kind: pa.DataType) -> bool:

@@ -1,6 +1,7 @@
-"""How a batch says which of its rows are repeats, also if the user has asked for no column.
+"""How a batch says which of its rows are padding. `repeats_in` is the one way to ask.
 
-Repeats come last, so their number is enough. It lies in the metadata of the batch's schema.
+The splitter marks them in a boolean column. If the user has asked for no such column, a table that
+is handed out keeps only their number, in the metadata of its schema. Padding rows come last.
 """
 
 from typing import Any
@@ -12,11 +13,19 @@ from .names import MARKS_REPEATS
 
 
 def with_repeats(batch: Any, count: int) -> Any:
-    """A batch whose last `count` rows are marked, if it is a table."""
-    if not (count and isinstance(batch, pa.Table)):
+    """A batch of which just the last `count` rows are marked, if it is a table."""
+    if not isinstance(batch, pa.Table):
         return batch
-    note = {MARKS_REPEATS: b"%d of %d" % (count, len(batch))}
-    return batch.replace_schema_metadata((batch.schema.metadata or {}) | note)
+    metadata = dict(batch.schema.metadata or {})
+    was_marked = metadata.pop(MARKS_REPEATS, None)
+    if count:
+        metadata[MARKS_REPEATS] = b"%d of %d" % (count, len(batch))
+    return batch.replace_schema_metadata(metadata or None) if count or was_marked else batch
+
+
+def rows_of(table: pa.Table, start: int, stop: int) -> pa.Table:
+    """A slice of the table, in which the padding rows are still marked."""
+    return with_repeats(table[start:stop], int(repeats_in(table)[start:stop].sum()))
 
 
 def repeat_columns(schema: pa.Schema) -> list[str]:

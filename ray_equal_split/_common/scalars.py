@@ -5,12 +5,29 @@ device, so no transfer of ours moves them. A mask that is no tensor would make R
 all, so it follows the other entries by itself.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .names import ATTENTION_MASK
 
 HOST_SCALARS = ("use_cache", "max_length_q", "max_length_k")
+
+
+class WithAside(dict[str, Any]):
+    """A batch with some entries that can be looked up, but that `model(**batch)` leaves out."""
+
+    def __init__(self, entries: Any = (), aside: frozenset[str] = frozenset()) -> None:
+        super().__init__(entries)
+        self.aside = aside
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, _ in self.items() if name not in self.aside)
+
+    def keys(self) -> Any:
+        return dict.fromkeys(self).keys()
+
+    def __or__(self, other: Any) -> Any:
+        return WithAside([*self.items(), *other.items()], self.aside)
 
 
 def is_packed(batch: Any) -> bool:
@@ -22,6 +39,9 @@ def is_packed(batch: Any) -> bool:
 
 def split_off_scalars(batch: Any) -> tuple[Any, Callable[[Any], Any]]:
     """The batch without them, and a function that puts them back. Any other batch is unchanged."""
+    if isinstance(batch, WithAside):
+        rest, back = split_off_scalars(dict(batch.items()))
+        return rest, lambda moved: WithAside(back(moved), batch.aside)
     if not is_packed(batch):
         return batch, lambda rest: rest
     names = list(batch)

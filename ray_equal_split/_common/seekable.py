@@ -1,6 +1,6 @@
 """What the splitter needs to know of a stream that can start in the middle."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 
@@ -34,6 +34,13 @@ class Consumed(NamedTuple):
     step_rows: int  # The fewest that all ranks together take in a step.
 
 
+class Change(NamedTuple):
+    """What a phase of a run changes of a stream. None is whatever stays as it is."""
+
+    weights: Mapping[str, float] | None = None
+    max_length: int | None = None
+
+
 class Seekable(Protocol):
     """Each epoch is a sequence of chunks, and any chunk can be made without those before it.
 
@@ -41,7 +48,7 @@ class Seekable(Protocol):
     """
 
     @property
-    def gave_up(self) -> bool:
+    def moves_on(self) -> bool:
         """Whether `resumed` goes on after the chunks that were begun, and not within them."""
 
     @property
@@ -85,6 +92,15 @@ class Seekable(Protocol):
     def describe(self, epoch: int, first: int) -> dict[str, Any]:
         """As JSON, all that decides the stream from this chunk on."""
 
+    def changed(self, change: Change, is_past: bool = False) -> "Seekable":
+        """The stream with other options, for `resumed` to go on with. Raises if it takes none such.
+
+        A change that `is_past` comes from a state, and was checked when it was made.
+        """
+
+    def advice_on_other_rows(self, saved: dict[str, Any]) -> str:
+        """What to do if the chunks of the stream that `saved` describes come out otherwise."""
+
     def resumed(
         self,
         saved: dict[str, Any],
@@ -93,10 +109,13 @@ class Seekable(Protocol):
         *,
         remix: bool,
         check: bool,
+        chunks: Sequence[BegunChunk] = (),
         consumed: Consumed | None = None,
+        is_phase: bool = False,
     ) -> "Seekable":
         """The stream that goes on from `saved`, of whose epoch `begun` chunks have been begun.
 
-        `saved` is from `describe`, with a list of the `BegunChunk`s under the key "begun".
+        `saved` is from `describe`, and only the stream itself looks into it. The `chunks` are the
+        begun ones that a resume needs. The change of a phase takes effect at the very next row.
         Raises a `ValueError` that names the difference if there is none.
         """

@@ -124,10 +124,10 @@ class TaskTotals(_ray.ExecutionCallback):
         self._collected_at = time.monotonic()
 
 
-def needs_interleave(context: DataContext) -> bool:
-    """Whether some stage of a Dataset with this context does."""
+def balance_of(context: DataContext) -> int:
+    """The `balance` of `pack` in a Dataset with this context, or 1 if there is none."""
     attached = (getattr(each, "args", ()) for each in context.custom_execution_callback_classes)
-    return any(getattr(totals, "needs_interleave", False) for args in attached for totals in args)
+    return max((getattr(totals, "balance", 1) for args in attached for totals in args), default=1)
 
 
 def _report_in(key: str) -> Any:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .steering import Steering
 
 _KEPT_STATS = 5000
+_INTERRUPT_S = 1
 
 
 @internals()
@@ -272,16 +273,26 @@ def _trim_stats(executor: Any) -> bool:
 
 @advice("killing the tasks of a stopped pipeline")
 def _kill_when_forced(op: Any) -> None:
-    """Make a forced stop kill the operator's tasks.
+    """Make a forced stop interrupt the operator's tasks, and kill those that do not end at once.
 
-    Ray 2.56 only interrupts them, and a task can miss an interrupt.
+    A task can miss an interrupt. A kill costs the worker, and a new one takes seconds to import
+    what the pipeline needs, which would add to the pause at every phase.
     """
 
     def cancel(force: bool) -> None:
-        for task in op.get_active_tasks() if force else ():
+        tasks = [task.get_waitable() for task in op.get_active_tasks()]
+        if not (force and tasks):
+            rays_own(force=force)
+            return
+        ends = [task.completed() if hasattr(task, "completed") else task for task in tasks]
+        for end in ends:
+            ray.cancel(end)
+        _, running = ray.wait(ends, num_returns=len(ends), timeout=_INTERRUPT_S)
+        # Ray's own method would cancel all of them again. A task that has just ended may still be
+        # on Ray's books, and to cancel it then fails a check in Ray's core, which ends our process.
+        for end in running:
             with contextlib.suppress(ValueError):  # An actor's task, which ends with its actor.
-                ray.cancel(task.get_waitable(), force=True)
-        rays_own(force=force)
+                ray.cancel(end, force=True)
 
     rays_own = replace_attribute(op, "_cancel_active_tasks", cancel)
 

@@ -12,6 +12,10 @@ def as_flags(advice: str) -> str:
     def each_ignored(found: re.Match[str]) -> str:
         return " ".join(f"--ignore {shlex.quote(name)}" for name in ast.literal_eval(found[1]))
 
+    def each_renamed(found: re.Match[str]) -> str:
+        pairs = ("=".join(pair) for pair in ast.literal_eval(found[1]).items())
+        return " ".join(f"--rename {shlex.quote(pair)}" for pair in pairs) or "no --rename"
+
     def flag(found: re.Match[str]) -> str:
         return f"--{found[1].replace('_', '-')} {found[2] or found[3] or ''}".rstrip()
 
@@ -19,7 +23,8 @@ def as_flags(advice: str) -> str:
     advice = advice.replace(", or pass a column on with keep=", "")
     advice = advice.replace("tokenize first", "pass --tokenizer")
     advice = re.sub(r"""as Source\((?:'[^']*'|"[^"]*"|path), ([^)]*)\)""", source, advice)
-    advice = re.sub(r"rename=\{'([^']*)': '([^']*)'\}", r"--rename \1=\2", advice)
+    advice = advice.replace("join_prompt=True", "--join-prompt")
+    advice = re.sub(r"rename=(\{.*?\})", each_renamed, advice)
     advice = re.sub(r"ignore=(\[.*?'\])", each_ignored, advice)
     return re.sub(
         rf"""\b({names}|end_token|start_token)=(?:["']([^"']*)["']|(\d+))?""", flag, advice

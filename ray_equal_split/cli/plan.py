@@ -20,7 +20,7 @@ from .report import packing_report
 from .show import show
 from .sources import corpus_options
 
-_TEXT_OPTIONS = "train_on", "invalid", "rename", "ignore", "split_special_tokens"
+_TEXT_OPTIONS = "train_on", "invalid", "rename", "ignore", "split_special_tokens", "join_prompt"
 
 
 def run(args: argparse.Namespace) -> None:

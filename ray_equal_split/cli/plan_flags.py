@@ -34,6 +34,7 @@ def add_parser(commands: Any) -> None:
     add("--rename", type=_renaming, action="append", metavar="THEIRS=OURS", help="a column or key")
     add("--ignore", action="append", metavar="NAME", help="a column or key to leave out")
     add("--split-special-tokens", action="store_true", help="their spellings are plain text")
+    add("--join-prompt", action="store_true", help="an answer continues its prompt as it stands")
     add("--show", type=int, default=0, metavar="N", help="print N examples, and what is scored")
 
     add = plan.add_argument_group("packing, as in pack()").add_argument

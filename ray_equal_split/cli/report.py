@@ -43,6 +43,8 @@ def packing_report(
     chosen, files = estimates[options.algorithm], corpus.indexes[UNNAMED].files
     if invalid := examples.dropped if examples else 0:
         chosen.warnings.append(f"left out {invalid:,} invalid examples")
+    if blank := examples.blank if examples else 0:
+        chosen.warnings.append(f"left out {blank:,} blank rows")
     report = {
         **asdict(chosen),
         "input": {"files": len(files), "sequences": len(lengths), "tokens": tokens},

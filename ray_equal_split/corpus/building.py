@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from .._common.seekable import Change
 from .._common.warn import warn
 from .advice import layout_warnings, repeat_warnings
 from .chunk.recipe import Recipe
@@ -34,6 +35,10 @@ def index_sources(
                 f"at holdout={options.holdout}, the sources {empty} have too few rows to give any "
                 f"to part={options.part!r}; {change} holdout"
             )
+        warn(
+            f"At holdout={options.holdout}, the sources {empty} have too few rows to hold any out, "
+            "so the validation has no row of theirs. Raise holdout to include them."
+        )
         options = options.changed(sources={name: sources[name] for name in indexes})
     check_sources(indexes, options, has_transform)
     return options, indexes
@@ -81,6 +86,8 @@ def new_corpus(options: CorpusOptions, recipe: Recipe) -> Corpus:
 def extended(corpus: Corpus, work: Step | Ending, options: CorpusOptions) -> Corpus:
     """The corpus with more work for its tasks. After a step, its tokens are counted anew."""
     if isinstance(work, Ending):
+        if work.check:
+            work.check(corpus)
         return replace(corpus, options=options, recipe=replace(corpus.recipe, ending=work))
     recipe = reading_for(work, corpus)
     recipe = replace(recipe, steps=(*recipe.steps, work))
@@ -88,6 +95,31 @@ def extended(corpus: Corpus, work: Step | Ending, options: CorpusOptions) -> Cor
     said = _mixture_warnings(corpus)
     warn(*(text for topic, text in _mixture_warnings(new).items() if topic not in said))
     return new
+
+
+def with_change(corpus: Corpus, change: Change, is_past: bool) -> Corpus:
+    """The corpus as if the user had passed these values. Its eras stay, for a remix to go on from.
+
+    If the change `is_past`, sources may have been added or removed since.
+    """
+    options, recipe, measured = corpus.options, corpus.recipe, corpus.measured
+    if change.max_length is not None:
+        if not recipe.ending:
+            raise ValueError("max_length needs a corpus that pack() follows directly")
+        ending = recipe.ending.under({"max_length": change.max_length})
+        if ending.check and not is_past and change.max_length < recipe.ending.options["max_length"]:
+            ending.check(corpus)
+        recipe = replace(recipe, ending=ending)
+    if (weights := change.weights) is not None:
+        if is_past:
+            weights = {name: weights.get(name, 0) for name in options.sources}
+        options = options.with_weights(weights)
+        measured = measured or measure_all(corpus.indexes, recipe, options, corpus.samples)
+    indexes = {name: corpus.indexes[name] for name in options.sources}
+    new = assemble_corpus(options, indexes, recipe, corpus.sizing, measured, corpus.samples)
+    return replace(
+        corpus, options=options, recipe=recipe, measured=measured, first_era=new.first_era
+    )
 
 
 def reading_for(step: Step, corpus: Corpus) -> Recipe:

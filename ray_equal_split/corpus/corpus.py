@@ -74,6 +74,7 @@ class Corpus:
                 self.sizing,
                 {name: position / lines[name].length for name, position in after.items()},
                 self.recipe.kept,
+                self.recipe.ending.options if self.recipe.ending else {},
             )
 
     def stretches_between(

@@ -15,6 +15,7 @@ from .._common.checks import (
     true_or_false,
     whole_number,
 )
+from .._common.names import PROVENANCE
 from .formats.base import Wanted
 from .source import Source, as_source
 
@@ -39,7 +40,7 @@ class CorpusOptions:
     columns: tuple[str, ...] | None = None
     column: str = "input_ids"
     chunk_bytes: int = 128 << 20
-    provenance: bool = False
+    provenance: bool | str = False
     filesystem: Any = None
     task_options: dict[str, Any] | None = field(default_factory=dict)
     damaged: str = "error"
@@ -53,7 +54,8 @@ class CorpusOptions:
         check_fields(self, whole_number, "tokens")
         check_fields(self, whole_number, "seed", least=0)
         check_fields(self, whole_number, "chunk_bytes", most=2**62)
-        check_fields(self, true_or_false, "shuffle", "provenance")
+        check_fields(self, true_or_false, "shuffle")
+        check_fields(self, _provenance, "provenance")
         check_fields(self, column_names, "columns")
         check_fields(self, column_name, "column")
         check_fields(self, _holdout, "holdout")
@@ -81,6 +83,20 @@ class CorpusOptions:
         vars(options).update(values)
         return options
 
+    def with_weights(self, weights: Mapping[str, float]) -> "CorpusOptions":
+        if self.part != "train":
+            raise ValueError("the holdout gives each of its rows once, so it takes no weights")
+        return self.changed(weights=_schedule("weights", weights, list(self.sources)))
+
+    @property
+    def provenance_columns(self) -> tuple[str, ...]:
+        return PROVENANCE[:1] if self.provenance == "source" else PROVENANCE * bool(self.provenance)
+
+    @property
+    def numbers_rows(self) -> bool:
+        """Whether the index must know each piece's first row, which may take a read of its file."""
+        return self.provenance is True
+
     @property
     def max_passes(self) -> dict[str, float]:
         """Of the sources that have a limit. It is one on training, and not on the holdout."""
@@ -106,6 +122,12 @@ def _sources(_: str, given: Any) -> dict[str, Source]:
         except TypeError as error:
             raise TypeError(str(error).replace("a source", f"source {name!r}", 1)) from None
     return dict(sorted(sources.items()))
+
+
+def _provenance(name: str, value: Any) -> bool | str:
+    if isinstance(value, str):
+        return one_of(name, value, ("source",))
+    return true_or_false(name, value)
 
 
 def _holdout(_: str, share: Any) -> float:

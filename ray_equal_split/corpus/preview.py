@@ -12,6 +12,7 @@ import ray
 from .._common.arrow import take_rows
 from .chunk.reading import with_provenance
 from .chunk.recipe import Recipe
+from .formats.sizes import row_sizes
 from .index.heads import HEAD_FILES, heads
 from .index.source_index import SourceIndex
 from .options import CorpusOptions
@@ -35,12 +36,12 @@ class Glimpse(NamedTuple):
 
 
 def preview(
-    indexes: Sequence[SourceIndex], recipe: Recipe, options: CorpusOptions
+    indexes: Sequence[SourceIndex], recipe: Recipe, options: CorpusOptions, longest: bool = False
 ) -> Iterator[Glimpse]:
     """Rows of each source after the recipe's steps. Any error is left for the job to raise."""
     for start in range(0, len(indexes), _SOURCES_AT_ONCE):
         some = indexes[start : start + _SOURCES_AT_ONCE]
-        found = side_by_side(lambda index: list(_glimpses(index, recipe)), some, len(some) == 1)
+        found = side_by_side(lambda i: list(_glimpses(i, recipe, longest)), some, len(some) == 1)
         glimpses = [glimpse for own in found for glimpse in own]
         if not (recipe.steps and glimpses):
             yield from glimpses
@@ -50,15 +51,25 @@ def preview(
             yield from on_cluster(run, [glimpses], options, "Looking at rows", lambda _: ())[0]
 
 
-def _glimpses(index: SourceIndex, recipe: Recipe) -> Iterator[Glimpse]:
+def longest_rows(
+    indexes: Sequence[SourceIndex], recipe: Recipe, options: CorpusOptions
+) -> Iterator[Glimpse]:
+    """Like `preview`, for the largest of the first rows of each source."""
+    is_ours = all(step.by_row for step in recipe.steps)  # A transform may need a task's resources.
+    return preview(
+        indexes, recipe, options.changed(task_options=None) if is_ours else options, True
+    )
+
+
+def _glimpses(index: SourceIndex, recipe: Recipe, longest: bool) -> Iterator[Glimpse]:
     seen = set[str]()
     for file, numbers, table in heads(index, recipe.wanted):
         first = 0 if file.name in seen else _ROWS // min(HEAD_FILES, len(index.files))
         seen.add(file.name)
-        rows = _telling_rows(table, first)
+        rows = np.sort(row_sizes(table).argsort()[-2:]) if longest else _telling_rows(table, first)
         table = take_rows(table, rows)
         if recipe.provenance:
-            table = with_provenance(table, index.name, file.name, numbers[rows])
+            table = with_provenance(table, recipe.provenance, index.name, file.name, numbers[rows])
         yield Glimpse(table, file.name, numbers[rows])
 
 

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
 from ray.data import DataContext, Dataset
@@ -35,7 +35,7 @@ def read_corpus(
     columns: Sequence[str] | None = None,
     column: str = "input_ids",
     chunk_bytes: int = 128 << 20,
-    provenance: bool = False,
+    provenance: bool | Literal["source"] = False,
     filesystem: Any = None,
     damaged: str = "error",
     holdout: float | None = None,
@@ -64,7 +64,8 @@ def read_corpus(
         columns: The columns to read. By default, all.
         column: The column of token ids.
         chunk_bytes: About how many decoded bytes one task reads and shuffles together.
-        provenance: Add the columns `source`, `source_file` and `source_row`.
+        provenance: Add the columns `source`, `source_file` and `source_row`. With `"source"` only
+            the first is added, and no file has to be read to number its rows.
         filesystem: One of Arrow's or fsspec's. By default it follows from each URL.
         damaged: A line or row group that cannot be read is an `"error"`, or `"skip"` leaves it
             out with a warning.
@@ -164,11 +165,13 @@ def corpus_in(ds: Dataset) -> Corpus:
 
 def _dataset(corpus: Corpus, context: DataContext) -> Dataset:
     recipe, options = corpus.recipe, corpus.options
+    has_transform = any(step.name == "transform" for step in recipe.steps)
 
     def read_chunks(blocks: Iterable[pa.Table]) -> Iterator[pa.Table]:
         for chunk in _ray.chunks_in(blocks):
-            with recipe.reports.attempt(chunk):
-                yield from make_chunk(recipe, chunk, _ray.is_for_splits(DataContext.get_current()))
+            with recipe.reports.attempt(chunk) as check:
+                is_noted = _ray.is_for_splits(DataContext.get_current())
+                yield from make_chunk(recipe, chunk, is_noted, check if has_transform else None)
 
     schemas = [recipe.before_steps(name, index.schema) for name, index in corpus.indexes.items()]
     schema = rows = None

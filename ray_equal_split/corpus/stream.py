@@ -1,19 +1,18 @@
 """A corpus as the `Seekable` stream that the splitter knows."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
-from .._common.seekable import ChunkSummary, Consumed
-from .building import without_tokens
+from .._common.seekable import BegunChunk, Change, ChunkSummary, Consumed
+from .building import with_change, without_tokens
 from .chunk.summary import summarize
 from .corpus import Corpus
 from .resume.plan import plan_resume
-from .resume.remix import remixed
-from .resume.remnants import StatePlace
+from .resume.remix import Remix
 from .resume.saved import as_saved, upgraded
 from .resume.sources import with_saved_sources
 from .warming import warm_up
@@ -23,7 +22,7 @@ from .warming import warm_up
 class CorpusStream(Corpus):
     """`Seekable` describes its members."""
 
-    gave_up: bool = False
+    moves_on: bool = False
     warning: str = ""
 
     @classmethod
@@ -97,6 +96,11 @@ class CorpusStream(Corpus):
             "transform": any(step.name == "transform" for step in self.recipe.steps),
         } | ({"kept": self.recipe.kept} if self.recipe.kept else {})
 
+    def changed(self, change: Change, is_past: bool = False) -> "CorpusStream":
+        corpus = self.of(with_change(self, change, is_past), moves_on=False, warning="")
+        corpus.check()
+        return corpus
+
     def resumed(
         self,
         saved: dict[str, Any],
@@ -105,15 +109,28 @@ class CorpusStream(Corpus):
         *,
         remix: bool,
         check: bool,
+        chunks: Sequence[BegunChunk] = (),
         consumed: Consumed | None = None,
+        is_phase: bool = False,
     ) -> "CorpusStream":
         corpus = as_saved(self, saved)
-        state = upgraded(saved, corpus)
+        state = upgraded(saved, corpus, chunks)
         plan = plan_resume(state, corpus, begun > 0, remix, check)
         if plan is None:
             return self
         corpus, plan = with_saved_sources(corpus, state, plan, remix)
         if not remix:
             return self.of(corpus)
-        outcome = remixed(corpus, state, plan, StatePlace(epoch, begun, consumed))
+        outcome = Remix(corpus, state, plan, epoch, begun, consumed, is_phase).outcome()
         return self.of(corpus, **outcome._asdict())
+
+    def advice_on_other_rows(self, saved: dict[str, Any]) -> str:
+        advice = "Use the saved job's files, and its options of tokenize and pack"
+        if saved.get("transform", True):
+            advice = "Use the same transform; given the same rows, it must give the same result"
+        if "tokenize's tokenizer" in saved["options"]:
+            advice += (
+                ". If nothing has changed, a release since then has corrected the tokens of some "
+                "examples, or the chat template writes the date and needs the saved job's as today="
+            )
+        return advice

@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -30,20 +30,32 @@ class SourceTotals(TaskTotals):
             metrics.count("source_tokens", "Tokens read.", tokens, dataset=dataset, source=source)
 
     @contextlib.contextmanager
-    def attempt(self, chunk: Chunk) -> Iterator[None]:
+    def attempt(self, chunk: Chunk) -> Iterator[Callable[[bytes], None] | None]:
         """In a task: make a chunk, unless that keeps killing workers. Ray would try for ever.
 
         Each attempt leaves a key in the cluster's store until it ends, so a death leaves it there.
+        Ray keeps the blocks that a dead attempt has given out. So the result is a function that
+        takes a digest of the chunk's rows, and raises if such an attempt had other rows.
         """
         if not (execution := _ray.task_tag(self._stage)):
-            yield
+            yield None
             return
         prefix = f"attempts/{execution}/{_ray.task_number()}/"
-        if len(_ray.list_keys(prefix)) >= _MOST_DEATHS:
+        if len(dead := _ray.list_keys(prefix)) >= _MOST_DEATHS:
             raise RuntimeError(killed_its_worker(chunk.files))
         _ray.write_key(key := prefix + uuid.uuid4().hex)
+
+        def check(digest: bytes) -> None:
+            if any(_ray.read_key(other) not in (None, b"", digest) for other in dead):
+                raise ValueError(
+                    "a worker died, and the transform gave other rows or another order when its "
+                    "chunk was made again, so some rows would be lost and others repeated. The "
+                    "transform must give the same result for the same rows, so seed it"
+                )
+            _ray.write_key(key, digest)
+
         try:
-            yield
+            yield check
         finally:
             _ray.delete_key(key)
 

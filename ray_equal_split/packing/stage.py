@@ -13,6 +13,9 @@ from .. import _ray
 from .._common.arrow import empty_table
 from .._common.checks import known_options
 from ..corpus.chunk.steps import Ending
+from ..corpus.corpus import Corpus
+from ..corpus.formats.sizes import token_counts
+from ..corpus.preview import longest_rows
 from ..corpus.stage import extend, is_corpus, source_schemas
 from .arrow.packer import Packer
 from .options import PackOptions
@@ -97,20 +100,51 @@ def pack(
     ds = _ray.private_copy(ds)
     totals.attach(ds.context)
 
-    def pack_chunk(table: pa.Table, order: np.ndarray | None) -> Iterator[pa.Table]:
-        return totals.counted(packer.windows(table, order))
-
     if is_corpus(ds):
-        options = asdict(packer.options) | {"per_sequence": sorted(packer.options.per_sequence)}
-        options["share_prefix"] = share_prefix or None  # Which is what older states have.
-        allows = functools.partial(_may_be_added, options)
-        ending = Ending("pack", pack_chunk, options, window, _load_kernels, allows)
-        return extend(ds, ending, map_batches_options)
+        return extend(ds, _ending(totals, **asdict(packer.options)), map_batches_options)
 
     def pack_windows(blocks: Iterable[Any]) -> Iterator[pa.Table]:
-        return totals.counted(map(packer.pack, windows_in(blocks, packer)))
+        return totals.counted(map(packer.pack, windows_in(blocks, packer)), packer.options)
 
     return _ray.map_blocks(ds, pack_windows, map_batches_options, rows_per_task=window)
+
+
+def _check_longest_rows(packer: Packer, corpus: Corpus) -> None:
+    """If the first rows of a source have one that fits no pack, say so before a job starts."""
+    options = packer.options
+    if options.overlong != "error" or options.algorithm == "concat":
+        return
+    for table, file, _ in longest_rows(
+        list(corpus.indexes.values()), corpus.recipe, corpus.options
+    ):
+        lengths = token_counts(table, options.column)
+        if lengths is not None and lengths.max(initial=0) > options.capacity:
+            try:
+                packer.pack(table)
+            except ValueError as error:
+                raise ValueError(f"{file}: {error}") from None
+
+
+def _ending(totals: Totals, **given: Any) -> Ending:
+    """Packing as the last work of a corpus's tasks. `given` may come from a state."""
+    packer = Packer(**given | {"share_prefix": bool(given.get("share_prefix"))})
+
+    def pack_chunk(table: pa.Table, order: np.ndarray | None) -> Iterator[pa.Table]:
+        return totals.counted(packer.windows(table, order), packer.options)
+
+    options = asdict(packer.options) | {"per_sequence": sorted(packer.options.per_sequence)}
+    options["share_prefix"] = options["share_prefix"] or None  # Which is what older states have.
+    return Ending(
+        "pack",
+        pack_chunk,
+        options,
+        packer.options.window,
+        _load_kernels,
+        allows=functools.partial(_may_be_added, options),
+        remade=functools.partial(_ending, totals),
+        with_parts=packer.with_parts,
+        check=functools.partial(_check_longest_rows, packer),
+    )
 
 
 def windows_in(blocks: Iterable[Any], packer: Packer) -> Iterator[pa.Table]:

@@ -27,14 +27,16 @@ class Totals(TaskTotals):
 
     def __init__(self, options: PackOptions) -> None:
         super().__init__()
-        self.options, self.needs_interleave = options, (options.balance or 1) > 1
+        self.options, self.balance = options, options.balance or 1
 
-    def counted(self, windows: Iterable[tuple[pa.Table, Counts]]) -> Iterator[pa.Table]:
+    def counted(
+        self, windows: Iterable[tuple[pa.Table, Counts]], options: PackOptions
+    ) -> Iterator[pa.Table]:
         """In a task: the packs of each window. Their counts go to the executor."""
         unsent, seen = Counts(), 0
 
         def send() -> bool:
-            positions = unsent.packs * self.options.max_length
+            positions = unsent.packs * options.max_length
             return self.add(unsent._asdict() | {"positions": positions})
 
         # `a.union(packs)` runs under the context of `a`, which collects none.
@@ -47,7 +49,7 @@ class Totals(TaskTotals):
                 unsent = Counts() if is_collected else unsent
             yield packs
         if unsent.windows and not (is_collected and send()):
-            unsent.warn(self.options)
+            unsent.warn(options)
 
     def export(self, more: Mapping[str, int], dataset: str) -> None:
         for name, about in _EXPORTED.items():

@@ -7,7 +7,7 @@ import ray
 from ray.data import Dataset
 
 from .. import _ray
-from .._common.totals import needs_interleave
+from .._common.totals import balance_of
 from .._ray import Block
 from .budget import MOST_SPANS, Budget
 from .options import SplitOptions
@@ -18,7 +18,7 @@ class SplitDataset:
 
     Attributes:
         name: What labels its metrics.
-        is_balanced: Whether its rows come in runs for one step, so that it is interleaved.
+        balance: The rows in each run of like cost. If that is more than 1, it is interleaved.
         total: Its row count, if its plan tells.
         stored: Its blocks, if it needs no executor.
         schema: That of its blocks. The first run fills it in if the plan does not tell.
@@ -29,7 +29,7 @@ class SplitDataset:
     def __init__(self, ds: Dataset, options: SplitOptions) -> None:
         self.ds, self.options = ds, options
         self.name = ds.name or "dataset"
-        self.is_balanced = needs_interleave(ds.context)
+        self.balance = balance_of(ds.context)
         self.total = _ray.known_rows(ds)
         self.find_stored_blocks()
         self.store_bytes = ray.cluster_resources().get("object_store_memory", float("inf"))

@@ -9,3 +9,7 @@ class SplitError(RuntimeError):
 
 class StateError(SplitError, ValueError):
     """A resume state cannot be taken, or does not fit the job that loads it."""
+
+
+class OtherChange(SplitError):
+    """The ranks of a job have not all made the same change at a step."""

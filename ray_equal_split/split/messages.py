@@ -1,7 +1,7 @@
 """What the coordinator and a split tell each other."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._common.runs import ceil_div
@@ -35,6 +35,27 @@ class Span(NamedTuple):
         return self.nbytes * self.block_rows / max(1, self.rows.stop - self.rows.start)
 
 
+@dataclass(frozen=True)
+class LoopPlan:
+    """How a loop wants to read its epoch.
+
+    Attributes:
+        changes: To the split's options. Only an evaluation has any, and it reads epoch 0's rows.
+        continues: If the split has left an epoch early, the loop reads the rest of that one. Even
+            the first batch of such a loop counts as consumed.
+        goes_on: The next epoch will be read too, so its pipeline starts early.
+        upcoming: After how many of its steps the next planned phase begins, and that phase.
+    """
+
+    changes: Changes = field(default_factory=dict)
+    continues: bool = False
+    goes_on: bool = False
+    upcoming: tuple[int, dict[str, Any]] | None = None
+
+
+NEXT_EPOCH = LoopPlan()
+
+
 class Loop(NamedTuple):
     """One iteration of one split over one epoch. It is the coordinator's answer to a claim."""
 
@@ -43,6 +64,14 @@ class Loop(NamedTuple):
     seed: tuple[int, ...] = ()  # For a local shuffle. Replicas get the same.
     warnings: Sequence[str] = ()
     lanes: Lanes | None = None  # If the split is to pick its rows from the whole stream.
+
+
+class OpenLoop(NamedTuple):
+    """A loop that is under way, and the rows that it has used."""
+
+    id: int
+    rows: int
+    is_own: bool  # Whether it belongs to the `Steps` that asks.
 
 
 class Overlap(NamedTuple):

@@ -6,7 +6,11 @@ class BadExample(ValueError):
 
 
 class BlankExample(BadExample):
-    """A row that holds nothing at all."""
+    """A blank document, or a row with nothing in it. To leave it out loses nothing."""
+
+
+class LostReasoning(BadExample):
+    """The chat template does not show the reasoning of the last answer."""
 
 
 class UnknownKind(BadExample):

@@ -31,12 +31,13 @@ class TextOptions:
     rename: Mapping[str, str] | None = None
     ignore: Sequence[str] = ()
     split_special_tokens: bool = False
+    join_prompt: bool = False
 
     def __post_init__(self) -> None:
         check_fields(self, column_name, "column")
         one_of("train_on", self.train_on, TRAIN_ON)
         one_of("invalid", self.invalid, ("error", "drop"))
-        true_or_false("split_special_tokens", self.split_special_tokens)
+        check_fields(self, true_or_false, "split_special_tokens", "join_prompt")
         check_fields(self, column_names, "keep", "ignore")
         object.__setattr__(self, "rename", _checked_rename(self.rename))
         if taken := sorted({"input_ids", LABELS, PART_LENGTHS} & set(self.keep)):

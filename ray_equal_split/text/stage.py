@@ -12,7 +12,7 @@ from ray.data import Dataset
 
 from .. import _ray
 from .._common.chance import hex_digest
-from .._common.checks import known_options
+from .._common.checks import column_names, known_options
 from ..corpus.building import reading_for
 from ..corpus.chunk.steps import Step
 from ..corpus.corpus import Corpus
@@ -20,7 +20,7 @@ from ..corpus.formats.types import RowError
 from ..corpus.preview import preview
 from ..corpus.stage import corpus_in, extend, is_corpus
 from .options import UNSAID, TextOptions
-from .parse.leftovers import is_bookkeeping, is_text
+from .parse.leftovers import Beside, is_harmless, is_text
 from .parse.names import NESTED_COLUMNS
 from .stored import check_tokenizer
 from .tokenizer import ExampleTokenizer
@@ -39,6 +39,7 @@ def tokenize(
     rename: Mapping[str, str] | None = None,
     ignore: Sequence[str] = (),
     split_special_tokens: bool = False,
+    join_prompt: bool = False,
     **task_options: Any,
 ) -> Dataset:
     """A lazy Dataset of `input_ids`, and `labels` that score only what should be learned.
@@ -63,10 +64,13 @@ def tokenize(
         ignore: Columns and keys to leave out on purpose. Any other that matters and is not used
             is an error.
         split_special_tokens: A special token's spelling in a document is plain text.
+        join_prompt: An answer continues a `prompt` as it stands, even with no space between them.
         **task_options: For the tasks, such as `num_cpus` or `memory`.
     """
     _ray.check_dataset(ds)
     known_options(task_options, list(TextOptions.__annotations__), _ray.task_option_names())
+    if is_corpus(ds) and corpus_in(ds).options.provenance == "source":
+        keep = [*column_names("keep", keep), "source"]
     examples = ExampleTokenizer(
         tokenizer,
         column=column,
@@ -78,6 +82,7 @@ def tokenize(
         rename=rename,
         ignore=ignore,
         split_special_tokens=split_special_tokens,
+        join_prompt=join_prompt,
     )
     step = step_for(examples)
     if is_corpus(ds):
@@ -163,10 +168,11 @@ def look_at_corpus(read: Corpus, step: Step, examples: ExampleTokenizer) -> None
             examples.look(glimpse.table)
         except RowError as error:
             raise ValueError(f"{glimpse.place_of(error.row)}: {error.cause}") from None
-        if examples.leftovers.names and not place:
+        if examples.leftovers and not place:
             place = glimpse.place_of(examples.leftovers.first_row)
-    if examples.leftovers.names:
+    if examples.leftovers:
         raise ValueError(f"{place}: {examples.leftovers.refusal()}")
+    examples.accept()
 
 
 def _check_spelling(schema: pa.Schema, examples: ExampleTokenizer) -> None:
@@ -185,7 +191,7 @@ def _has_only_tokens(readable: frozenset[str], schema: pa.Schema) -> bool:
 
 def _is_plain(schema: pa.Schema) -> bool:
     """Whether its columns alone show that each row is a document with nothing left over."""
-    fields = [field for field in schema if not is_bookkeeping(field.name, "document")]
+    fields = [field for field in schema if not is_harmless(field.name, Beside.DOCUMENT)]
     return [(field.name, is_text(field.type)) for field in fields] == [("text", True)]
 
 

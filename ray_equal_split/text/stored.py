@@ -4,14 +4,14 @@ import numpy as np
 import pyarrow as pa
 
 from .._common.arrow import is_list, lengths_of, values_of, whole
-from .._common.names import ATTENTION_MASK, IGNORED, LABELS, PART_LENGTHS, SCORE_MASKS
+from .._common.names import ATTENTION_MASK, IGNORED, LABELS, LOSS_MASKS, PART_LENGTHS
 from .._common.runs import offsets_of
 from .._common.tokenizers import added_tokens, check_vocabulary, tokenizer_metadata
 from ..corpus.formats.types import RowError
 from .encode.model import Model
 
 TOKENS = "input_ids"
-STORED_COLUMNS = (TOKENS, LABELS, PART_LENGTHS, ATTENTION_MASK, *SCORE_MASKS)
+STORED_COLUMNS = (TOKENS, LABELS, PART_LENGTHS, ATTENTION_MASK, *LOSS_MASKS)
 
 
 def check_tokenizer(schema: pa.Schema, model: Model) -> None:
@@ -58,7 +58,7 @@ def passed_on(table: pa.Table, model: Model) -> pa.Table:
                 "things; tokenize all of the text with one",
             )
     labels = ids = ids.astype(np.int32, copy=False)
-    for name in (name for name in (LABELS, *SCORE_MASKS) if name in table.column_names):
+    for name in (name for name in (LABELS, *LOSS_MASKS) if name in table.column_names):
         has_it, values = _per_token(table, name, lengths)
         labels = labels.copy()
         labels[has_it] = values if name == LABELS else np.where(values, labels[has_it], IGNORED)

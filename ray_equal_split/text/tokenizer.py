@@ -21,11 +21,11 @@ from ..corpus.formats.types import RowError, concat
 from .encode.encoder import Disagreement, Encoder, why_slow
 from .encode.labels import Tokens, documents_to_tokens, to_tokens
 from .encode.model import Model
-from .errors import BadExample, Undecided, UnknownKind
+from .errors import BadExample, BlankExample, LostReasoning, Undecided, UnknownKind
 from .leftovers import Leftovers
 from .options import TextOptions
-from .parse.examples import Chat, Parser, Text
-from .parse.leftovers import is_text, matters
+from .parse.examples import Chat, Example, Parser, Text
+from .parse.leftovers import Beside, is_text, matters
 from .parse.values import parsed, python_values
 from .render.renderer import Rendered, Renderer, render_text
 from .stored import STORED_COLUMNS, TOKENS, is_known, passed_on
@@ -42,15 +42,17 @@ class ExampleTokenizer:
 
     Attributes:
         dropped: How many examples `invalid="drop"` has left out.
-        leftovers: What the latest table was refused for, since it is in no example's tokens.
+        blank: How many blank documents have been left out.
+        leftovers: What the latest table was refused for.
     """
 
     def __init__(self, tokenizer: Any, **options: Any) -> None:
         known_options(options, list(TextOptions.__annotations__))
         self.options = given = TextOptions(**options)
         self.model = Model(tokenizer)
-        self.dropped = 0
-        self.leftovers = Leftovers(given.ignore)
+        self.dropped = self.blank = 0
+        self.leftovers = Leftovers(given)
+        self._joins_prompts = given.join_prompt
         own, template = self.tokenizer.chat_template, given.chat_template
         if template and "{" not in template and not (isinstance(own, dict) and template in own):
             raise ValueError(f"chat_template must be the template's text, not a name: {template!r}")
@@ -75,21 +77,29 @@ class ExampleTokenizer:
     def with_rows(self, table: pa.Table) -> tuple[pa.Table, np.ndarray]:
         """The tokens and their rows. A bad example is raised or warned of, as `invalid` says."""
         tokens, problems = self.encode(table)
-        for row, error in list(problems.items())[:1]:
-            self._check_valid(table, problems)
-            self.dropped += len(problems)
+        bad = _without_blanks(problems)
+        self._check_valid(table, bad, is_sample=False)
+        for row, error in list(bad.items())[:1]:
+            self.dropped += len(bad)
             warn(
-                f"Tokenizing left out {len(problems):,} of {len(table):,} examples as invalid, "
+                f"Tokenizing left out {len(bad):,} of {len(table):,} examples as invalid, "
                 f"such as {_describe(table, row)}: {error}."
             )
+        if blank := len(problems) - len(bad):
+            self.blank += blank
+            warn(f"Tokenizing left out {blank:,} of {len(table):,} rows, because they are blank.")
         return tokens, np.delete(np.arange(len(table)), list(problems))
 
-    def _check_valid(self, table: pa.Table, problems: dict[int, BadExample]) -> None:
-        for row, error in problems.items() if self.options.invalid == "error" else ():
+    def _check_valid(self, table: pa.Table, bad: dict[int, BadExample], is_sample: bool) -> None:
+        for row, error in bad.items() if self.options.invalid == "error" else ():
+            if isinstance(error, UnknownKind):  # With all of the row, the advice is more exact.
+                try:
+                    self.parser.parse(_row_of(table.drop_columns(list(_provenance(table))), row))
+                except UnknownKind as advised:
+                    error = advised
             # Where all are bad, dropping them would leave nothing.
-            is_unsure = len(table) < _FEW_ROWS and not isinstance(error, UnknownKind)
-            can_drop = len(problems) < len(table) or is_unsure
-            way_out = ' Or pass invalid="drop".' if can_drop else ""
+            is_unsure = len(table) < _FEW_ROWS and not (is_sample or isinstance(error, UnknownKind))
+            way_out = ' Or pass invalid="drop".' if len(bad) < len(table) or is_unsure else ""
             raise RowError(row, f"{error}.{way_out}", _describe(table, row))
 
     def encode(self, table: pa.Table) -> tuple[pa.Table, dict[int, BadExample]]:
@@ -99,13 +109,13 @@ class ExampleTokenizer:
                 f"ExampleTokenizer takes a pyarrow.Table, got {type(table).__name__}; use "
                 'tokenize(), or pass batch_format="pyarrow" to map_batches'
             )
-        self.leftovers = Leftovers(self.options.ignore)
+        self.leftovers = Leftovers(self.options, self.parser.accepted)
         is_stored = self._are_stored(table)
         missing = [name for name in self.options.keep if name not in table.column_names]
         if missing and not (len(table) and is_stored.all()):
             raise ValueError(f"keep names {missing}, but the columns are {table.column_names}")
         made, problems = self._encode_or_pass_on(table, is_stored)
-        if self.leftovers.names:
+        if self.leftovers:
             row = self.leftovers.first_row
             raise RowError(row, self.leftovers.refusal(), _describe(table, row))
         names = dict.fromkeys([*self.options.keep, *_provenance(table)])
@@ -161,7 +171,8 @@ class ExampleTokenizer:
         # Text beside its tokens is what they were made of.
         texts = (f.name for f in table.schema if is_text(f.type) and not matters(f.name, 0))
         used = *STORED_COLUMNS, *texts, *filter(self.parser.reads, table.column_names)
-        self.leftovers.add(int(rows[0]), "column", self.parser.doubtful(stored, used, "document"))
+        doubtful = self.parser.doubtful(stored, used, Beside.PROMPT)
+        self.leftovers.add(int(rows[0]), "column", doubtful)
         try:
             return passed_on(stored, self.model)
         except RowError as error:
@@ -188,7 +199,12 @@ class ExampleTokenizer:
             self._passed_on(table, np.flatnonzero(is_stored))
         rows = np.flatnonzero(~is_stored)
         examples = take_rows(table, rows).drop_columns(list(_provenance(table)))
-        self._check_valid(table, self._render(examples, rows)[2])
+        self._check_valid(table, _without_blanks(self._render(examples, rows)[2]), is_sample=True)
+
+    def accept(self) -> None:
+        """Decide for good that what `look` has let pass is harmless, whatever later rows hold."""
+        self.parser.accepted |= self.leftovers.passed
+        self._joins_prompts |= self.leftovers.has_joined_prompt
 
     def preload(self) -> None:
         """Load the encoder now, and the chat template too if a conversation has been seen."""
@@ -233,9 +249,8 @@ class ExampleTokenizer:
         """The rows' texts, if each row is a plain document. Those need no parsing one by one."""
         if not (name := self.parser.document_column(table.column_names)):
             return None
-        if not is_text((column := table[name]).type) or self.parser.doubtful(
-            table, [name], "document"
-        ):
+        column = table[name]
+        if not is_text(column.type) or self.parser.doubtful(table, [name], Beside.DOCUMENT):
             return None
         if column.null_count or not pc.min(pc.binary_length(column)).as_py():
             return None
@@ -247,17 +262,11 @@ class ExampleTokenizer:
     ) -> tuple[list[Rendered], list[int], dict[int, BadExample]]:
         """The valid rows' sequences, how many each of them has, and the other rows' faults."""
         sequences, parts, problems = list[Rendered](), [], {}
-        most_sides = 1 if self.options.train_on == "chosen" else 2
         for number, row in zip(rows.tolist(), self.parser.rows(table), strict=True):
             try:
                 example = self.parser.parse(row)
-                self.leftovers.add(number, "column", example.unused)
-                found = [self._render_one(each, number) for each in example.sequences[:most_sides]]
-                if len(found) > 1 and any(len(side) > 1 for side in found):
-                    raise BadExample(
-                        'under train_on="each" a side of this pair would be several sequences; '
-                        'pass train_on="last" or "assistant"'
-                    )
+                self._note_leftovers(example, row, number)
+                found = self._sides(example, number)
             except BadExample as error:
                 problems[number] = error.with_traceback(None)
             except Undecided as error:
@@ -268,6 +277,46 @@ class ExampleTokenizer:
                 sequences += (rendered for side in found for rendered in side)
                 parts.append(sum(map(len, found)))
         return sequences, parts, problems
+
+    def _note_leftovers(self, example: Example, given: dict[str, Any], row: int) -> None:
+        leftovers, first = self.leftovers, example.sequences[0]
+        leftovers.passed.update(example.passed)
+        for name in example.unused:
+            has_answer = isinstance(first, Chat) or first.prompt
+            if has_answer and name.lower() == "label" and isinstance(given[name], bool):
+                leftovers.add_verdict(row, name)
+            else:
+                leftovers.add(row, "column", [name])
+        for each in example.sequences:
+            if isinstance(each, Chat):
+                leftovers.passed.update(key.name for key in each.unknown if not key.matters)
+            elif each.column and each.prompt and each.answer and self._has_template:
+                self._note_seam(each, row)
+
+    def _note_seam(self, text: Text, row: int) -> None:
+        """A prompt that runs straight into its answer was more likely meant as a user's message."""
+        prompt, answer, tokens = text.prompt, text.answer, tuple(self.model.added.values())
+        is_marked = prompt.endswith(tokens) or answer.startswith(tokens)
+        if prompt[-1].isspace() or answer[0].isspace() or is_marked:
+            self.leftovers.has_joined_prompt = True
+        elif not self._joins_prompts:
+            self.leftovers.add_glued_prompt(row, text.column, prompt[-20:] + answer[:20])
+
+    def _sides(self, example: Example, row: int) -> list[list[Rendered]]:
+        """The rendered sequences of each side of a pair, or of the one example."""
+        sides = example.sequences[: 1 if self.options.train_on == "chosen" else 2]
+        try:
+            found = [self._render_one(each, row) for each in sides]
+        except LostReasoning:
+            if not example.reasoning:
+                raise
+            raise Undecided(self.leftovers.about_lost_reasoning(example.reasoning)) from None
+        if len(found) > 1 and any(len(side) > 1 for side in found):
+            raise BadExample(
+                'under train_on="each" a side of this pair would be several sequences; '
+                'pass train_on="last" or "assistant"'
+            )
+        return found
 
     def _render_one(self, sequence: Text | Chat, row: int) -> list[Rendered]:
         if isinstance(sequence, Text):
@@ -297,6 +346,10 @@ class ExampleTokenizer:
         return rendered
 
 
+def _without_blanks(problems: dict[int, BadExample]) -> dict[int, BadExample]:
+    return {row: error for row, error in problems.items() if not isinstance(error, BlankExample)}
+
+
 def _batches(table: pa.Table) -> Iterator[tuple[int, int]]:
     """The first row and the end of each batch. An empty table has one."""
     sizes = np.maximum(row_sizes(table, expanded=True), _BATCH_BYTES // _BATCH_ROWS)
@@ -321,10 +374,13 @@ def _provenance(table: pa.Table) -> tuple[str, ...]:
     return PROVENANCE if set(PROVENANCE) <= set(table.column_names) else ()
 
 
+def _row_of(table: pa.Table, row: int) -> dict[str, Any]:
+    return {name: python_values(table[name][row : row + 1])[0] for name in table.column_names}
+
+
 def _describe(table: pa.Table, row: int) -> str:
     """The row's place, and enough of its content to search for."""
-    values = {name: python_values(table[name][row : row + 1])[0] for name in table.column_names}
-    place = f"row {row}"
+    values, place = _row_of(table, row), f"row {row}"
     if _provenance(table):
         place = f"{values['source_file']}: row {values['source_row']}"
     shown = {

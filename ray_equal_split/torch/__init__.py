@@ -7,7 +7,8 @@ from .loader import data_loader
 from .masks import flex_block_mask, sdpa_mask, segment_ids
 from .scores import scored_tokens, sequence_logprobs
 from .sharding import shard_batch
-from .steps import Steps, validation_loss
+from .steps import Steps
+from .validation import validation_loss
 from .weighting import optimizer_steps
 
 __all__ = [

@@ -1,13 +1,11 @@
 """The private names of torch and the training stacks that we use. One that has gone is an error."""
 
-import inspect
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.metadata import version
-from itertools import compress, islice
+from operator import attrgetter
 from typing import Any
 
 
@@ -40,12 +38,41 @@ def private_attribute(owner: Any, name: str, package: str) -> Any:
     return getattr(owner, name)
 
 
-def check_accelerate_leaves_loaders() -> None:
-    """If Accelerate stopped reading this mark, it would shard our loaders a second time."""
-    if accelerator := getattr(sys.modules.get("accelerate.accelerator"), "Accelerator", None):
-        code = inspect.unwrap(accelerator.prepare_data_loader).__code__
-        if "_is_accelerate_prepared" not in (*code.co_consts, *code.co_names):
-            raise _gone("accelerate", "the mark _is_accelerate_prepared on loaders")
+def is_called_by(*functions: str) -> bool:
+    """Whether the function that asks was called by one of these, each named as "module:name".
+
+    It is the last resort for a framework that has no extension point. It compares the very
+    function, so no name in the user's own code can change the answer.
+    """
+    caller = sys._getframe(2).f_code
+    for function in functions:
+        module, _, name = function.partition(":")
+        try:
+            if module in sys.modules and attrgetter(name)(sys.modules[module]).__code__ is caller:
+                return True
+        except AttributeError:
+            raise _gone(module.partition(".")[0], function) from None
+    return False
+
+
+def accumulation_of_accelerate() -> int:
+    """The batches that this process's `Accelerator` accumulates, or 1 if there is none."""
+    if not (module := sys.modules.get("accelerate.state")):
+        return 1
+    check_hooks(module.GradientState, "_shared_state")
+    return module.GradientState().num_steps if module.GradientState._shared_state else 1
+
+
+@contextmanager
+def followed_by_accelerate(loader: Any) -> Iterator[None]:
+    """Accelerate ends a step where `loader.end_of_dataloader` is true, as with its own loaders."""
+    state = sys.modules["accelerate.state"].GradientState()
+    check_hooks(type(state), "_add_dataloader", "_remove_dataloader")
+    state._add_dataloader(loader)
+    try:
+        yield
+    finally:
+        state._remove_dataloader(loader)
 
 
 def accelerate_shares_rows() -> bool:
@@ -58,56 +85,50 @@ def accelerate_shares_rows() -> bool:
 
 
 class FitLoop:
-    """What a loader needs of Lightning's training loop, at the start of an epoch.
+    """What our callback needs of Lightning's training loop.
 
     Attributes:
-        load_states: Has Lightning load its loaders' states now, if it has not yet.
-        has_unloaded_states: Whether there are such states.
-        batches_done: Of the epoch, if Lightning resumes within it.
+        loaders: All that it reads.
     """
 
     def __init__(self, loop: Any) -> None:
         check_hooks(type(loop), "_load_combined_loader_states")
         self._loop = loop
-        self.load_states: Callable[[], None] = loop._load_combined_loader_states
-        unloaded = private_attribute(loop, "_combined_loader_states_to_load", "lightning")
-        self.has_unloaded_states = loop.restarting and bool(unloaded)
-        progress = loop.epoch_loop.batch_progress
-        is_within = loop.restarting and not progress.is_last_batch
-        is_ended = loop.epoch_progress.current.processed >= loop.epoch_progress.current.started
-        self.batches_done: int = progress.current.processed if is_within and not is_ended else 0
+        self._combined = private_attribute(loop, "_combined_loader", "lightning")
+        self._fetcher = private_attribute(loop, "_data_fetcher", "lightning")
+        self.loaders: list[Any] = self._combined.flattened
+
+    @property
+    def holds_next_batch(self) -> bool:
+        """If Lightning knows no length, it fetches a batch ahead to find an epoch's end."""
+        return bool(getattr(self._fetcher, "batches", None))
+
+    @property
+    def has_unloaded_states(self) -> bool:
+        unloaded = private_attribute(self._loop, "_combined_loader_states_to_load", "lightning")
+        return self._loop.restarting and bool(unloaded)
+
+    def load_states(self) -> None:
+        """Has Lightning load its loaders' states now, if it has not yet."""
+        self._loop._load_combined_loader_states()
+
+    @property
+    def batches_done(self) -> int:
+        """Of the epoch that begins, if Lightning resumes within it."""
+        batches, epochs = self._loop.epoch_loop.batch_progress, self._loop.epoch_progress.current
+        is_within = self._loop.restarting and not batches.is_last_batch
+        return batches.current.processed if is_within and epochs.processed < epochs.started else 0
 
     def set_length(self, batches: int) -> None:
         """Lightning asks for a loader's length once, and ends every epoch by that count."""
         loop, trainer = self._loop, self._loop.trainer
         limit = trainer.limit_train_batches
         batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
-        loaders = private_attribute(loop, "_combined_loader", "lightning")
-        if not batches or len(loaders.flattened) > 1:  # Several share one length.
+        if not batches or len(self.loaders) > 1:  # Several share one length.
             return
-        loop.max_batches = loaders.limits[0] = batches
-        private_attribute(loop, "_data_fetcher", "lightning").length = batches
+        loop.max_batches = self._combined.limits[0] = self._fetcher.length = batches
         if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch:
             trainer.val_check_batch = max(1, int(batches * trainer.val_check_interval))
-
-
-def is_called_by(modules: tuple[str, ...]) -> bool:
-    """Whether the caller of the function that asks lies in one of these modules or packages."""
-    return sys._getframe(2).f_globals.get("__name__", "").startswith(modules)
-
-
-def calling_fit_loop() -> FitLoop | None:
-    """The loop that is calling a sampler. Lightning gives a loader no other way to reach it."""
-    callers = [frame for frame, _ in islice(traceback.walk_stack(sys._getframe(2)), 5)]
-    packages = [frame.f_globals.get("__name__", "") for frame in callers]
-    in_trainer = [name.startswith(("lightning.pytorch", "pytorch_lightning")) for name in packages]
-    for frame in compress(callers, in_trainer):
-        loop: Any = frame.f_locals.get("self")
-        if fit_loop := getattr(getattr(loop, "trainer", None), "fit_loop", None):
-            return FitLoop(loop) if loop is fit_loop else None
-    if packages[0].startswith(("lightning", "pytorch_lightning")) and any(in_trainer):
-        raise _gone(packages[0].partition(".")[0], "a loop with trainer.fit_loop behind set_epoch")
-    return None
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Turns a table of packs into the tensors that a language model takes."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -11,19 +12,18 @@ from ray.data.collate_fn import ArrowBatchCollateFn
 
 from .._common.checks import check_fields, column_names, true_or_false, whole_number
 from .._common.names import ATTENTION_MASK, GROUP_SIZES, IGNORED, LABELS, POSITION_IDS
+from .._common.scalars import WithAside
 from .._common.tokenizers import holds_pairs
+from .checking.verdict import choose
 from .collating.attention import MaskForm, bounds_of, for_shared_prefixes
-from .collating.choice import MEDIA_INPUTS, Choice
+from .collating.choice import MEDIA_INPUTS
 from .collating.columns import is_per_token, per_sequence, per_token
 from .collating.layout import Grid, PackedSequences
-from .collating.probes import passes_check, probe_loss
 from .collating.rope import GRIDS, RopeIndex
-from .collating.scoring import Scoring
+from .collating.scoring import Scoring, Streak
 from .labels import PAIRS, UNSHIFTED, marked
 from .masks import Visibility, segment_ids
 from .scores import shows_its_sequences
-
-_MOST_UNSCORED_BATCHES = 5  # In a row, or half as many as have scored something.
 
 
 @dataclass
@@ -60,9 +60,13 @@ class PackedCollator(ArrowBatchCollateFn):
         pad_to_multiple_of: Round the width of the rows up to a multiple of this.
         optional_columns: Inputs of the model that are added to the batch if the packs have them.
         mask_form: The kind of mask that the model takes, with its windows. `for_model` sets it,
-            and the next two.
+            and those below.
         max_positions: Padding gets no position from this one on, unless a real token has it.
         loss_marks: How the model's loss differs from a sum over `num_items_in_batch`.
+        longest_sequence: A longer one is refused, because it would change the rotary positions of
+            the others in its batch. Pass `None` to `for_model` to accept that.
+        with_positions: Under `unpack`, add `position_ids` all the same.
+        aside_columns: Entries that the batch has, but that `model(**batch)` does not pass on.
     """
 
     pad_token_id: int = 0
@@ -85,10 +89,9 @@ class PackedCollator(ArrowBatchCollateFn):
     mask_form: MaskForm | None = None
     max_positions: int | None = None
     loss_marks: frozenset[str] = frozenset()
-
-    # These are no fields.
-    _scored_batches = _unscored_batches = 0
-    _rope_index = None
+    longest_sequence: int | None = None
+    with_positions: bool = False
+    aside_columns: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         whole_number("pad_token_id", self.pad_token_id, least=0)
@@ -96,6 +99,7 @@ class PackedCollator(ArrowBatchCollateFn):
         check_fields(self, column_names, "extra_columns", "sequence_columns", "optional_columns")
         check_fields(self, true_or_false, "seq_idx", "plain_scalars", "causal")
         self._rope_index = None if self.mrope is None else RopeIndex(self.mrope)
+        self._streak: Streak | None = Streak("batches")
         if self.unpack and self.flatten:
             raise ValueError(
                 "unpack=True gives each sequence a row, and flatten=True all one; pick one"
@@ -105,23 +109,34 @@ class PackedCollator(ArrowBatchCollateFn):
     def for_model(cls, model: Any, **options: Any) -> "PackedCollator":
         """The collator that gives this model the loss of its sequences run one by one.
 
-        For a family that docs/feeding-a-model.md lists, the options follow from the config. Any
-        other model is run on tiny packs, as by `check_isolation`, and gets the first layout that
-        passes, or else a row for each sequence. The collator keeps no reference to the model.
+        The model is run on tiny packs, as by `check_isolation`, and gets the first layout that
+        passes. If none does, each sequence gets a row of its own, and a warning says why. The
+        collator keeps no reference to the model.
 
         Args:
-            model: A torch model, also a wrapped one, or a Transformers config. If it is sharded
-                and of an unknown family, every rank must make this call.
+            model: A torch model, also a wrapped one, or a Transformers config. If it is sharded,
+                every rank must make this call. A config cannot be run, so it is judged by its
+                family alone.
             **options: Any of the collator's. They override the choice.
         """
-        choice = Choice(model)
-        chosen = choice.options(lambda found: passes_check(model, cls(**found)))
-        chosen["loss_marks"] = choice.loss_marks(lambda: probe_loss(model))
-        if chosen.get("unpack") and "unpack" not in options:  # No other layout is safe.
-            options["flatten"] = False
-        if options.get("unpack"):
-            chosen["flatten"] = False
-        return cls(**chosen | options)
+        return choose(cls, model, options, may_run=True).collator
+
+    def for_probes(self, **changes: Any) -> "PackedCollator":
+        """A copy with the same layout, for the check's packs, which have only tokens and labels."""
+        other = self.for_steps()
+        plain = {"column": "input_ids", "extra_columns": (), "sequence_columns": ()}
+        unset = "pad_to", "pad_to_multiple_of", "mask_column", "padding_column", "longest_sequence"
+        vars(other).update(plain | dict.fromkeys(unset) | changes)
+        return other
+
+    def for_steps(self) -> "PackedCollator":
+        """A copy for a caller that itself refuses data with no target, by whole steps.
+
+        How many batches in a row have none would depend on the batch size and on the rank.
+        """
+        other = copy.copy(self)
+        other._streak = None
+        return other
 
     def __call__(self, batch: pa.Table) -> dict[str, Any]:  # type: ignore[override]
         if not isinstance(batch, pa.Table):
@@ -129,6 +144,7 @@ class PackedCollator(ArrowBatchCollateFn):
         sequences = PackedSequences.of(batch).without_padding(batch)
         if POSITION_IDS in batch.column_names and POSITION_IDS not in self.extra_columns:
             sequences = sequences.cut_at_restarts(batch)
+        self._check_lengths(sequences)
         row = "the flattened batch" if self.flatten else "a sequence" if self.unpack else "a pack"
         grid = Grid.of(sequences, row, self.pad_to, self.pad_to_multiple_of, self.max_positions)
 
@@ -149,7 +165,20 @@ class PackedCollator(ArrowBatchCollateFn):
         values[LABELS] = marked(values[LABELS], marks if self.causal else marks | {UNSHIFTED})
         for name in by_token:
             values[name] = grid.spread(sequences.values(batch, name), 0)
-        return values | own
+        aside = frozenset(self.aside_columns) & {*own, *by_token}
+        return WithAside(values | own, aside) if aside else values | own
+
+    def _check_lengths(self, sequences: PackedSequences) -> None:
+        shared = 0 if sequences.shared is None else sequences.shared
+        longest = int((sequences.lengths + shared).max(initial=0))
+        if self.longest_sequence and longest > self.longest_sequence:
+            raise ValueError(
+                f"a sequence has {longest:,} tokens. Beyond {self.longest_sequence:,}, this model "
+                "switches its rotary positions for the whole batch, so the loss of shorter "
+                "sequences would depend on the batch size. Pack with a max_length of at most "
+                f"{self.longest_sequence:,}. If every row has such a long sequence, or you accept "
+                "this, use PackedCollator.for_model(model, longest_sequence=None)"
+            )
 
     def _wants_starts(self, packs: pa.Table, values: dict[str, Any], grid: Grid) -> bool:
         if self.seq_starts is not None or self.unpack:
@@ -178,9 +207,10 @@ class PackedCollator(ArrowBatchCollateFn):
                 return values
         real = grid.spread(np.ones(grid.sequences.lengths.sum(), np.int64), 0)
         if self.unpack:
-            if not (grid.limit and grid.shape[1] > grid.limit and self.causal):
+            limit = grid.limit or grid.shape[1]
+            if not (self.with_positions or (grid.shape[1] > limit and self.causal)):
                 return {ATTENTION_MASK: real}
-            positions = torch.arange(grid.shape[1]).clamp(max=grid.limit - 1)
+            positions = torch.arange(grid.shape[1]).clamp(max=limit - 1)
             return {ATTENTION_MASK: real, POSITION_IDS: positions.repeat(len(real), 1)}
         visible = Visibility.within_segments(values[POSITION_IDS], causal=False, real=real)
         return values | {ATTENTION_MASK: (self.mask_form or MaskForm()).mask(visible)}
@@ -195,17 +225,9 @@ class PackedCollator(ArrowBatchCollateFn):
         labels[np.repeat(np.repeat(repeats, np.diff(sequences.bounds)), sequences.lengths)] = (
             IGNORED
         )
-        if (labels != IGNORED).any() or LABELS in used:
-            self._scored_batches, self._unscored_batches = self._scored_batches + 1, 0
-        elif not repeats.all():
-            self._unscored_batches += 1
-        if self._unscored_batches >= max(_MOST_UNSCORED_BATCHES, self._scored_batches // 2):
-            raise ValueError(
-                f"{self._unscored_batches} batches in a row score no token, so the model learns "
-                f"nothing from them; look at {scoring.sources(packs) or 'their lengths'}. A chat "
-                "template with no generation tags gives a mask of zeros, and truncation can cut "
-                "off every answer"
-            )
+        if self._streak and not repeats.all():
+            has_target = bool((labels != IGNORED).any()) or LABELS in used
+            self._streak.count(has_target, scoring.sources(packs) or "their lengths")
         return labels
 
     def _other_columns(

@@ -1,13 +1,14 @@
 """Checks that a model keeps the sequences of a pack apart, under the user's collator."""
 
-import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import pyarrow as pa
 import torch
 
-from .collating.probes import check_apart
+from .checking.isolation import NotIsolated
+from .checking.running import CannotTell, Runner
+from .checking.verdict import WAYS_OUT, check_layout
 from .collator import PackedCollator
 
 
@@ -17,6 +18,7 @@ def check_isolation(
     """Raise a `ValueError` unless `model` treats each sequence of a pack as if it were alone.
 
     It runs the model on two tiny packs, changes one sequence, and looks at the output of another.
+    A model that cannot be run, or in which no leak could show yet, fails the check too.
     If the collator makes a mask, it also runs a sequence that is longer than the model's window.
     The model and the random state stay as they were. A sharded model needs the call on every rank.
 
@@ -33,14 +35,7 @@ def check_isolation(
             each position.
         collator: The one that training uses. By default, `PackedCollator()`.
     """
-    check_apart(model, _for_bare_packs(collator or PackedCollator()))
-
-
-def _for_bare_packs(collator: Any) -> Any:
-    """The same layout, for packs that have only tokens and labels."""
-    if isinstance(collator, PackedCollator):
-        collator = copy.copy(collator)
-        collator.column, collator.pad_to, collator.pad_to_multiple_of = "input_ids", None, None
-        collator.mask_column = collator.padding_column = None
-        collator.extra_columns = collator.sequence_columns = ()
-    return collator
+    try:
+        check_layout(Runner(model), collator or PackedCollator())
+    except (NotIsolated, CannotTell) as error:
+        raise type(error)(f"{error}. {WAYS_OUT}") from error.__cause__

@@ -15,6 +15,7 @@ PAIRS = "pairs"  # They score rejected answers too.
 UNSHIFTED = "unshifted"  # Each belongs to its own position, as an encoder's do.
 AVERAGES = "averages"  # The model's loss is the batch's own mean, whatever num_items_in_batch says.
 OWN_TERM = "own term"  # The model adds to its loss a term of the whole batch, such as a router's.
+UNKNOWN_LOSS = "unknown loss"  # The check could not tell how the model's loss is weighted.
 
 PAIRS_REFUSED = (
     "the batch holds preference pairs, so a language-model loss would teach their rejected answers "

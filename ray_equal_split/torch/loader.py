@@ -3,31 +3,38 @@
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, tee
 from typing import Any, NoReturn
 
 import pyarrow as pa
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from .._common.checks import true_or_false
 from .._common.runs import ceil_div
-from .._common.scalars import split_off_scalars
 from ..split.consumer.iterator import SplitIterator
 from ..split.consumer.reading import Batching
 from ..split.errors import SplitError, StateError
+from ..split.messages import NEXT_EPOCH
 from ._compat import (
     accelerate_shares_rows,
-    calling_fit_loop,
-    check_accelerate_leaves_loaders,
+    accumulation_of_accelerate,
+    followed_by_accelerate,
     is_called_by,
-    pytree,
 )
 from .collator import PackedCollator
-from .tensors import to_tensors
+from .tensors import moved, to_tensors
+from .weighting import weighted_steps
 from .workers import Workers
 
 NO_PLACE = (
     "the checkpoint was saved mid-epoch and does not say which rows were trained on, which needs "
     "deterministic=True; resume from one that was saved after an epoch"
+)
+_RAYS_WRAPPER = "ray.train.torch.train_loop_utils:_WrappedDataLoader.__iter__"
+_ACCELERATES_CHECKPOINTS = (
+    "accelerate.checkpointing:save_accelerator_state",
+    "accelerate.checkpointing:load_accelerator_state",
 )
 
 
@@ -39,6 +46,7 @@ def data_loader(
     collate_fn: Callable[[pa.Table], Any] | None = None,
     drop_last: bool = False,
     device: torch.device | str | None = None,
+    weighted: bool = False,
     local_shuffle_buffer_size: int | None = None,
     local_shuffle_seed: int | None = None,
     **loader_options: Any,
@@ -53,6 +61,9 @@ def data_loader(
         num_workers: Processes that run `collate_fn`. The batches are the same for any number.
         collate_fn: Takes a batch as a `pyarrow.Table`. The default gives a dict of tensors.
         device: Where to move each batch's tensors. By default they stay on the CPU.
+        weighted: For Lightning and Accelerate, which average the losses of `loader.grad_accum`
+            batches. Each batch gets a `num_items_in_batch` that makes this average the mean over
+            all tokens of the step, on any number of ranks.
         local_shuffle_buffer_size: Draw rows at random from a buffer, as `iter_batches` does.
         local_shuffle_seed: The seed of that draw.
         **loader_options: For `DataLoader`, such as `pin_memory` or `persistent_workers`.
@@ -69,8 +80,9 @@ def data_loader(
         raise ValueError("in_order=False would let the batches depend on the workers' timing")
     batching = Batching(batch_size, drop_last, 1, local_shuffle_buffer_size, local_shuffle_seed)
     kind = ResumableSplitLoader if split.options.deterministic else SplitLoader
+    device = None if device is None else torch.device(device)
     return kind(
-        SplitRows(split, batching, None if device is None else torch.device(device)),
+        SplitRows(split, batching, device, is_weighted=true_or_false("weighted", weighted)),
         batch_size,
         num_workers=num_workers,
         collate_fn=collate_fn or to_tensors,
@@ -85,16 +97,6 @@ def check_split(split: Any) -> None:
             f"split must be a SplitIterator, not a {type(split).__name__}; get one from "
             "streaming_split, or give the trainer dataset_config=EqualSplitConfig()"
         )
-
-
-def moved(batch: Any, device: torch.device, non_blocking: bool = False) -> Any:
-    """The batch on a device, except for the scalars that a model reads on the host."""
-
-    def move(value: Any) -> Any:
-        return value.to(device=device, non_blocking=non_blocking) if hasattr(value, "to") else value
-
-    rest, put_back = split_off_scalars(batch)
-    return put_back(pytree("tree_map")(move, rest))
 
 
 def refuse_packs(collator: Any) -> None:
@@ -114,6 +116,7 @@ class SplitRows(IterableDataset[Any]):
     batching: Batching = Batching()  # noqa: RUF009 (frozen)
     device: torch.device | None = None
     may_count: bool = True
+    is_weighted: bool = False
 
     def __len__(self) -> int:
         if (rows := self.split.num_rows(count=self.may_count)) is None:
@@ -132,31 +135,14 @@ class SplitRows(IterableDataset[Any]):
     def batches_of(self, rows: int) -> int:
         layout, size = self.split.options.layout, self.batching.batch_size or 1
         if layout.global_batch:  # No batch reaches across two steps.
-            return rows // layout.share(1) * ceil_div(layout.share(1), size)
+            steps, rest = divmod(rows, layout.own_rows)
+            return steps * accumulation(self.split, size) + ceil_div(rest, size)
         return rows // size if self.batching.drop_last else ceil_div(rows, size)
 
-    def follow_sampler(self, epoch: int) -> None:
-        """Stands in for `sampler.set_epoch`, which Lightning calls before each epoch.
 
-        Lightning stops at a loader's length, so its end-of-epoch state lies inside that epoch, and
-        a resume has to be moved on. Without a length, it has begun the epoch before it names it.
-        """
-        loop, split = calling_fit_loop(), self.split
-        if loop and loop.batches_done and not split.options.deterministic:
-            raise StateError(NO_PLACE)
-        if split.is_reading and split.num_rows() is None:
-            if loop and loop.has_unloaded_states:
-                raise StateError(
-                    "Lightning began to read this loader before it had loaded the checkpoint, "
-                    'because of estimated_stepping_batches; split with epoch_rows="count"'
-                )
-            return
-        if loop:  # It skips this if `estimated_stepping_batches` has set the loader up early.
-            loop.load_states()
-        if split.options.deterministic or (loop and epoch >= split.next_epoch()):
-            split.set_epoch(epoch)
-        if loop and (rows := split.next_rows()):
-            loop.set_length(loop.batches_done + self.batches_of(rows))
+def accumulation(split: SplitIterator, batch_size: int) -> int:
+    """The batches in a full step, by the split's `global_batch` or else its `multiple_of`."""
+    return ceil_div(split.options.layout.own_rows, batch_size)
 
 
 class _NoState(StateError, AttributeError):
@@ -167,35 +153,56 @@ class SplitLoader(DataLoader[Any]):
     """What `data_loader` returns. It keeps the constructor of `DataLoader`, for Lightning."""
 
     dataset: SplitRows
-    _is_accelerate_prepared = True  # `Accelerator.prepare` would shard it again.
     first_epoch = 0  # The split's epoch that `set_epoch(0)` names.
-    changes: dict[str, Any] | None = None  # To the split's options, for the epochs that it reads.
+    plan = NEXT_EPOCH
 
+    # What Accelerate reads of a loader. If it built a new one anyway, `SplitRows` would raise.
+    _is_accelerate_prepared = True  # `Accelerator.prepare` would shard it again.
     use_stateful_dataloader = True  # So `Accelerator.save_state` and `load_state` include it.
+    remainder = -1  # `gather_for_metrics` has no rows to remove.
 
-    def __init__(self, dataset: SplitRows, *args: Any, **kwargs: Any) -> None:
-        super().__init__(dataset, *args, **kwargs)
-        self.sampler.set_epoch = dataset.follow_sampler  # type: ignore[attr-defined]
+    @property
+    def end_of_dataloader(self) -> bool:
+        """Makes Accelerate end an epoch's last step, which may have fewer batches than the rest."""
+        return self.split.has_ended_short
+
+    @property
+    def grad_accum(self) -> int:
+        """The batches in an optimizer step. An epoch's last step may have fewer."""
+        return accumulation(self.split, self.dataset.batching.batch_size or 1)
+
+    def check_accumulation(self, batches: int, option: str) -> None:
+        """Refuse a stack whose steps are not those for which the batches are weighted."""
+        if self.dataset.is_weighted and batches != self.grad_accum:
+            raise ValueError(
+                f"the loader weights its batches for steps of {self.grad_accum} batches, which "
+                f"follows from the split's global_batch or multiple_of, but {option} is {batches}; "
+                f"pass {option}=loader.grad_accum"
+            )
 
     @property
     def split(self) -> SplitIterator:
         return self.dataset.split
 
     def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
-        check_accelerate_leaves_loaders()
         if accelerate_shares_rows():
             refuse_packs(self.collate_fn)
-        split = self.split
-        # Ray's wrapper takes each batch a step early, and so does Lightning if it has no length.
-        is_lightning = is_called_by(("lightning", "pytorch_lightning"))
-        is_ahead = is_called_by(("ray.train.",)) or (is_lightning and split.num_rows() is None)
+        # Ray's wrapper takes each batch a step early, and has no hook through which to say so.
+        return self._epoch(is_read_ahead=is_called_by(_RAYS_WRAPPER))
 
-        def prepare(blocks: Iterator[Any]) -> Iterator[tuple[Any, int]]:
-            if is_ahead:
-                split.reads_ahead()
-            return self._prepare(split.with_repeats(blocks))
+    def _epoch(self, is_read_ahead: bool) -> Generator[Any, None, None]:
+        def prepare(tables: Iterator[pa.Table]) -> Iterator[tuple[Any, int]]:
+            if is_read_ahead:
+                self.split.reads_ahead()
+            return self._prepare(tables)
 
-        return split.read_epoch(self.dataset.batching, prepare, self.changes)
+        batches = self.split.read_tables(self.dataset.batching, prepare, self.plan)
+        if (accumulated := accumulation_of_accelerate()) == 1:
+            yield from batches
+            return
+        self.check_accumulation(accumulated, "gradient_accumulation_steps")
+        with followed_by_accelerate(self):
+            yield from batches
 
     def __len__(self) -> int:
         return self.dataset.batches_of(len(self.dataset))
@@ -212,8 +219,9 @@ class SplitLoader(DataLoader[Any]):
 
     def __getattr__(self, name: str) -> Any:
         # Lightning saves the state of any loader that has these methods, so here they are absent.
+        # Accelerate calls them without asking, and gets a state that knows only the epoch.
         if name in ("state_dict", "load_state_dict"):
-            if is_called_by(("accelerate.checkpointing",)):
+            if is_called_by(*_ACCELERATES_CHECKPOINTS):
                 return self._epoch_state if name == "state_dict" else self._load_epoch_state
             raise _NoState(
                 f"{name}() needs deterministic=True, and this loader's split has "
@@ -235,9 +243,15 @@ class SplitLoader(DataLoader[Any]):
     def _workers(self) -> Workers:
         return Workers(self)  # Late, because Lightning sets `worker_init_fn` on a finished loader.
 
-    def _prepare(self, blocks: Iterator[tuple[Any, int]]) -> Iterator[tuple[Any, int]]:
-        """From blocks with their counts of repeats to batches with their counts of rows."""
-        return ((self._on_device(batch), rows) for batch, rows in self._workers.collate(blocks))
+    def _prepare(self, tables: Iterator[pa.Table]) -> Iterator[tuple[Any, int]]:
+        """From tables to batches, each with its count of rows."""
+        collated = self._workers.collate((table, len(table)) for table in tables)
+        if not self.dataset.is_weighted:
+            return ((self._on_device(batch), rows) for batch, rows in collated)
+        for_batches, for_rows = tee(collated)
+        batches = (self._on_device(batch) for batch, _ in for_batches)
+        steps = weighted_steps(batches, self.grad_accum, divisor=self.grad_accum)
+        return zip(chain.from_iterable(steps), (rows for _, rows in for_rows), strict=True)
 
     def _on_device(self, batch: Any) -> Any:
         device = self.dataset.device

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from .._common.checks import one_of, whole_number
-from .._common.names import ATTENTION_MASK, IGNORED, LABELS, POSITION_IDS, SHIFT_LABELS
+from .._common.names import ATTENTION_MASK, IGNORED, LABELS, NUM_ITEMS, POSITION_IDS, SHIFT_LABELS
 
 _BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
@@ -44,7 +44,7 @@ def shard_batch(
             "shard_batch takes a whole batch whose sequences are kept apart by their bounds, which "
             "rules out unpack=True, causal=False, share_prefix=True and a batch that is cut already"
         )
-    if "num_items_in_batch" in batch:
+    if NUM_ITEMS in batch:
         raise ValueError(
             "the batch's num_items_in_batch counts tokens that other ranks will score; call "
             "shard_batch first, and give its results to optimizer_steps"

@@ -1,4 +1,4 @@
-"""The default `collate_fn` of `data_loader`."""
+"""Turns a table into tensors, which is the default `collate_fn`, and moves batches to a device."""
 
 from typing import Any
 
@@ -6,6 +6,19 @@ import numpy as np
 import pyarrow as pa
 import torch
 from ray.data.block import BlockAccessor
+
+from .._common.scalars import split_off_scalars
+from ._compat import pytree
+
+
+def moved(batch: Any, device: torch.device, non_blocking: bool = False) -> Any:
+    """The batch on a device, except for the scalars that a model reads on the host."""
+
+    def move(value: Any) -> Any:
+        return value.to(device=device, non_blocking=non_blocking) if hasattr(value, "to") else value
+
+    rest, put_back = split_off_scalars(batch)
+    return put_back(pytree("tree_map")(move, rest))
 
 
 def to_tensors(table: pa.Table) -> dict[str, Any]:

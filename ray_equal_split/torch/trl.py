@@ -12,6 +12,7 @@ from .._common.names import ATTENTION_MASK, IGNORED, LABELS
 from .._common.scalars import is_packed
 from ..split.consumer.iterator import SplitIterator
 from ._compat import private_attribute
+from .labels import OWN_TERM
 from .trainer.base import SplitTraining, arguments_for
 
 # Options of TRL's own preparation, which a split does not go through, and what does their job.
@@ -72,6 +73,11 @@ class SplitSFTTrainer(SplitTraining, SFTTrainer):
     def _reject_skip_prepare_without_labels(self, datasets: dict[str, Any], *others: Any) -> None:
         own = {n: data for n, data in datasets.items() if not isinstance(data, SplitIterator)}
         super()._reject_skip_prepare_without_labels(own, *others)
+
+    def _loss_marks(self, batch: Any) -> frozenset[str]:
+        """TRL computes the loss itself, and adds a router's term whatever the config says."""
+        has_router = self.compute_loss_func is None and getattr(self, "aux_loss_enabled", False)
+        return frozenset([OWN_TERM] * has_router)
 
     def prediction_step(self, model: Any, inputs: Any, *others: Any, **options: Any) -> Any:
         if self._evaluation and not self._evaluation.loader.real.rows:  # Or TRL's metrics count it.

@@ -8,15 +8,14 @@ and keeps their order, and the batches never depend on how many workers there ar
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import torch
 from ray import cloudpickle
-from ray.data.block import BlockAccessor
 from torch.utils.data import DataLoader, Dataset
 
-from .._common.repeats import with_repeats
+T = TypeVar("T")
 
 
 class Workers:
@@ -40,23 +39,22 @@ class Workers:
             generator=like.generator or torch.Generator().manual_seed(torch.initial_seed()),
         )
 
-    def collate(self, blocks: Iterator[tuple[Any, int]]) -> Iterator[tuple[Any, int]]:
-        """Each block, which comes with its count of repeats, as a batch with its row count."""
-        sizes: deque[int] = deque()
+    def collate(self, given: Iterator[tuple[pa.Table, T]]) -> Iterator[tuple[Any, T]]:
+        """Each table as a batch, still with whatever it was paired with."""
+        notes: deque[T] = deque()
         errors: list[Exception] = []
 
         def tables() -> Generator[pa.Table | pa.Buffer, None, None]:
             try:
-                for block, repeats in blocks:
-                    table = with_repeats(BlockAccessor.for_block(block).to_arrow(), repeats)
-                    sizes.append(len(block))
+                for table, note in given:
+                    notes.append(note)
                     yield _serialized(table) if self._loader.num_workers else table
             except Exception as error:  # It waits for the batches that the workers still have.
                 errors.append(error)
 
         with closing(tables()) as self._feed.tables:
             for batch in self._loader:
-                yield batch, sizes.popleft()
+                yield batch, notes.popleft()
         if errors:
             raise errors.pop()
 

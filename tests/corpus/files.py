@@ -34,7 +34,9 @@ def write_source(folder, first, files, rows, group=25, **how):
 def corpus_of(sources, **options):
     """What `read_corpus` builds, with all work done in this process."""
     options, indexes = index_sources(CorpusOptions(sources, **{"task_options": None} | options))
-    return CorpusStream.of(build(options, indexes, Recipe(options.wanted, options.provenance, 1)))
+    return CorpusStream.of(
+        build(options, indexes, Recipe(options.wanted, options.provenance_columns, 1))
+    )
 
 
 def chunks_of(corpus, epoch=0, first=0):

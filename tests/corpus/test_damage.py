@@ -7,6 +7,7 @@ import re
 import warnings
 from collections import Counter
 
+import numpy as np
 import pyarrow.compute as pc
 import pytest
 from byte_tokenizer import byte_tokenizer
@@ -150,7 +151,7 @@ def test_a_remix_takes_any_change_and_repeats_no_row_of_an_unchanged_source(
     more, later = record(resumed, 2)
     uses = Counter(seen + real(more))
     assert {uses[row] for row in range(300 if change == "lost file" else 1300)} <= {0, 1}
-    if change in ("later filter", "nothing"):
+    if change in ("later filter", "length", "nothing"):
         assert (caught, set(real(more))) == ([], set(rest) - {dropped})
     else:
         (warning,) = caught
@@ -198,3 +199,29 @@ def test_a_row_that_kills_its_worker_ends_the_job_and_names_the_files(cluster, s
     with pytest.raises(Exception, match=r"worker died each time.*b/0000\.parquet.*remix=True"):
         chosen = sources if weights else sources["b"]
         read_corpus(chosen, weights=weights, transform=transform).take_all()
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("is_seeded", [True, False])
+def test_a_chunk_that_comes_out_otherwise_after_its_worker_died_is_an_error(
+    cluster, tmp_path, is_seeded
+):
+    class Shuffle:
+        """Its process dies once, when the chunk's rows have been noted."""
+
+        def __call__(self, table):
+            from ray_equal_split.corpus.chunk import making
+
+            if not (tmp_path / "died").exists():
+                (tmp_path / "died").touch()
+                making._order = lambda *_: os._exit(1)
+            return table.take(
+                np.random.default_rng(0 if is_seeded else None).permutation(len(table))
+            )
+
+    ds = read_corpus(write_source(tmp_path / "a", 0, 1, 200), transform=Shuffle)
+    if is_seeded:
+        assert sorted(row["id"] for row in ds.take_all()) == list(range(200))
+    else:
+        with pytest.raises(Exception, match="the transform gave other rows or another order"):
+            ds.take_all()

@@ -263,8 +263,7 @@ def test_a_folder_from_save_to_disk(tmp_path):
     )
     datasets.load_from_disk(tmp_path / "train").map(lambda row: row)  # It leaves a cache file.
     assert read(tmp_path / "train") == ROWS
-    with pytest.raises(ValueError, match="holds several splits"):
-        read(tmp_path)
+    assert read(tmp_path) == ROWS
     next((tmp_path / "train").glob("data-00001*")).unlink()
     with pytest.raises(FileNotFoundError, match=r"data-00001.*state\.json lists it"):
         read(tmp_path / "train")

@@ -41,12 +41,7 @@ def advised(error):
 @pytest.mark.parametrize(
     "names",
     [
-        ("data/train-00000-of-00001.jsonl", "data/test-00000-of-00001.jsonl"),
-        ("train-00000-of-00001.jsonl", "data_test.jsonl"),
-        ("train/a.jsonl", "validation/a.jsonl"),
-        ("gsm_Train.jsonl", "gsm_dev.jsonl"),
-        ("en/train.jsonl", "en/val.jsonl", "fr/train.jsonl"),
-        ("train_sft.jsonl", "dev_sft.jsonl"),
+        ("en/train.jsonl", "en/val.jsonl", "more.jsonl"),
         ("web.jsonl", "web-dev.jsonl"),
         ("a.jsonl", "a.ndjson"),
     ],

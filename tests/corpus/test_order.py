@@ -263,7 +263,7 @@ def test_other_files_are_refused_unless_by_a_remix(tmp_path):
     assert "['z'] start a new pass" in resume({"a": a, "z": b}, remix=True).warning
     moved = b.rename(tmp_path / "moved")
     assert len(ids_of(resume({"a": a, "b": moved}))) == 300
-    assert resume({"a": a}, remix=True).gave_up
+    assert resume({"a": a}, remix=True).moves_on
     (a / "0000.parquet").rename(a / "0009.parquet")
     with pytest.raises(ValueError, match=r"source 'a' has other files: 3 files of.*remix=True"):
         resume({"a": a, "b": moved}, check=False)
@@ -283,7 +283,7 @@ def test_a_source_whose_files_changed_starts_anew_and_the_others_go_on(
     (fewer / "0001.parquet").unlink()
     new = corpus_of(sources | {"b": fewer}, **options)
     new = new.resumed(old.describe(0, max(0, begun - 1)), 0, begun, remix=True, check=True)
-    assert (new.gave_up, "['b'] start a new pass" in new.warning) == (bool(begun), True)
+    assert (new.moves_on, "['b'] start a new pass" in new.warning) == (bool(begun), True)
     before = [row for chunk in chunks_of(old)[:begun] for row in chunk["id"].to_pylist()]
     after = [*chunks_of(new, 0, begun), *chunks_of(new, 1)]
     used = Counter(row for row in before if source_of(row) != "b")

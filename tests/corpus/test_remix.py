@@ -10,7 +10,7 @@ import pytest
 from byte_tokenizer import byte_tokenizer
 
 from ray_equal_split import Source, StateError, pack, read_corpus
-from ray_equal_split._common.seekable import Consumed
+from ray_equal_split._common.seekable import BegunChunk, Consumed
 from ray_equal_split.corpus.chunk.making import make_chunk
 from ray_equal_split.corpus.chunk.summary import summarize
 from ray_equal_split.corpus.files import stores
@@ -36,8 +36,8 @@ def sources(tmp_path_factory):
 def remixed(old, new, epoch, chunk, rows):
     """`new`, going on from a state that has consumed so many `rows` of a chunk of `old`."""
     block = next(make_chunk(old.recipe, next(old.chunks(epoch, chunk)), noted=True))
-    saved = old.describe(epoch, chunk) | {"begun": [[chunk, *summarize("input_ids", block)]]}
-    how = {"remix": True, "check": True, "consumed": Consumed(0, 0, rows, [], 0)}
+    saved, chunks = old.describe(epoch, chunk), [BegunChunk(chunk, *summarize("input_ids", block))]
+    how = {"remix": True, "check": True, "chunks": chunks, "consumed": Consumed(0, 0, rows, [], 0)}
     return new.resumed(json.loads(json.dumps(saved)), epoch, chunk + 1, **how)
 
 
@@ -62,7 +62,7 @@ def test_any_chain_of_remixes_gives_each_row_once_a_pass(sources, seed):
         )
         chunk += len(tables)
         corpus = remixed(corpus, mixture(least), 0, chunk - 1, rows)
-        if not corpus.gave_up:  # So little was left that it finishes.
+        if not corpus.moves_on:  # So little was left that it finishes.
             seen += tables[-1]["id"].to_pylist()[rows:]
         assert not corpus.warning
     corpus = mixture(1).resumed(corpus.describe(0, chunk), 0, chunk, remix=True, check=True)
@@ -96,7 +96,7 @@ def test_new_weights_hold_from_the_next_step_in_data_of_one_chunk(cluster, sourc
     assert sorted(seen) == [n for n in (*range(ROWS), *range(10_000, 10_000 + ROWS)) if n % 4 != 3]
 
 
-def test_behind_tokenize_only_sequences_that_were_cut_are_given_up(cluster, tmp_path):
+def test_behind_tokenize_no_token_of_a_cut_document_is_lost(cluster, tmp_path, warned):
     for first, name in ((0, "a"), (1000, "b")):
         rows = ({"id": first + n, "text": "x" * (n % 30)} for n in range(600))
         (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -109,12 +109,13 @@ def test_behind_tokenize_only_sequences_that_were_cut_are_given_up(cluster, tmp_
 
     steps, states = record(splits_of(packs(a=1, b=1), 2), 4)
     splits = splits_of(packs(a=1, b=5), 1)
-    with pytest.warns(
-        match=r"gives up the rest of \d+ sequences that pack has cut.*No row repeats"
-    ):
-        load(splits, states[3], remix=True)
-    seen, more = set(real(steps[:3])), set(real(record(splits, 4)[0]))
-    assert not seen & more and len(seen | more) == 2 * 580
+    load(splits, states[3], remix=True)
+    seen = Counter[int]()
+    for pack_ in flat(flat(steps[:3] + record(splits, 4)[0])):
+        for row, length in zip(pack_["id"], pack_["seq_lengths"], strict=True):
+            seen[row] += length
+    lengths = {first + n: n % 30 + 1 for first in (0, 1000) for n in range(600) if n % 30}
+    assert seen == lengths and "gives up" not in warned.text
 
 
 def test_unread_rows_that_a_new_transform_changes_are_given_up_by_count(cluster, sources):

@@ -230,7 +230,7 @@ def test_a_space_after_the_delimiter_is_text_unless_the_header_has_it(header, va
 
 
 def test_a_title_above_two_columns_is_named(tmp_path):
-    (path := tmp_path / "a.csv").write_text("Report,\nquestion,answer\na,b\n")
+    (path := tmp_path / "a.csv").write_text("Report,\nasked,replied\na,b\n")
     with pytest.raises(ValueError, match="If the first line is a title"):
         corpus_of(path)
 

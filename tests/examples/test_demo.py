@@ -90,7 +90,7 @@ def test_text_tokens_and_a_named_column(load, tmp_path):
 
 def test_chats_and_the_chosen_side_of_pairs_get_labels(load, tmp_path):
     turns = [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "hello"}]
-    rows = [{"conversations": turns}, {"prompt": "a", "chosen": "b", "rejected": "cc"}]
+    rows = [{"conversations": turns}, {"prompt": "a ", "chosen": "b", "rejected": "cc"}]
     (file := tmp_path / "my-chats.json").write_text(json.dumps(rows))
     assert [sum(n >= 0 for n in labels) for labels in load("--data", file)["labels"]] == [6, 2]
 

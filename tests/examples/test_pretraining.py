@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -13,3 +14,14 @@ def test_a_killed_job_comes_back_on_fewer_workers_with_other_weights(run_example
     assert 0.95 * positions < before[0] <= positions
     assert before[1:] == pytest.approx([60, 30, 10], abs=1)
     assert after[3] > 40  # The chunk under way finishes with the old weights.
+
+
+def test_weights_follow_the_validation_losses(run_example):
+    printed = re.findall(r"(?:each source|these phases): (\{.*\})", run_example("reweight.py"))
+    tokens, phases = map(json.loads, printed)
+    assert list(phases) == ["15", "30"]
+    mixtures = [dict.fromkeys(tokens, 1), *(phase["weights"] for phase in phases.values())]
+    for source, count in tokens.items():
+        share = sum(weights[source] / sum(weights.values()) for weights in mixtures) / 3
+        assert count / sum(tokens.values()) == pytest.approx(share, abs=0.04)
+    assert max(tokens.values()) > 1.3 * min(tokens.values())

@@ -66,7 +66,7 @@ def test_a_state_gives_the_same_batches(name, cluster):
 @pytest.mark.parametrize(
     ("name", "shown", "added"),
     [
-        ("a folder with a test file", "To train on both, pass .*splits/\\*\\*/\\*.jsonl", "files"),
+        ("a folder with a test file", r"saved job's files are .*splits/\*\*/\*", "files"),
         ("a column that is left over", r"ignore=\['images'\]", {"text": {"ignore": ["images"]}}),
         ("weights of bytes", 'unit="bytes"', {"options": {"unit": "bytes"}}),
     ],
@@ -77,7 +77,7 @@ def test_a_state_over_refused_input_goes_on_with_the_argument_shown(name, shown,
     with pytest.raises(ValueError, match=shown):
         splits_of(dataset(**given), 2, case["state"])
     if added == "files":
-        ds = read_corpus({"splits": f"{FOLDER}/splits/**/*.jsonl"}, **given["options"])
+        ds = read_corpus({"splits": f"{FOLDER}/splits/**/*"}, **given["options"])
     else:
         ds = dataset(**given | {key: given[key] | more for key, more in added.items()})
     assert two_epochs(splits_of(ds, 2, case["state"])) == case["digest"]

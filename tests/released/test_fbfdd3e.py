@@ -49,7 +49,7 @@ def test_a_saved_corpus_has_the_same_order(case):
 
 @pytest.mark.parametrize("case", RELEASE["tokens"], ids=lambda case: "+".join(case["example"]))
 def test_an_example_has_the_same_tokens_and_packs(case):
-    tokens = ExampleTokenizer(TOKENIZER)(table_of(*[case["example"]] * 3))
+    tokens = ExampleTokenizer(TOKENIZER, join_prompt=True)(table_of(*[case["example"]] * 3))
     assert digest([tokens.to_pylist(), Packer(700)(tokens).to_pylist()]) == case["digest"]
 
 

@@ -49,7 +49,8 @@ def random_layout(rng, total, fixed_length=True):
 
 class LaneHistory(History):
     def position(self, rows):
-        return self.lanes.unmerge(super().position(self.lanes.in_stream(rows)))
+        rows = self.lanes.in_stream(rows, self.dealer.level - self.dealer.first_level)
+        return self.lanes.unmerge(super().position(rows))
 
 
 def deal(blocks, layout, start=None, rng=None, on_block=None):
@@ -62,6 +63,7 @@ def deal(blocks, layout, start=None, rng=None, on_block=None):
         homes, history = [], LaneHistory()
         history.lanes = lanes
     dealer = Dealer(layout, start, homes, rng.choice([1, 8]) if rng else 1, history)
+    history.dealer = dealer
 
     def receive(deals, held):
         for shard, rows, padding in deals:
@@ -301,7 +303,8 @@ def test_a_global_batch_has_its_rows_after_a_restore_at_every_step_on_any_world_
         layout = Layout(rng.randint(1, 15), 1, "pad", interleave=True, global_batch=size)
         shards, history, _ = deal(random_blocks(rng, total), layout, position)
         own = -(-size // layout.shards)
-        assert {len(shard) for shard in shards} == {own * -(-(total - first) // size)}
+        steps, rest = divmod(total - first, size)
+        assert {len(shard) for shard in shards} == {own * steps + -(-rest // layout.shards)}
         assert sorted(real_rows(shards, own)) == list(range(first, min(total, first + size)))
         assert all(sorted(shard[:own], key=lambda row: row[1]) == shard[:own] for shard in shards)
         position = through_json(history.position(own))

@@ -6,6 +6,7 @@ import pytest
 import ray
 
 from ray_equal_split import (
+    SplitError,
     StateError,
     estimate,
     pack,
@@ -27,19 +28,43 @@ def real(step):
 @pytest.mark.parametrize("n", [1, 3, 4, 11])
 def test_each_step_has_its_rows(cluster, n):
     splits, own = streaming_split(streamed(SIZES), n, global_batch=8), -(-8 // n)
-    assert splits[0].num_rows() == 9 * own
+    last = -(-3 // n)  # The last step has three rows.
+    assert splits[0].num_rows() == 8 * own + last
     steps, _ = record(splits, None)
     assert list(map(real, steps)) == STEPS
-    assert {len(batch) for step in steps for batch in step} == {own}
+    assert [set(map(len, step)) for step in steps] == [{own}] * 8 + [{last}]
     summary = splits[-1].summary()
-    assert (summary.total_dropped, summary.total_padded) == (0, 9 * own * n - 67)
+    assert (summary.total_dropped, summary.total_padded) == (0, (8 * own + last) * n - 67)
+
+
+def test_a_last_step_that_divides_has_no_padding_row(cluster):
+    steps, _ = record(streaming_split(ray.data.range(300), 4, global_batch=256), None)
+    assert [len(batch) for batch in steps[-1]] == [11] * 4
+    assert not any(row["repeat"] for step in steps for row in flat(step))
+
+
+@pytest.mark.parametrize("n", [1, 2, 3])
+def test_epoch_rows_never_adds_a_step_of_padding(cluster, n):
+    splits = streaming_split(blocks_of([10]), n, global_batch=4, epoch_rows=24)
+    rows = splits[0].num_rows()
+    steps, _ = record(splits, None)
+    assert list(map(real, steps)) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+    assert rows == sum(len(step[0]) for step in steps)
+
+
+def test_a_stream_that_ends_before_the_length_that_was_told_is_refused(cluster):
+    (split,) = streaming_split(streamed([10]), 1, global_batch=4, epoch_rows=24)
+    assert ids(split) == list(range(10))  # Nobody has asked for this epoch's length.
+    assert (split.num_rows(0), split.num_rows(1)) == (10, 24)
+    with pytest.raises(SplitError, match=r'epoch 1 has only 10 rows.*epoch_rows="count"'):
+        ids(split)
 
 
 @pytest.mark.parametrize("kind", [pa.table, pd.DataFrame])
 def test_no_batch_reaches_across_two_steps(cluster, kind):
     split = streaming_split(blocks_of(SIZES, kind), 3, global_batch=8)[2]
     batches = list(split.iter_batches(batch_size=2))
-    assert [len(batch["id"]) for batch in batches] == [2, 1] * 9
+    assert [len(batch["id"]) for batch in batches] == [2, 1] * 8 + [1]
     assert [batch["repeat"].tolist() for batch in batches[:2]] == [[False, False], [True]]
 
 
@@ -66,8 +91,8 @@ def test_another_global_batch_needs_a_remix(cluster):
     with pytest.raises(StateError, match=r"saved with global_batch=8, and this job has .*=5"):
         load(splits, state)
     load(splits, state, remix=True)
-    assert splits[0].steps_left(1) == 11
-    assert real(record(splits, None)[0][0]) == list(range(16, 21))
+    steps, _ = record(splits, None)
+    assert len(steps) == 11 and real(steps[0]) == list(range(16, 21))
 
 
 def test_the_splits_of_each_list_get_the_same_rows(cluster):
@@ -89,7 +114,8 @@ def test_estimate_and_source_rows_agree_with_the_job(cluster, tmp_path):
     splits = streaming_split(packs := pack(corpus, 64, balance=5), 3, global_batch=5)
     steps, states = record(splits, None)
     planned = estimate(corpus, 64, balance=5, global_batch=5, world_size=3)
-    assert (planned.steps_per_epoch, planned.rows_per_split) == (len(steps), 2 * len(steps))
+    assert planned.steps_per_epoch == len(steps)
+    assert planned.rows_per_split == sum(len(step[0]) for step in steps)
     listed = [row for row in source_rows(packs, states[2]).to_pylist() if not row["repeat"]]
     trained = (row["source_row"] for row in flat(steps[2]) if not row["repeat"])
     assert [row["source_row"] for row in listed] == flat(trained)

@@ -247,10 +247,12 @@ def test_a_task_that_misses_the_interrupt_is_ended_all_the_same(ending, tmp_path
             eventually(pid.exists)
             raise ValueError("the other task fails")
         pid.write_text(str(psutil.Process().pid))
-        yield from [batch] * 8
-        while not over.exists():
-            with contextlib.suppress(KeyboardInterrupt):
-                time.sleep(1)
+        try:
+            yield from [batch] * 8
+        finally:  # Also if the interrupt arrives between two batches, in Ray's own code.
+            while not over.exists():
+                with contextlib.suppress(KeyboardInterrupt):
+                    time.sleep(1)
 
     tasks = 2 if ending == "error" else 1
     ds = numbered(tasks).map_batches(deaf, batch_size=None)

@@ -14,6 +14,7 @@ from pyarrow import csv
 from ray.data import RandomSeedConfig
 
 from ray_equal_split import StateError, pack, streaming_split
+from ray_equal_split.split.resume.fingerprint import Sampler
 from ray_equal_split.split.resume.migrations import content_of
 from tests.helpers import (
     SKEWED,
@@ -183,7 +184,7 @@ def test_what_cannot_resume_exactly_is_refused():
     for damaged, message in (
         (json.dumps(state), "not a str"),
         ({}, "damaged.*version is None"),
-        (state | {"version": 4}, "version 4.*up to version 3"),
+        (state | {"version": 5}, "version 5.*up to version 4"),
         (state | {"rows": 9}, "damaged.*at the same step"),
         (
             state | {"content": state["content"].replace('"earlier":0', '"earlier":1')},
@@ -298,3 +299,20 @@ def test_a_shuffle_of_other_blocks_is_refused_with_a_way_out_that_works():
     split.set_epoch(1)
     assert distinct([ids(split)]) == 160
     assert record(splits_of(shuffled(4), 1, states[1]), 40)[0] == steps[1:]
+
+
+def test_rows_that_were_filtered_out_after_the_last_sampled_one_are_noticed():
+    def rows(gone=range(0)):
+        def keep(batch):
+            return {"id": batch["id"][(batch["id"] < gone.start) | (batch["id"] >= gone.stop)]}
+
+        return streamed([30_000]).map_batches(keep, batch_size=None)
+
+    sampler = Sampler()
+    sampled = sampler.add(20_000)[-1]
+    (split,) = splits_of(rows(), 1, interleave=True)
+    next(iter(split.iter_batches(batch_size=sampled + 200)))
+    state = split.state_dict()
+    assert ids(splits_of(rows(), 1, state, interleave=True)[0])[0] == sampled + 200
+    with pytest.raises(StateError, match="rows near the saved place were added or removed"):
+        ids(splits_of(rows(range(sampled + 50, sampled + 150)), 1, state, interleave=True)[0])

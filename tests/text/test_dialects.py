@@ -130,7 +130,7 @@ def test_an_answer_that_is_json_is_text():
 
 
 def test_rename_meets_a_dialect():
-    pair = {"chosen": "b", "rejected": "c"}
+    pair = {"chosen": " b", "rejected": " c"}
     assert one({"query": "a", **pair}, rename={"query": "prompt"}) == one({"prompt": "a", **pair})
     dialog = [{"who": "me", "says": "Ping"}, {"who": "assistant", "says": "Pong"}]
     rename = {"dialog": "messages", "who": "role", "says": "content", "me": "user"}
@@ -252,7 +252,7 @@ class Words:
             messages += [self.message("user"), *(self.calls() if self.maybe(0.3) else ())]
             messages.append(self.message("assistant"))
         messages[-1] |= self.extra("reasoning_content")
-        return {"messages": messages} | self.extra("hint") | self.extra("system")
+        return {"messages": messages} | self.extra("options") | self.extra("system")
 
 
 def is_beyond(name, example):

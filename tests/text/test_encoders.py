@@ -36,14 +36,15 @@ def test_labels_are_those_that_offsets_give(style, tag, monkeypatch):
     tokenizer, rng = styled(style, tag), random.Random(f"{style}/{tag}")
     roles = ("user", "assistant") * 2
     said = (re.sub(r"<\|(end|turn)\|>", "<|>", odd_text(rng)) for _ in itertools.count())
+    said = filter(str.strip, said)
     rows = [{"messages": [{"role": r, "content": next(said)} for r in roles]} for _ in range(150)]
     rows += [{"prompt": odd_text(rng), "completion": odd_text(rng)} for _ in range(150)]
-    fast = ExampleTokenizer(tokenizer)(table_of(*rows))
+    fast = ExampleTokenizer(tokenizer, join_prompt=True)(table_of(*rows))
     expected = tokenizer.apply_chat_template([row["messages"] for row in rows[:150]])["input_ids"]
     assert fast["input_ids"][:150].to_pylist() == expected
     monkeypatch.setitem(sys.modules, "fastokens", None)
     monkeypatch.setattr(Encoder, "token_bytes", None)
-    assert fast == ExampleTokenizer(tokenizer)(table_of(*rows))
+    assert fast == ExampleTokenizer(tokenizer, join_prompt=True)(table_of(*rows))
 
 
 @pytest.mark.parametrize("style", STYLES)

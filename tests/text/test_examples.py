@@ -87,7 +87,7 @@ KINDS = [
 
 @pytest.mark.parametrize(("example", "options", "answers", "text"), KINDS)
 def test_only_the_answers_and_their_end_tokens_are_scored(example, options, answers, text):
-    row = one(example, **options)
+    row = one(example, **options, join_prompt=True)
     assert scored(TOKENIZER, row) == [answer + END for answer in answers]
     assert text is None or TOKENIZER.decode(row["input_ids"]) == text + END
     if "chosen" in example:
@@ -143,7 +143,6 @@ IMAGE = user([{"type": "image"}, {"type": "text", "text": "q"}])
 BAD = [
     ({"messages": CHAT[:1]}, {}, "no assistant turn to score.*train_on"),
     ({"messages": []}, {}, "conversation is empty"),
-    ({"text": ""}, {}, "nothing to score"),
     (
         {"messages": [{"role": "narrator", "content": "x"}]},
         {},

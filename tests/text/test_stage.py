@@ -16,6 +16,7 @@ from ray_equal_split import StateError, estimate, pack, read_corpus
 from ray_equal_split.corpus.chunk.making import make_chunk
 from ray_equal_split.corpus.rules import BY_VERSION
 from ray_equal_split.corpus.stage import corpus_in
+from ray_equal_split.packing import stage as packing_stage
 from ray_equal_split.split.resume.migrations import content_of
 from ray_equal_split.split.resume.state import State
 from ray_equal_split.text import stage, tokenize
@@ -45,7 +46,7 @@ def write(path, rows):
 def sources(tmp_path):
     return {
         "chat": write(
-            tmp_path / "chat.jsonl", (chat("q" * (n % 30), f"a{n}") for n in range(1500))
+            tmp_path / "chat.jsonl", (chat("q" * (1 + n % 30), f"a{n}") for n in range(1500))
         ),
         "web": write(tmp_path / "web.jsonl", ({"text": "é" * (1 + n % 50)} for n in range(900))),
     }
@@ -102,7 +103,7 @@ def test_a_bad_example_is_named_by_its_file_and_row(tmp_path):
 @pytest.mark.parametrize("transform", [None, lambda table: table])
 def test_what_is_left_over_is_refused_at_the_call(tmp_path, transform):
     rows = [chat("q", f"a{n}") for n in range(3000)]
-    rows[-1] |= {"label": False}
+    rows[-1] |= {"label": 2}
     corpus = read_corpus(write(tmp_path / "a.jsonl", rows), chunk_bytes=60_000, transform=transform)
     with pytest.raises(ValueError, match=r"a\.jsonl.*the column 'label'.*ignore=\['label'\]"):
         tokenize(corpus, TOKENIZER)
@@ -123,10 +124,11 @@ def test_behind_any_dataset_it_is_refused_by_the_job():
     ],
 )
 def test_the_argument_of_a_refusal_in_mid_job_can_be_added_at_the_resume(
-    tmp_path, late, text, packing
+    tmp_path, late, text, packing, monkeypatch
 ):
     rows = [chat("q", f"a{n}") for n in range(1200)]
     rows[1111] = late
+    monkeypatch.setattr(packing_stage, "longest_rows", lambda *_: ())  # As in a far larger file.
     corpus = read_corpus(write(tmp_path / "a.jsonl", rows), chunk_bytes=20_000, shuffle=False)
     advised = pack(tokenize(corpus, TOKENIZER, **text), 512, **packing)
     steps, states = record(splits_of(advised, 1), 4)
@@ -226,7 +228,7 @@ def test_tokenizing_window_by_window_gives_the_packs_of_the_whole_chunk(sources)
 def test_first_batches_do_not_wait_for_the_rest_of_their_chunk(tmp_path, hole):
     """The bad last row is reached late. Rows in the `hole` leave some blocks empty."""
     rows = [{"text": "" if n in hole else f"{n}." * (1 + n % 9), "id": n} for n in range(400)]
-    path = write(tmp_path / "a.jsonl", [*rows, {"id": 400}])
+    path = write(tmp_path / "a.jsonl", [*rows, {"id": 400, "by": "x"}])
 
     def packs(**options):
         tokens = tokenize(read_corpus(path, shuffle=False), TOKENIZER, keep=["id"], **options)

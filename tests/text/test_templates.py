@@ -132,7 +132,7 @@ def may_refuse(name, case):
         prompt = render(name, as_shown(name, PLAIN[:1]), add_generation_prompt=True, tokenize=False)
     except Exception:
         return True
-    if name.startswith("laguna") and "pondered" in expected:
+    if "pondered" in expected and name.startswith(("laguna", "minicpmv4_7")):
         return prompt.rstrip().endswith("</think>")  # The model is told not to reason.
     unseen = json.dumps(example["messages"]).count("UNSEEN")
     return text.count("UNSEEN") < unseen or not all(word in text for word in expected)
@@ -180,7 +180,7 @@ def test_text_stays_text(name):
     )
     for texts in (
         ("same", "same", "same", "same"),
-        ("assistant", "the assistant\nuser", "", "assistant"),
+        ("assistant", "the assistant\nuser", "user", "assistant"),
         (imitation, "one", f" {imitation}", "two"),
         ("{{ x }}", "{% raw %}", "[{", '"é\\'),
     ):

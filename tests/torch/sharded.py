@@ -6,6 +6,7 @@ They take a GPU each if there are two, and else run on CPUs over gloo.
 import pyarrow as pa
 import torch
 import torch.distributed as dist
+from tiny_lm import TinyLM
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from ray_equal_split import Packer
@@ -16,7 +17,7 @@ RANKS, STEPS, GRAD_ACCUM = 2, 3, 2
 DEVICE = "cuda" if torch.cuda.device_count() >= RANKS else "cpu"
 SEQUENCES = [[3 + (n + i * i) % 50 for i in range(2 + n * 5 % 11)] for n in range(24)]
 PACKS = Packer(24, max_sequences=2, shuffle=False)(pa.table({"input_ids": SEQUENCES}))
-FAMILY = "olmo"  # It is in no list, so `for_model` runs it.
+FAMILY = "olmo"
 
 
 def train(model, collator, packs, grad_accum):
@@ -64,4 +65,37 @@ def run(rank, store):
         train(model, collator, PACKS.take(list(range(rank, len(PACKS), RANKS))), GRAD_ACCUM)
         for start, expected, found in zip(before, weights(one), weights(model), strict=True):
             assert (found - expected).norm() < tolerance * (expected - start).norm()
+    check_a_model_that_raises()
+    check_a_model_on_the_meta_device()
     dist.destroy_process_group()
+
+
+def check_a_model_that_raises():
+    """This one takes no labels, and fails in its last block on the check's first batch."""
+    torch.manual_seed(0)
+    model, failures = TinyLM(64, 32).to(DEVICE), [KeyError]
+
+    def fail_once(*_):
+        if failures:
+            raise failures.pop()
+
+    model.blocks[-1].mix.register_forward_hook(fail_once)
+    for part in (*model.blocks, model):
+        fully_shard(part, mesh=dist.init_device_mesh(DEVICE, (RANKS,)))
+    assert PackedCollator.for_model(model).unpack
+    optimizer, before = torch.optim.SGD(model.parameters(), lr=0.1), weights(model)
+    model(torch.tensor([[3, 4, 5]], device=DEVICE)).square().sum().backward()
+    optimizer.step()
+    assert not any(map(torch.equal, before, weights(model)))
+
+
+def check_a_model_on_the_meta_device():
+    with torch.device("meta"):
+        model = tiny(FAMILY)
+    collator = PackedCollator.for_model(sharded(model))
+    model.to_empty(device=DEVICE)
+    for tensor in (*model.parameters(), *model.buffers()):
+        torch.nn.init.uniform_(tensor, -0.1, 0.1)
+    before = weights(model)
+    train(model, collator, PACKS, GRAD_ACCUM)
+    assert not any(map(torch.equal, before, weights(model)))

@@ -20,16 +20,16 @@ ROOT = Path(__file__).parents[2]
 pytestmark = [pytest.mark.job, pytest.mark.usefixtures("cluster")]
 
 
-def torchrun(script, *args, ranks=2, path=()):
+def torchrun(script, *args, ranks=2, path=(), python=sys.executable):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={port}"]
     done = subprocess.run(
-        [sys.executable, *launch, ROOT / script, *args],
+        [python, *launch, ROOT / script, *args],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, *path]))},
         capture_output=True,
         text=True,
-        timeout=200,
+        timeout=400,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

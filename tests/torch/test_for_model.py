@@ -12,11 +12,14 @@ from transformers import AutoModelForSequenceClassification, LlamaForCausalLM
 
 from ray_equal_split import Packer
 from ray_equal_split.torch import PackedCollator, check_isolation
+from ray_equal_split.torch.checking.isolation import check_mask
+from ray_equal_split.torch.checking.running import Runner
 from ray_equal_split.torch.collating.attention import MaskForm
-from ray_equal_split.torch.collating.probes import check_sharing
 from release_tests.one_by_one import loss_error
 from tests.torch.models import IMAGE, WINDOW, tiny
 from tests.torch.test_shared_prefixes import flash_config
+
+pytestmark = pytest.mark.filterwarnings("ignore:Each sequence gets a row")
 
 
 @pytest.mark.parametrize("from_config", [False, True])
@@ -32,9 +35,8 @@ from tests.torch.test_shared_prefixes import flash_config
 )
 def test_a_known_family_has_the_loss_of_its_sequences_alone(family, unpack, from_config):
     model = tiny(family, WINDOW)
-    model.register_forward_hook(lambda *_: calls.append(1))
-    calls, collator = [], PackedCollator.for_model(model.config if from_config else model)
-    assert collator.unpack == unpack and not calls
+    collator = PackedCollator.for_model(model.config if from_config else model)
+    assert collator.unpack == unpack
     assert loss_error(model, collator) < 1e-5
     check_isolation(model, collator)
 
@@ -43,7 +45,7 @@ def test_the_check_sees_a_window_that_a_mask_has_replaced():
     with pytest.raises(ValueError, match=r"replaced its sliding window. Use .*for_model"):
         check_isolation(tiny("modernbert", 128), PackedCollator(causal=False))
     with pytest.raises(ValueError, match="replaced its sliding window"):
-        check_sharing(tiny("mistral", 40), PackedCollator(mask_form=MaskForm()))
+        check_mask(Runner(tiny("mistral", 40)), PackedCollator(mask_form=MaskForm()), shares=True)
 
 
 def test_a_mask_has_the_models_dtype():

@@ -44,3 +44,14 @@ def test_a_state_behind_prepare_data_loader_names_what_the_loop_was_given(cluste
     for done, state in enumerate(states[:-1], start=1):
         assert (state["epoch"], state["rows"]) == (0, 2 * done)
     assert (states[-1]["epoch"], states[-1]["rows"]) in ((0, 6), (1, 0))
+
+
+def test_a_short_last_step_ends_accelerates_accumulation(cluster, monkeypatch):
+    accelerator, model = Accelerator(cpu=True), torch.nn.Linear(1, 1)
+    monkeypatch.setitem(accelerator.gradient_state.plugin_kwargs, "num_steps", 3)
+    (split,) = streaming_split(ray.data.range(9), 1, global_batch=6)
+    loader, ends = accelerator.prepare(data_loader(split, 2)), []
+    for batch in (batch for _ in range(2) for batch in loader):
+        with accelerator.accumulate(model):
+            ends += batch["id"][-1:].tolist() * accelerator.sync_gradients
+    assert ends == [5, 8, 5, 8]

@@ -196,6 +196,25 @@ def test_a_global_batch_sets_the_accumulation_and_any_batch_size_resumes(tmp_pat
         run(tmp_path, 2, accumulation=2)
 
 
+def test_a_short_last_step_without_a_length_ends_its_epoch(tmp_path):
+    def weight(**options):
+        model, split = Recorder(), only_split(sized=False, global_batch=6)
+        model.forward = lambda id: {"loss": (model.weight * id - 3).square().mean()}
+        args = arguments(tmp_path, gradient_accumulation_steps=1, **options)
+        SplitTrainer(model, args, train_dataset=split).train()
+        return model.weight.item()
+
+    assert weight(max_steps=6) == pytest.approx(weight(num_train_epochs=2))
+
+
+def test_the_tokens_seen_leave_out_padding(tmp_path):
+    args = arguments(tmp_path, include_num_input_tokens_seen="non_padding", num_train_epochs=1)
+    split, _ = packs(multiple_of=8, remainder="pad", epoch_rows="count")
+    trainer = SplitTrainer(tiny("llama"), args, train_dataset=split)
+    trainer.train()
+    assert trainer.state.num_input_tokens_seen == 26
+
+
 def test_after_a_remix_the_schedule_runs_to_its_true_end(tmp_path):
     sources = {n: write_source(tmp_path / n, 100 * i, 1, 20) for i, n in enumerate("ab")}
 
@@ -252,7 +271,7 @@ def test_a_second_training_and_a_retry_read_whole_epochs(tmp_path, deterministic
 def test_packs_reach_the_model_with_positions_and_plain_scalars(tmp_path, collator):
     model, batches = tiny("llama"), []
     model.register_forward_pre_hook(
-        lambda module, _, batch: batches.append(batch) if module.training else None,
+        lambda module, _, batch: batches.append(batch) if torch.is_grad_enabled() else None,
         with_kwargs=True,
     )
     SplitTrainer(model, arguments(tmp_path), collator, packs(epoch_rows="count")[0]).train()

@@ -1,5 +1,8 @@
 """Lightning's own checkpoints of a `data_loader`, in one process. tests/examples runs it on two."""
 
+import importlib
+import pickle
+
 import lightning
 import pyarrow as pa
 import pytest
@@ -133,3 +136,39 @@ def test_a_shuffle_buffer_allows_checkpoints_between_epochs(tmp_path):
     assert split.summary().epoch == 1
     resumed = fit(tmp_path / "again", loader, checkpoint=tmp_path / f"step={len(loader)}.ckpt")
     assert resumed.trained == whole[len(loader) :]
+
+
+def test_a_module_with_lightning_in_its_name_gets_no_other_states():
+    names = {"__name__": "lightning_utils", "loader": loader_of(sized=False)}
+    exec("rows = [loader.state_dict()['rows'] for _ in loader]", names)
+    assert names["rows"] == [2, 4, 6]
+
+
+def test_fabric_has_the_states_of_a_plain_loop_and_keeps_a_loaded_one():
+    loader = loader_of(sized=False)
+    wrapped = lightning.Fabric(accelerator="cpu").setup_dataloaders(loader)
+    states = [loader.state_dict() for _ in range(2) for _ in wrapped]
+    assert [state["rows"] for state in states] == [2, 4, 6] * 2
+    loader.load_state_dict(states[3])
+    assert [batch["id"].tolist() for batch in wrapped] == EPOCH[1:]
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_both_packages_load_a_callback_that_can_be_pickled(package):
+    trainer = importlib.import_module(package).Trainer(accelerator="cpu", logger=False)
+    (ours,) = (each for each in trainer.callbacks if type(each).__name__ == "SplitCallback")
+    assert type(pickle.loads(pickle.dumps(ours))) is type(ours)
+
+
+def test_a_short_validation_reads_the_same_rows_every_time(tmp_path):
+    (split,) = streaming_split(uneven_packs(tmp_path), 1, deterministic=True)
+    trainer, module = trainer_of(tmp_path), Recorder()
+    trainer.limit_val_batches = 2
+    trainer.fit(module, loader_of(), data_loader(split, 1, collate_fn=first_tokens))
+    assert module.validated == module.validated[:2] * 3
+
+
+def test_weights_for_another_accumulation_are_refused(tmp_path):
+    (split,) = streaming_split(ray.data.range(6), 1, global_batch=4)
+    with pytest.raises(ValueError, match=r"accumulate_grad_batches=loader\.grad_accum"):
+        fit(tmp_path, data_loader(split, 2, weighted=True))

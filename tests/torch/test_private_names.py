@@ -26,17 +26,13 @@ def test_an_attribute_of_trls_trainer():
         SplitSFTTrainer._weigh_own_metrics(SimpleNamespace(), None)
 
 
-def test_the_mark_that_accelerate_reads(monkeypatch):
-    _compat.check_accelerate_leaves_loaders()
-    monkeypatch.setattr(accelerate.Accelerator, "prepare_data_loader", lambda self, loader: loader)
-    with pytest.raises(RuntimeError, match=r"internals of accelerate .*_is_accelerate_prepared"):
-        _compat.check_accelerate_leaves_loaders()
+def test_a_caller_is_known_by_its_function_and_not_by_its_name(monkeypatch):
+    def asks():
+        return _compat.is_called_by("accelerate.checkpointing:save_accelerator_state")
 
-
-def test_a_caller_in_lightning_that_leads_to_no_loop():
-    def sampler():
-        return _compat.calling_fit_loop()
-
-    assert (lambda: sampler())() is None
-    with pytest.raises(RuntimeError, match=r"internals of lightning .*fit_loop"):
-        exec("sampler()", {"__name__": "lightning.pytorch.loops.renamed", "sampler": sampler})
+    names = {"__name__": "accelerate.checkpointing", "asks": asks}
+    exec("def save_accelerator_state(): return asks()", names)
+    assert not names["save_accelerator_state"]()
+    monkeypatch.delattr(accelerate.checkpointing, "save_accelerator_state")
+    with pytest.raises(RuntimeError, match=r"internals of accelerate .*save_accelerator_state"):
+        asks()

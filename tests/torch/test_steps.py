@@ -1,6 +1,9 @@
 """`Steps`, `validation_loss` and distributed checkpoints in one process."""
 
+import gc
 import json
+import threading
+import weakref
 from itertools import islice
 
 import pyarrow as pa
@@ -13,7 +16,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from ray_equal_split import SplitError, pack, read_corpus, streaming_split
 from ray_equal_split.torch import PackedCollator, Steps, data_loader, validation_loss
 from tests.corpus.files import write_source
-from tests.helpers import splits_of
+from tests.helpers import eventually, flat, live_actors, splits_of
 from tests.released import test_32d2496 as released
 from tests.torch.models import tiny
 from tests.torch.uneven import uneven_packs
@@ -99,6 +102,86 @@ def test_it_has_no_end_unless_the_data_has_and_survives_a_break():
     assert not any(Steps(empty, tiny("llama"), epochs=None))
 
 
+@pytest.mark.own_process
+def test_steps_that_are_dropped_free_their_model_threads_and_coordinator():
+    def train():
+        model, split = tiny("llama"), split_of(global_batch=1)
+        for step in Steps(split, model, epochs=None):
+            for batch in step:
+                step.track(model(**batch).loss)
+            break
+        return weakref.ref(model), weakref.ref(split)
+
+    def threads():
+        return {t for t in threading.enumerate() if t.name == "ray_equal_split.prefetch"}
+
+    before = live_actors("Coordinator"), threads()
+    gc.disable()  # A cycle would be freed at some time that nobody can foresee.
+    try:
+        held = train()
+        eventually(lambda: not any(each() for each in held) and threads() <= before[1], 20)
+        eventually(lambda: live_actors("Coordinator") <= before[0], 20)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("family", ["bert", "mixtral"])
+def test_a_loss_that_is_a_batchs_own_mean_is_corrected(family):
+    def losses(size, tracks=True):
+        model = tiny(family)
+        model.config.output_router_logits, model.router_aux_loss_coef = family == "mixtral", 0.5
+        ds = pack(ray.data.from_arrow(pa.table({"input_ids": SEQUENCES, "labels": SEQUENCES})), 16)
+        steps = Steps(streaming_split(ds, 1, global_batch=4)[0], model, size)
+        if tracks:
+            return losses_of(steps, model)
+        return sum(model(**batch).loss.item() for batch in next(steps))
+
+    assert losses(1) == pytest.approx(whole := losses(4), abs=1e-5)
+    assert losses(1, tracks=False) == pytest.approx(whole[0], abs=1e-5)
+    assert 3 < whole[0] < 8
+
+
+@pytest.mark.parametrize("size", [1, 8])
+def test_the_batch_size_does_not_change_what_is_refused(size):
+    def steps_over(unscored):
+        labels = [[-100, -100]] * unscored + [[-100, 4]]
+        rows = [{"input_ids": [3, 4], "labels": own, "seq_lengths": [2]} for own in labels]
+        (split,) = streaming_split(ray.data.from_items(rows), 1, global_batch=8)
+        return [step.tokens for step in Steps(split, tiny("llama"), size)]
+
+    assert steps_over(7) == [1]
+    with pytest.raises(ValueError, match="5 steps in a row score no token"):
+        steps_over(40)
+
+
+@pytest.mark.parametrize("collate_fn", [None, lambda table: {"x": torch.tensor(len(table))}])
+def test_rows_that_are_not_tokens_are_counted_as_rows(collate_fn):
+    rows = pa.table({"x": [[1.0, 2.0]] * 7, "labels": [0, 1, 2, 0, 1, 2, 0]})
+    (split,) = streaming_split(ray.data.from_arrow(rows), 1, global_batch=5)
+    how = {"collate_fn": collate_fn}
+    steps = [list(step) for step in Steps(split, torch.nn.Linear(2, 3), 2, own_loss=True, **how)]
+    counts = [[batch.pop("num_items_in_batch") for batch in step] for step in steps]
+    assert counts == [[5, 5, 5], [2]]
+    torch.testing.assert_close(flat(steps), list(data_loader(split, 2, **how)))
+
+
+def test_a_batch_that_is_not_tracked_is_left_out_of_the_mean():
+    model = tiny("llama")
+    step = next(Steps(split_of(global_batch=2), model))
+    for number, batch in enumerate(step):
+        if number:
+            step.track(model(**batch).loss)
+    del batch["num_items_in_batch"]
+    assert step.loss == pytest.approx(model(**batch).loss.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("options", [{"global_batch": 2}, {}])
+def test_validation_reads_the_same_rows_every_time(tmp_path, options):
+    (split,) = streaming_split(uneven_packs(tmp_path), 1, epoch_rows=3, **options)
+    model = tiny("llama")
+    assert len({validation_loss(split, model) for _ in range(3)}) == 1
+
+
 def test_an_error_does_not_look_like_the_end():
     steps = Steps(split_of(global_batch=4), tiny("llama"), collate_fn=lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
@@ -112,10 +195,8 @@ def test_what_it_refuses():
         Steps(split_of(), tiny("llama"))
     with pytest.raises(ValueError, match="2 shards, but there are 1 ranks"):
         Steps(streaming_split(ray.data.range(4), 2, global_batch=2)[0], tiny("llama"))
-    model = tiny("mixtral")
-    model.config.output_router_logits = True
-    with pytest.raises(ValueError, match="a term of its own"):
-        next(Steps(split_of(global_batch=1), model))
+    with pytest.raises(ValueError, match="no packs of tokens; pass own_loss=True"):
+        next(Steps(streaming_split(ray.data.range(4), 1, global_batch=2)[0], tiny("llama")))
 
 
 @pytest.mark.parametrize("options", [{"multiple_of": 4}, {"global_batch": 4}])

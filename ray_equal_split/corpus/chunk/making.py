@@ -10,31 +10,40 @@ import pyarrow as pa
 
 from ..._common.arrow import take_rows, whole
 from ..._common.chance import permutation
-from ..._common.runs import ceil_div, nth_share, offsets_of
+from ..._common.names import SKIPPED
+from ..._common.runs import ceil_div, nth_share, offsets_of, ranges
 from ..formats.sizes import token_counts
 from ..formats.types import RowError, concat
 from ..index.splits import check_one_split
 from ..order.chunks import Chunk
+from ..order.line import Parts
 from ..parallel import side_by_side
 from .reading import Allowance, StretchReader
 from .recipe import Recipe
 from .scoring import filled, mixed_schema
-from .steps import Step
-from .summary import note_on
+from .steps import Ending, Step
+from .summary import note_on, order_digest
 
 ORIGIN = "__origin__"  # A column that the steps do not see, and that stays with its rows.
 
 NumberedBlock = tuple[int, Callable[[], pa.Table]]  # It is copied out only if it is needed.
 
 
-def make_chunk(recipe: Recipe, chunk: Chunk, noted: bool = False) -> Iterator[pa.Table]:
-    """The chunk's blocks. If `noted`, the first has what `summarize` needs of the whole."""
+def make_chunk(
+    recipe: Recipe,
+    chunk: Chunk,
+    noted: bool = False,
+    check: Callable[[bytes], None] | None = None,
+) -> Iterator[pa.Table]:
+    """The chunk's blocks. If `noted`, the first has what `summarize` needs of the whole.
+
+    `check` gets a digest of the rows and their order, before any block is given out.
+    """
     work = ChunkWork(recipe, chunk)
     tables = work.read()
-    for number, source in enumerate(chunk.sources):
-        if source.remnant:
-            tables[number] = take_rows(tables[number], source.rows_among(len(tables[number])))
     note = note_on(list(map(recipe.lengths_of, tables))) if noted else None
+    if check:
+        check(order_digest(tables))
     for number, block in work.shuffled(tables):
         if not number:
             yield block().replace_schema_metadata(note) if note else block()
@@ -43,9 +52,20 @@ def make_chunk(recipe: Recipe, chunk: Chunk, noted: bool = False) -> Iterator[pa
 
 
 class ChunkWork:
-    """The two halves of making a chunk. The second empties the list of tables, to free them."""
+    """The two halves of making a chunk. The second empties the list of tables, to free them.
 
-    def __init__(self, recipe: Recipe, chunk: Chunk) -> None:
+    If it `traces`, the blocks say where their sequences come from, in the columns `ORIGIN` and
+    `SKIPPED`. An origin numbers the rows of all its stretches, also those that it does not take.
+
+    Attributes:
+        lengths: If it traces, those of all rows of each stretch.
+        parts: Of the origins that a remix has left only partly unread.
+    """
+
+    def __init__(self, recipe: Recipe, chunk: Chunk, traces: bool = False) -> None:
+        self._traces, self.lengths = traces, list[np.ndarray]()
+        self._origins, self.parts = list[np.ndarray](), Parts.joined()
+        self._ending = recipe.ending and recipe.ending.under(dict(chunk.packing))
         self._recipe, self._chunk, rules = recipe, chunk, chunk.sizing.rules
         steps = recipe.keeping(chunk.kept).steps
         is_late = rules.shuffles_first and steps and steps[-1].by_row
@@ -59,22 +79,35 @@ class ChunkWork:
         ]
 
     def read(self) -> list[pa.Table]:
-        """A table for each of the chunk's stretches, after the steps that precede the shuffle."""
-        recipe = self._recipe
-        is_local = all(source.is_local for source in self._chunk.sources)
-        tables = side_by_side(StretchReader.table, self._readers, is_local)
+        """The rows that it takes of each stretch, after the steps that precede the shuffle."""
+        recipe, sources = self._recipe, self._chunk.sources
+        read: Iterator[pa.Table] = map(StretchReader.table, self._readers)
+        # Of a remnant's stretch few rows may be kept, so only one of them is held at a time.
+        if not any(source.remnant for source in sources):
+            is_local = all(source.is_local for source in sources)
+            read = _drained(side_by_side(StretchReader.table, self._readers, is_local))
+        tables, first = [], 0
+        for reader, source in zip(self._readers, sources, strict=True):
+            table = recipe.run_steps(next(read), source.name, reader.place_of, self._early)
+            check_one_split(source.name, [table])
+            self.lengths += [recipe.lengths_of(table)] if self._traces else []
+            rows = source.rows_among(len(table))
+            self._origins.append(first + rows)
+            self.parts = Parts.joined([self.parts, source.parts_of(rows, first)])
+            first += len(table)
+            tables.append(take_rows(table, rows) if source.remnant else table)
+            del table
         recipe.reports.passes(self._chunk.passes)
         recipe.reports.damage([text for reader in self._readers for text in reader.damage])
-        for number, reader in enumerate(self._readers):
-            name = reader.source.name
-            tables[number] = recipe.run_steps(tables[number], name, reader.place_of, self._early)
-            check_one_split(name, [tables[number]])
         return tables
 
     def shuffled(self, tables: list[pa.Table]) -> Iterator[NumberedBlock]:
         """The blocks that come of what `read` has given."""
         if not any(map(len, tables)):
             return iter(())
+        for number in range(len(tables)) if self._traces or len(self.parts.rows) else ():
+            origins = pa.array(self._origins[number], pa.int64())
+            tables[number] = tables[number].append_column(ORIGIN, origins)
         order = _order([len(table) for table in tables if len(table)], self._chunk.key)
         if self._late:
             return self._in_rounds(self._late, tables, order)
@@ -89,7 +122,7 @@ class ChunkWork:
 
         Each round has its own share of the block numbers, so a resume can pass over whole rounds.
         """
-        blocks, ending = self._recipe.blocks, self._recipe.ending
+        blocks, ending = self._recipe.blocks, self._ending
         tables = [table.combine_chunks() for table in _drained(tables)]
         firsts = offsets_of(np.array([len(table) for table in tables]))
         order = np.arange(firsts[-1]) if order is None else order
@@ -147,7 +180,9 @@ class ChunkWork:
         self, table: pa.Table, order: np.ndarray | None, count: int, exactly: bool = False
     ) -> Iterator[NumberedBlock]:
         """Run the ending, and cut the result into `count` blocks, or fewer if some are empty."""
-        if ending := self._recipe.ending:
+        if ending := self._ending:
+            if ORIGIN in table.column_names:
+                table, order = self._unread_tokens(ending, table, order)
             table, order = concat(list(ending.run(table, order))), None
         elif order is not None:
             table = pa.table([whole(column) for column in table.columns], schema=table.schema)
@@ -157,6 +192,26 @@ class ChunkWork:
                 yield number, functools.partial(table.slice, start, stop - start)
             else:
                 yield number, functools.partial(take_rows, table, order[start:stop])
+
+    def _unread_tokens(
+        self, ending: Ending, table: pa.Table, order: np.ndarray | None
+    ) -> tuple[pa.Table, np.ndarray | None]:
+        """The rows and their order, with each partly read row replaced by its unread parts."""
+        origins = table[ORIGIN].to_numpy()
+        table = table.append_column(SKIPPED, [0 * origins])
+        table = table if self._traces else table.drop_columns([ORIGIN, SKIPPED])
+        firsts, stops = (self.parts.rows.searchsorted(origins, side) for side in ("left", "right"))
+        counts = stops - firsts
+        if not (counts.any() and ending.with_parts):
+            return table, order
+        parts, rows = ranges(firsts, counts), np.repeat(np.arange(len(table)), counts)
+        # A whole row keeps its place in the table, and the parts lie after the table's end.
+        places = np.where(counts, len(table) + offsets_of(counts)[:-1], np.arange(len(table)))
+        order = np.arange(len(table)) if order is None else order
+        order = ranges(places[order], np.maximum(1, counts)[order])
+        return ending.with_parts(
+            table, rows, self.parts.starts[parts], self.parts.stops[parts]
+        ), order
 
 
 def _drained(tables: list[pa.Table]) -> Iterator[pa.Table]:

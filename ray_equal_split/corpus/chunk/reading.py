@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from ..._common.arrow import JSON, take_rows
-from ..._common.names import PROVENANCE
 from ..formats.base import Reader, Wanted
 from ..formats.damage import sound_rows, without_damage
 from ..formats.sizes import row_sizes, token_counts
@@ -57,7 +56,7 @@ class StretchReader:
         source: Stretch,
         wanted: Wanted,
         sizing: Wanted,
-        provenance: bool,
+        provenance: tuple[str, ...],
         allowance: Allowance | None = None,
     ) -> None:
         self._allowance = allowance or Allowance(0)
@@ -110,7 +109,8 @@ class StretchReader:
                 rows = self._rows_of(piece, reader, read)
                 table = whole if len(rows) == len(whole) else _taken(whole, rows)
                 if self._provenance:
-                    table = with_provenance(table, self.source.name, name, piece.first_row + rows)
+                    place = self.source.name, name, piece.first_row + rows
+                    table = with_provenance(table, self._provenance, *place)
                 table, damage = without_damage(table)
                 self.damage += damage
                 yield piece, table
@@ -158,13 +158,15 @@ def _taken(piece: pa.Table, rows: np.ndarray) -> pa.Table:
     return pa.concat_tables(piece.slice(run[0], len(run)) for run in runs)
 
 
-def with_provenance(table: pa.Table, source: str, file: str, rows: np.ndarray) -> pa.Table:
-    if taken := [name for name in PROVENANCE if name in table.column_names]:
+def with_provenance(
+    table: pa.Table, columns: tuple[str, ...], source: str, file: str, rows: np.ndarray
+) -> pa.Table:
+    if taken := [name for name in columns if name in table.column_names]:
         raise ValueError(
-            f"provenance=True adds the columns {taken}, which source {source!r} has already; leave "
+            f"provenance= adds the columns {taken}, which source {source!r} has already; leave "
             "them out with columns="
         )
     values = pa.repeat(source, len(rows)), pa.repeat(file, len(rows)), pa.array(rows, pa.int64())
-    for name, column in zip(PROVENANCE, values, strict=True):
+    for name, column in zip(columns, values, strict=False):
         table = table.append_column(name, column)
     return table

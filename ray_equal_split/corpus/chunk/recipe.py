@@ -12,7 +12,6 @@ import pyarrow as pa
 from ..._common.arrow import (
     empty_table,
 )
-from ..._common.names import PROVENANCE
 from ..formats.base import Wanted
 from ..formats.damage import warn_of_damage
 from ..formats.sizes import row_sizes, token_counts
@@ -29,13 +28,17 @@ def _unheard(counts: object) -> None:
     pass
 
 
+def _unwatched(chunk: Chunk) -> Any:
+    return contextlib.nullcontext()
+
+
 class Reports(NamedTuple):
     """Where a task tells what it has read."""
 
     tokens: Callable[[dict[str, int]], Any] = _unheard  # Gets more tokens of each source.
     passes: Callable[[dict[str, float]], Any] = _unheard
     damage: Callable[[list[str]], Any] = warn_of_damage
-    attempt: Callable[[Chunk], Any] = contextlib.nullcontext  # A task makes each chunk within it.
+    attempt: Callable[[Chunk], Any] = _unwatched  # A task makes each chunk within it.
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Recipe:
     """What every chunk of a corpus is made by."""
 
     wanted: Wanted
-    provenance: bool
+    provenance: tuple[str, ...]  # The columns that say where a row is from.
     blocks: int
     steps: tuple[Step, ...] = ()
     ending: Ending | None = None
@@ -52,7 +55,7 @@ class Recipe:
     @classmethod
     def of(cls, options: CorpusOptions, *steps: Step) -> "Recipe":
         blocks = min(max(1, options.chunk_bytes // _BLOCK_BYTES), _MOST_BLOCKS)
-        return cls(options.wanted, options.provenance, blocks, steps)
+        return cls(options.wanted, options.provenance_columns, blocks, steps)
 
     @property
     def kept(self) -> dict[str, str]:
@@ -73,7 +76,7 @@ class Recipe:
 
     def sizes_of(self, table: pa.Table) -> np.ndarray:
         """Each row's bytes, without its provenance, which depends on where the files lie."""
-        return row_sizes(table.drop_columns(list(PROVENANCE)) if self.provenance else table)
+        return row_sizes(table.drop_columns(list(self.provenance)) if self.provenance else table)
 
     def reader(self, stretch: Stretch) -> StretchReader:
         """For a sample, in which no piece is cut."""
@@ -83,7 +86,9 @@ class Recipe:
         """The columns that the first step gets for files of this schema."""
         if not self.provenance:
             return schema
-        return with_provenance(empty_table(schema), source, "", np.arange(0)).schema
+        return with_provenance(
+            empty_table(schema), self.provenance, source, "", np.arange(0)
+        ).schema
 
     def run_steps(
         self, table: pa.Table, source: str, place_of: Callable[[int], str], steps: Sequence[Step]
@@ -96,9 +101,9 @@ class Recipe:
                 except RowError as error:
                     place = functools.partial(place_of, error.row)
                     raise self.located(error, step, source, place) from None
-                if self.provenance and not set(PROVENANCE) <= set(table.column_names):
+                if not set(self.provenance) <= set(table.column_names):
                     raise ValueError(
-                        f"{step.name} dropped the columns {PROVENANCE}, which provenance=True "
+                        f"{step.name} dropped the columns {self.provenance}, which provenance= "
                         "adds; keep them in its result"
                     )
         return table

@@ -73,3 +73,11 @@ class Ending(NamedTuple):
     window: int  # It may be run apart on each multiple of this many rows.
     preload: Callable[[], object] | None = None  # Does the slow part of a process's first `run`.
     allows: Allows = _allows_nothing
+    remade: Callable[..., "Ending"] | None = None  # The same work, with other `options`.
+    with_parts: Callable[..., pa.Table] | None = None  # As `Packer.with_parts`.
+    check: Callable[[Any], None] | None = None  # Raises what a sample of a `Corpus` shows.
+
+    def under(self, options: dict[str, Any]) -> "Ending":
+        """This work, with some of its options changed."""
+        options = self.options | options
+        return self.remade(**options) if self.remade and options != self.options else self

@@ -15,7 +15,7 @@ from ..._common.runs import ceil_div
 from ..._common.seekable import ChunkSummary
 from ..formats.sizes import has_tokens
 
-_SUMMARY_ROWS = 64
+_SUMMARY_ROWS, _FEW_ROWS = 64, 16
 _NOTE = b"ray_equal_split"  # The key of a chunk's note, in the metadata of its first block.
 
 
@@ -31,6 +31,15 @@ def summarize(column: str, block: pa.Table) -> ChunkSummary:
     """A chunk by its first block. It ignores where the files lie, and other sources' types."""
     rows, checksum = block.schema.metadata[_NOTE].decode().split()
     return ChunkSummary(int(rows), checksum, _digest(column, block))
+
+
+def order_digest(tables: Sequence[pa.Table]) -> bytes:
+    """Tells rows from the same ones in another order, by their count and a few of each table."""
+    digest = hashlib.sha256()
+    for table in tables:
+        rows = take_rows(table, np.arange(0, len(table), ceil_div(len(table), _FEW_ROWS) or 1))
+        digest.update(b"%d %b" % (len(table), repr(rows.to_pylist()).encode()))
+    return digest.digest()
 
 
 def _digest(column: str, block: pa.Table) -> str:

@@ -1,13 +1,14 @@
 """Which files of a folder hold its training rows. Pure: it goes by their names.
 
-Each file is data, unless it is known to be about the data. A folder's data must be of one kind and
-one split, and there once. If it is not, only the user can say what is meant, with a glob or a list.
+Each file is data, unless it is known to be about the data. If all of the data names its split, the
+training split is read. That must be of one kind, and there once. If it is not, only the user can
+say what is meant, with a glob or a list.
 """
 
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fsspec.utils import glob_translate
@@ -48,12 +49,21 @@ _SPLIT = re.compile(
     re.I,
 )
 _DEV_AS_A_WORD = re.compile(r"dev(?=[-_ ][a-z])", re.I)  # As in "dev-tools".
+# As the Hub names shards. The split may have any name, such as "train_sft".
+_SHARD = re.compile(r"(?:^|/)data/(\w+)-\d{5}-of-\d{5}[^/]*$")
+_SET_ASIDE = re.compile(r"(^|/)(removed|excluded|filtered_out|discarded)[^/]*/", re.I)
+_RECORDS = re.compile(
+    r"(^|/)((logs?|completions)/|(manifest|executor|stats|index|config|schema|metadata)\.jsonl?$)",
+    re.I,
+)
 _TABLE_LOGS = {
     "Delta": re.compile(r"/_delta_log(/|$)"),
     "Hudi": re.compile(r"/\.hoodie(/|$)"),
     "Iceberg": re.compile(r"/metadata/[^/]*\.metadata\.json$"),
 }
 _SNAPSHOT = re.compile(r"(?:^|/)snapshots/([0-9a-f]{40})/")
+
+Key = Callable[[str], Any]
 
 
 def split_of(name: str) -> str:
@@ -74,13 +84,19 @@ def without_records(paths: Sequence[str]) -> list[str]:
 
 
 def data_among(
-    folder: str, paths: Sequence[str], seen: Sequence[str], declared: Declared, is_glob: bool
+    folder: str,
+    paths: Sequence[str],
+    seen: Sequence[str],
+    declared: Declared,
+    is_glob: bool,
+    verdicts: Mapping[str, bool],
 ) -> list[str]:
     """Those of the `paths` in a folder that hold its rows. `seen` has hidden names too.
 
-    What a glob has matched is taken as it stands, unless it mixes tables and tokens.
+    What a glob has matched is taken as it stands, unless it mixes tables and tokens. The
+    `verdicts` say of some paths whether a dataset card names them for training.
     """
-    files = _without_papers(paths, declared, is_glob)
+    files = [path for path in _without_papers(paths, declared, is_glob) if verdicts.get(path, True)]
     data = _of_one_kind(files, declared)
     others = sorted(set(files) - set(data))
     if declared.format or declared.is_flat:  # Then other formats are left out on purpose.
@@ -91,10 +107,13 @@ def data_among(
         return sorted([*data, *others])
     if not data:
         return []
+    split = _split_key(data, verdicts)
+    if not is_glob and all(verdicts.get(path) or _named_split(path) for path in data):
+        data = [path for path in data if not split(path)[0]] or data
     causes, wanted = [], data
     if others:
         causes.append(f"files of another kind too, such as {others[0]} beside {data[0]}")
-    for cause, key in () if is_glob else _doubts(data):
+    for cause, key in () if is_glob else _doubts(data, split):
         first = min(map(key, wanted))
         if other := next((path for path in wanted if key(path) != first), None):
             wanted = [path for path in wanted if key(path) == first]
@@ -108,6 +127,9 @@ def data_among(
             )
     if causes:
         more = f". The others are {naming(folder, others, paths)}" if others else ""
+        for name in sorted({split(path)[-1] for path in data} - {split(wanted[0])[-1]})[:8]:
+            own = [path for path in data if split(path)[-1] == name]
+            more += f". The split {name!r} is {naming(folder, own, paths)}"
         if others and suffix_of(others[0]) == ".txt":
             more += f". {text_to_write(f'{folder}/{others[0]}')}"
         raise refusal(folder, ", and ".join(causes), wanted, data, paths, more)
@@ -191,15 +213,31 @@ def _is_labels(path: str) -> bool:
     return bool(_LABELS.search(path))
 
 
-def _doubts(data: list[str]) -> Iterator[tuple[str, Callable[[str], Any]]]:
-    """What a folder may hold several of, and a key whose least value marks the one to advise."""
-    yield "several revisions of a dataset", lambda path: _SNAPSHOT.findall(path)[-1:]
+def _named_split(path: str) -> str:
+    shard = _SHARD.search(path)
+    return shard[1] if shard else ["", *_SPLIT.findall(path)][-1].lower()
+
+
+def _split_key(data: list[str], verdicts: Mapping[str, bool]) -> Key:
+    """For a path: whether it is for evaluation, whether its split is not "train", and that name.
+
+    A shard of an unknown split, such as "data/extra-*", may be meant for training too.
+    """
     names_train = any("train" in map(str.lower, _SPLIT.findall(path)) for path in data)
 
-    def split(path: str) -> tuple[bool, str]:
-        name = split_of(path if names_train else _DEV_AS_A_WORD.sub("", path))
-        return name != "train", name
+    def split(path: str) -> tuple[bool, bool, str]:
+        named = _named_split(path if names_train else _DEV_AS_A_WORD.sub("", path))
+        name = "train" if verdicts.get(path) else named or "train"
+        return split_of(name) != "train", name != "train", name
 
+    return split
+
+
+def _doubts(data: list[str], split: Key) -> Iterator[tuple[str, Key]]:
+    """What a folder may hold several of, and a key whose least value marks the one to advise."""
+    yield "several revisions of a dataset", lambda path: _SNAPSHOT.findall(path)[-1:]
+    yield "rows that a filter has removed", lambda path: bool(_SET_ASIDE.search(path))
+    yield "files that seem to describe the data", lambda path: bool(_RECORDS.search(path))
     yield "several splits of a dataset", split
     endings: dict[str, str] = {}
     for path in data:

@@ -14,7 +14,7 @@ import pyarrow.fs as pafs
 from fsspec.utils import glob_translate
 
 from ..rules import NEWEST, Rules
-from . import folders
+from . import cards, folders
 from .file import UNDECLARED, Declared, File
 from .names import index_path, label_paths, text_to_write
 from .stores import retried
@@ -131,11 +131,31 @@ class _Lister:
             if info.size != 0 or folders.may_be_data(info.path, self._declared)
         }
         seen = [_within(root, path) for path in self._seen]
-        data = folders.data_among(folder, list(paths), seen, self._declared, not is_folder)
+        has_cards = is_folder and self._declared.format not in ("text", "lines")
+        verdicts = self._by_cards(root, infos, list(paths)) if has_cards else {}
+        how = self._declared, not is_folder, verdicts
+        data = folders.data_among(folder, list(paths), seen, *how)
         if not data:
             way_out = f". {text_to_write(name)}" if infos else ""
             raise NoSuchFile(f"{name}: found no Parquet, JSON, CSV, Arrow or token files{way_out}")
         return self._chosen(infos, [paths[path] for path in data], folder * is_folder)
+
+    def _by_cards(self, root: str, infos: list[pafs.FileInfo], paths: list[str]) -> dict[str, bool]:
+        """For each path that a dataset card decides on, whether it is for training."""
+        verdicts: dict[str, bool] = {}
+        for info in infos:
+            base, _, name = f"/{_within(root, info.path)}".rpartition("/")
+            if name != cards.CARD or not 0 < (info.size or 0) <= cards.MOST_CARD_BYTES:
+                continue
+            text = (self._file(info).loaded().content or b"").decode("utf-8-sig", "replace")
+            below = (path for path in paths if f"/{path}".startswith(f"{base}/"))
+            inside = {path[len(base) :]: path for path in below}
+            folder = self._place.name_of(root + base)
+            if choice := cards.training_files(text, folder, list(inside)):
+                files = set(choice.files)
+                decided = (own for own in inside if choice.is_one_split or own not in files)
+                verdicts |= {inside[own]: own in files for own in decided}
+        return verdicts
 
     def _chosen(self, infos: list[pafs.FileInfo], data: list[str], folder: str = "") -> list[File]:
         """The files with the paths in `data`, each with its companions."""
@@ -214,11 +234,16 @@ class _Lister:
         for info in infos:
             folder, _, name = info.path.rpartition("/")
             if name == "dataset_dict.json":
-                shown = self._place.name_of(folder)
-                raise ValueError(
-                    f"{shown} holds several splits of a dataset, which must not be mixed; name "
-                    f"one of its folders, such as {shown}/train"
-                )
+                splits = json.loads(self._file(info).loaded().content or b"")["splits"]
+                if len(splits) > 1 and "train" not in splits:
+                    shown = self._place.name_of(folder)
+                    raise ValueError(
+                        f"{shown} holds several splits of a dataset, and none is called 'train'; "
+                        + " or ".join(f"pass {f'{shown}/{split}'!r}" for split in splits)
+                    )
+                others = tuple(f"{folder}/{s}/" for s in splits if s != "train" and splits[1:])
+                by_path = {p: i for p, i in by_path.items() if not p.startswith(others)}
+                del by_path[info.path]
             if name == "state.json" and f"{folder}/dataset_info.json" in by_path:
                 entries = json.loads(self._file(info).loaded().content or b"")["_data_files"]
                 data = [f"{folder}/{entry['filename']}" for entry in entries]

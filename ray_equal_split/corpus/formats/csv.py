@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from ..files.file import File
 from ..rules import Rules
 from . import limits
+from .csv_dialect import delimiter_of, escapes_as_spark, title_lines, with_doubled_quotes
 from .damage import DAMAGE
 from .json import in_batches
 from .json_columns import Row
@@ -22,7 +23,7 @@ from .text import read_line
 from .text_reader import NO_SCHEMA, SizedTables, StreamReader
 from .types import holds_ids
 
-_DELIMITERS = ",;\t|"
+_HEAD_CHARS = 1 << 22  # They show how the file is written.
 _INTEGER = r"-?(0|[1-9]\d{0,17})"  # A leading zero, or more digits, makes it a code.
 _PATTERNS = {
     pa.int64(): rf"^{_INTEGER}(\.0+)?$",
@@ -94,17 +95,20 @@ class _Records:
 
     def __iter__(self) -> Iterator[Row]:
         csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))
-        lines = itertools.dropwhile(lambda line: not line.strip(), self._lines())
-        first = next(lines, "")
+        (top, all_lines), is_tsv = _look_ahead(self._text), ".tsv" in self._file.name.lower()[-9:]
+        lines = itertools.islice(self._counted(all_lines), title_lines(top, is_tsv), None)
+        rest: Iterator[str] = itertools.dropwhile(lambda line: not line.strip(), lines)
+        first = next(rest, "")
+        delimiter = delimiter_of(first, is_tsv)
         if declared := re.fullmatch(r"sep=(.)[\r\n]*", first):
-            first, delimiter = next(lines, ""), declared[1]
-        else:
-            delimiter = _delimiter_of(first, is_tsv=".tsv" in self._file.name.lower()[-9:])
+            first, delimiter = next(rest, ""), declared[1]
+        if escapes_as_spark(top, delimiter):
+            rest = with_doubled_quotes(rest)
         self._line = self._read - 1
         # A header that is typed as "a, b" says that such a space is no part of a cell.
         is_spaced = 0 < first.count(f"{delimiter} ") == first.count(delimiter)
         reader = csv.reader(
-            itertools.chain([first], lines),
+            itertools.chain([first], rest),
             delimiter=delimiter,
             skipinitialspace=is_spaced and self._rules.trims_spaces,
             strict=True,
@@ -127,8 +131,8 @@ class _Records:
                     yield self._row(names, cells, delimiter)
             self._line, self._size = self._read, 0
 
-    def _lines(self) -> Iterator[str]:
-        while (line := read_line(self._text)) != "":
+    def _counted(self, lines: Iterator[str | None]) -> Iterator[str]:
+        for line in lines:
             self._read += 1
             self._size += limits.bytes_in(line or "")
             if line is None or self._size > limits.MOST_ROW_BYTES:
@@ -177,10 +181,27 @@ class _Records:
             )
 
 
-def _delimiter_of(header: str, is_tsv: bool) -> str:
-    bare = re.sub(r'"[^"]*"', "", header)
-    commonest = max(_DELIMITERS, key=bare.count)
-    return "\t" if is_tsv and ("\t" in bare or commonest not in bare) else commonest
+def _look_ahead(text: io.TextIOBase) -> tuple[list[str], Iterator[str | None]]:
+    """The first lines, and all lines. None stands for one that is over the limit.
+
+    If the stream breaks among the first lines, that is raised only after those before the break.
+    """
+    lines, head, size, failure = iter(lambda: read_line(text), ""), [], 0, None
+    try:
+        for line in lines:
+            head.append(line)
+            if line is None or (size := size + len(line)) >= _HEAD_CHARS:
+                break
+    except Exception as error:
+        failure = error
+
+    def all_lines() -> Iterator[str | None]:
+        yield from head
+        if failure:
+            raise failure
+        yield from lines
+
+    return [line for line in head if line], all_lines()
 
 
 def _would_round(cells: pa.ChunkedArray) -> bool:

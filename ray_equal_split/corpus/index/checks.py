@@ -102,6 +102,13 @@ def _check_wrapping(index: SourceIndex) -> None:
     is_json = all(known.reader in (JsonLinesReader, JsonStreamReader) for known in index.files)
     if not (is_json and index.rows == len(index.files)) or index.declared.field:
         return
+    if all(map(_is_by_row_number, index.schema)):
+        name = index.files[0].file.name
+        raise ValueError(
+            f"source {index.name!r}: {name} has an object for each column, as pandas' to_json "
+            "writes by default. Save it with a line for each row: "
+            f'pandas.read_json({name!r}, dtype=False).to_json(NEW, orient="records", lines=True)'
+        )
     keys = [field.name for field in index.schema if _may_hold_rows(field)]
     if keys and not {"text", "input_ids", *_CONVERSATIONS} & set(index.schema.names):
         paths = index.paths[0] if len(index.paths) == 1 else index.paths
@@ -110,6 +117,11 @@ def _check_wrapping(index: SourceIndex) -> None:
             f"gives one row. If its rows lie under a key, read it as Source({paths!r}, "
             f"field={keys[0]!r}). If it is one row, pass columns={index.schema.names}"
         )
+
+
+def _is_by_row_number(field: pa.Field) -> bool:
+    names = [inner.name for inner in field.type] if pa.types.is_struct(field.type) else []
+    return bool(names) and all(map(str.isdigit, names))
 
 
 def _may_hold_rows(field: pa.Field) -> bool:

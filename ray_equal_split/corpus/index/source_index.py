@@ -147,7 +147,7 @@ def index_of(name: str, source: Source, options: CorpusOptions, rules: Rules) ->
     files = side_by_side(File.versioned, files, not fsspec_behind(files[0].filesystem))
     is_small = sum(file.size for file in files) <= _SMALL_SOURCE_BYTES
     wanted = options.wanted._replace(rules=rules, rough=True)
-    settings = wanted, options.holdout, options.provenance, is_small
+    settings = wanted, options.holdout, options.numbers_rows, is_small
     stored = [location(path, options.filesystem) for path in paths]
 
     cache = IndexCache([stored, source.declared, *settings])
@@ -178,7 +178,7 @@ def _bytes_to_survey(file: File, options: CorpusOptions) -> int:
     """About how much of a file the index reads, not counting its header or footer."""
     if file.index:
         return file.index.size
-    is_scanned = not file.declared.is_flat or options.provenance or options.holdout
+    is_scanned = not file.declared.is_flat or options.numbers_rows or options.holdout
     return file.size if is_scanned and not file.name.endswith(".parquet") else 0
 
 

@@ -1,13 +1,14 @@
 """What one chunk holds: a stretch of each source's line."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from ..formats.base import Wanted
 from ..index.pieces import Cut, Piece, files_behind
-from .line import Remnant
+from .line import Parts, Remnant
 
 
 class Stretch(NamedTuple):
@@ -33,6 +34,11 @@ class Stretch(NamedTuple):
             )
         return self.remnant.rows_in(self.cut)
 
+    def parts_of(self, rows: np.ndarray, shift: int) -> Parts:
+        """Which tokens to take of those `rows` that are only partly unread."""
+        parts = self.remnant.parts if self.remnant else Parts.joined()
+        return parts.where(np.isin(parts.rows, rows), shift)
+
     @property
     def is_local(self) -> bool:
         return self.pieces[0].known.file.is_local
@@ -48,6 +54,7 @@ class Chunk(NamedTuple):
     sizing: Wanted  # As for `StretchReader`. It also has the rules of the order.
     passes: dict[str, float]  # How far each source has come at the chunk's end.
     kept: dict[str, str]  # See `Step.kept`.
+    packing: Mapping[str, Any] = {}  # The options of its ending, which a phase may have changed.
 
     @property
     def files(self) -> list[str]:

@@ -7,7 +7,7 @@ to end too. A position on that line says exactly what has been read.
 import base64
 import functools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,35 @@ from ..._common.chance import permutation, random_key
 from ..._common.runs import offsets_of, ranges
 from ..index.pieces import Cut
 from ..index.source_index import SourceIndex
+
+
+class Parts(NamedTuple):
+    """The unread tokens of documents that `pack` has cut, and of which some tokens were read.
+
+    Entry `i` is the tokens from `starts[i]` to `stops[i]` of the row `rows[i]`, which has
+    `wholes[i]` tokens in all. A row may have several entries.
+    """
+
+    rows: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+    wholes: np.ndarray
+
+    @classmethod
+    def joined(cls, many: Iterable["Parts"] = ()) -> "Parts":
+        """All their entries, in the order of their rows and tokens."""
+        entries = np.concatenate([np.zeros((4, 0), np.int64), *map(np.stack, many)], axis=1)
+        return cls(*entries[:, np.lexsort(entries[1::-1])])
+
+    def where(self, is_kept: np.ndarray, shift: int = 0) -> "Parts":
+        """Some of the entries, with `shift` added to their rows."""
+        rows, *others = (column[is_kept] for column in self)
+        return Parts(rows + shift, *others)
+
+    def shares(self, rows: int) -> np.ndarray:
+        """For each of so many rows, the share of its tokens that these entries leave it."""
+        shares = np.bincount(self.rows, (self.stops - self.starts) / self.wholes, rows)
+        return np.where(shares, shares, 1.0)
 
 
 class Remnant(NamedTuple):
@@ -31,11 +60,27 @@ class Remnant(NamedTuple):
     end: int  # where it ends.
     rows: int  # That it has, after a transform.
     bits: str  # One for each of those, set if it is unread. Compressed, and in base 64.
+    ranges: str = ""  # The `Parts` of those that are only partly unread, stored in the same way.
 
     @classmethod
-    def of(cls, start: int, stop: int, origin: int, end: int, is_unread: np.ndarray) -> "Remnant":
-        bits = base64.b64encode(zlib.compress(np.packbits(is_unread).tobytes())).decode()
-        return cls(start, stop, origin, end, len(is_unread), bits)
+    def of(
+        cls, start: int, stop: int, span: tuple[int, int], is_unread: np.ndarray, parts: Parts
+    ) -> "Remnant":
+        ranges = _encoded(np.stack(parts).astype("<i4")) if len(parts.rows) else ""
+        return cls(start, stop, *span, len(is_unread), _encoded(np.packbits(is_unread)), ranges)
+
+    @property
+    def is_unread(self) -> np.ndarray:
+        return np.unpackbits(_decoded(self.bits, "u1"), count=self.rows).astype(bool)
+
+    @property
+    def parts(self) -> Parts:
+        return Parts(*_decoded(self.ranges, "<i4").reshape(4, -1).astype(np.int64))
+
+    def keeping(self, is_unread: np.ndarray) -> "Remnant":
+        """The remnant with only these whole rows."""
+        span = self.origin, self.end
+        return Remnant.of(self.start, self.stop, span, is_unread, Parts.joined())
 
     def cut(self, start: int, stop: int, seed: str | None) -> Cut | None:
         """Its cut between two positions of the line, if it has one."""
@@ -45,9 +90,16 @@ class Remnant(NamedTuple):
         return Cut(start - self.start, stop - self.start, size, key) if start < stop else None
 
     def rows_in(self, cut: Cut) -> np.ndarray:
-        bits = np.frombuffer(zlib.decompress(base64.b64decode(self.bits)), np.uint8)
-        unread = np.flatnonzero(np.unpackbits(bits))
+        unread = np.flatnonzero(self.is_unread)
         return unread[cut.rows(np.ones_like(unread))]
+
+
+def _encoded(values: np.ndarray) -> str:
+    return base64.b64encode(zlib.compress(values.tobytes())).decode()
+
+
+def _decoded(text: str, dtype: str) -> np.ndarray:
+    return np.frombuffer(zlib.decompress(base64.b64decode(text)) if text else b"", dtype)
 
 
 class Slot(NamedTuple):

@@ -61,6 +61,10 @@ class Era:
     ends: Positions
     max_passes: dict[str, float] = field(default_factory=dict)  # Of the sources that have a limit.
     remnants: Remnants = field(default_factory=dict)
+    # Where a chunk ends early, so that it holds remnants alone: at this token under weights, or
+    # else at these positions. See `_with_remnants_apart`.
+    early_token: int = 0
+    early_ends: Positions = field(default_factory=dict)
 
     @classmethod
     def first(
@@ -118,7 +122,10 @@ class Era:
         if self.weights:
             return self._after_tokens(self._token(epoch, done))
         begins, ends = self._pass_bounds(epoch)
-        count = max(1, self.end(epoch) - self._first_chunk(epoch))
+        count = self.end(epoch) - self._first_chunk(epoch)
+        if self.early_ends and epoch == self.epoch and done:
+            begins, done, count = self.early_ends, done - 1, count - 1
+        count = max(1, count)
         found = {name: at + (ends[name] - at) * done // count for name, at in begins.items()}
         if len(found) == 1 and done:  # With no shares to hold, no piece need be read twice.
             found = {name: max(begins[name], snap(name, at)) for name, at in found.items()}
@@ -132,12 +139,14 @@ class Era:
         snap: Snap,
         restarted: Mapping[str, int] | None = None,
         remnants: Remnants | None = None,
+        discarded: int = 0,
     ) -> "Era":
         """The mixture of `new` from this chunk on, with each source going on from where it is.
 
         The `restarted` sources have other lines in `new`, and so begin a new pass. It has the
         lengths of their old lines, by which their passes so far are counted. A source that has
         an entry in `remnants` goes back to the start of those, in place of any that it had.
+        `discarded` is how many tokens before this chunk will never be trained on.
         """
         sizes, restarted = new.sizes, restarted or {}
         reached = self.positions(epoch, chunk, snap)
@@ -147,8 +156,9 @@ class Era:
         if self.weights:
             trained = self._token(epoch, chunk - self._first_chunk(epoch))
             back = ((reached[n] - now[n]) * s.tokens // s.length for n, s in self.sizes.items())
-            trained = max(0, trained - sum(back))
+            trained = max(0, trained - sum(back) - discarded)
             share_left = Fraction(self._planned_end(epoch) - trained, self.epoch_tokens)
+            epoch_tokens = self.epoch_tokens
         else:
             known = self.sizes | sizes
             moved = {
@@ -158,6 +168,7 @@ class Era:
             trained = self.trained + int(sum(moved[name] * known[name].tokens for name in now))
             rest = self._bytes_between(now, self._pass_bounds(epoch)[1])
             share_left = rest / sum(size.nbytes for size in self.sizes.values())
+            epoch_tokens = sum(known[name].tokens for name in self.sizes)
         starts = dict.fromkeys(sizes, 0) | self.starts | rewound | now
         for name, old_length in restarted.items():
             starts[name] = ceil_div(starts[name], old_length) * sizes[name].length
@@ -170,7 +181,37 @@ class Era:
         era = replace(new, epoch=epoch, chunk=chunk, starts=starts, trained=trained, ends=ends)
         kept = {n: own for n, own in (self.remnants | remnants).items() if n not in restarted}
         era = replace(era, remnants=kept).without_remnants_before(starts)
-        return replace(era, left=round((share_left if chunk else 1) * era.epoch_tokens))
+        done = (1 - share_left) * bool(chunk)
+        # A budget that the user has named is for the whole epoch, with what has been trained on.
+        done *= epoch_tokens if self.tokens or new.tokens else era.epoch_tokens
+        era = replace(era, left=max(0, round(era.epoch_tokens - done)))
+        has_new_lines = bool(restarted) or not set(sizes) <= set(self.sizes)
+        return era._with_remnants_apart() if era.weights or not has_new_lines else era
+
+    def _with_remnants_apart(self) -> "Era":
+        """This era, with a chunk that ends where its remnants do.
+
+        To take a remnant's rows, a task reads all of the stretch that they come from. If they were
+        mixed with new rows, each further remix would leave a few of them, and add another stretch
+        to read. Kept apart, they are used up before any new row is begun.
+        """
+        stops = {name: own[-1].stop for name, own in self.remnants.items() if name in self.sizes}
+        if not stops:
+            return self
+        if not self.weights:
+            ends = {n: min(stops.get(n, self.starts[n]), self.ends[n]) for n in self.sizes}
+            return replace(self, early_ends=ends)
+        begin, end = self._token_bounds(self.epoch)
+
+        def lasts(name: str) -> int:
+            """For how many tokens of the mixture."""
+            tokens = range(begin, end + 1)
+            return bisect_right(tokens, stops[name], key=lambda n: self._after_tokens(n)[name]) - 1
+
+        lengths = sorted(map(lasts, stops))
+        # A source with only a row or two left must not cut the chunk down to nothing.
+        shortest = next(n for n in lengths if 2 * n >= lengths[(len(lengths) - 1) // 2])
+        return replace(self, early_token=begin + shortest)
 
     def without_remnants_before(self, positions: Positions) -> "Era":
         ahead = {
@@ -184,7 +225,8 @@ class Era:
         weights = [[start, dict(shares)] for start, shares in self.weights or ()]
         saved = asdict(replace(self, weights=None)) | {"sizes": sizes, "weights": weights or None}
         saved["remnants"] = {name: list(map(list, own)) for name, own in self.remnants.items()}
-        return {k: v for k, v in saved.items() if v or k not in ("max_passes", "remnants")}
+        optional = "max_passes", "remnants", "early_token", "early_ends"
+        return {key: value for key, value in saved.items() if value or key not in optional}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Era":
@@ -209,10 +251,12 @@ class Era:
 
     def _find_segments(self, epoch: int) -> tuple[list[int], list[int]]:
         if not self.weights:
-            nbytes = self._bytes_between(*self._pass_bounds(epoch))
-            return [0, 0], [0, math.ceil(nbytes / self.chunk_bytes)]
+            begins, ends = self._pass_bounds(epoch)
+            early = self.early_ends if epoch == self.epoch else {}
+            nbytes = self._bytes_between(early or begins, ends)
+            return [0, 0], [0, bool(early) + math.ceil(nbytes / self.chunk_bytes)]
         begin, end = self._token_bounds(epoch)
-        starts = self.phase_starts
+        starts = sorted({*self.phase_starts, self.early_token})
         edges = [begin, *starts[bisect_right(starts, begin) : bisect_left(starts, end)], end]
         # Whole numbers over one denominator give what fractions would, many times faster.
         common = math.lcm(*(size.length for size in self.sizes.values()))

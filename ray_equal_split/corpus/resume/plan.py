@@ -1,10 +1,11 @@
 """Compares a corpus with a saved one, and plans how to go on. Pure.
 
-`_changes` has the rows of the table in docs/resume.md.
+`_differences` has the rows of the table in docs/resume.md.
 """
 
+import glob
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..corpus import Corpus
 from ..order.mixture import Era
@@ -12,9 +13,11 @@ from .saved import Identity, Saved
 
 REMIX = "pass remix=True to load_state_dict()"
 _OR_REMIX = f"Or {REMIX} to go on with the change"
+_PACK = "pack's "
+_MOVE_TOKENS = ("tokenize's ", "pack's column", "pack's unpad")
 
 
-class Change(NamedTuple):
+class Difference(NamedTuple):
     """One difference from the saved corpus, and what a remix does about it."""
 
     refusal: str  # Why the state is refused without a remix.
@@ -22,6 +25,7 @@ class Change(NamedTuple):
     repeats: str = ""  # The source whose rows may come again.
     restarts: bool = False  # Whether that source starts a new pass.
     mixes_anew: bool = False
+    option: str = ""  # Its name in the state, if it is one of `Corpus.stream_options`.
 
 
 class Plan(NamedTuple):
@@ -32,6 +36,8 @@ class Plan(NamedTuple):
     restarted: dict[str, int]  # The sources that start a new pass, with their old lines' lengths.
     repeating: list[str]
     mixes_anew: bool
+    packing: dict[str, Any]  # The saved options of `pack` that differ from today's.
+    moves_tokens: bool  # Whether a document's tokens may now lie at other places in it.
 
 
 def plan_resume(
@@ -39,7 +45,7 @@ def plan_resume(
 ) -> Plan | None:
     """None if the state's epoch starts as a new corpus. Raises if there is no way to go on."""
     needed = {name for era in saved.eras if is_within for name in era.sizes}
-    changes = list(_changes(saved, corpus, needed))
+    changes = list(_differences(saved, corpus, needed))
     is_only_remixed = remix and all(c.mixes_anew and not c.repeats for c in changes)
     if changes and not (is_within or check or is_only_remixed):
         return None
@@ -48,29 +54,39 @@ def plan_resume(
     _check_holdout(saved, corpus, way_out)
     if changes and not remix:
         raise ValueError(changes[0].refusal + way_out)
+    options = [change.option for change in changes]
+    repacked = [name for name in options if name.startswith(_PACK)]
     return Plan(
         needed,
         gives_up=next((change.spoils for change in changes if change.spoils), ""),
         restarted={c.repeats: saved.sources[c.repeats]["length"] for c in changes if c.restarts},
         repeating=[change.repeats for change in changes if change.repeats],
         mixes_anew=any(change.mixes_anew or change.restarts for change in changes),
+        packing={name.removeprefix(_PACK): saved.options.get(name) for name in repacked},
+        moves_tokens=any(name.startswith(_MOVE_TOKENS) for name in options),
     )
 
 
-def _changes(saved: Saved, corpus: Corpus, needed: set[str]) -> Iterator[Change]:
-    for name, text in _other_options(saved, corpus).items():
-        yield Change(f"{text}. {_OR_REMIX}", spoils=f"{name} has changed")
+def _differences(saved: Saved, corpus: Corpus, needed: set[str]) -> Iterator[Difference]:
+    options = _other_options(saved, corpus)
+    for name, text in options.items():
+        # Under the saved options of `pack`, the begun chunks can be made again and traced.
+        is_traceable = name.startswith(_PACK) and f"{_PACK}column" not in options
+        spoils = "" if is_traceable else f"{name} has changed"
+        yield Difference(f"{text}. {_OR_REMIX}", spoils, mixes_anew=is_traceable, option=name)
     by_digest = {then["digest"]: name for name, then in saved.sources.items()}
     for name, now in corpus.identities.items():
         then = saved.sources.get(name)
         if then and (text := _other_source(now, then)):
             spoils = f"source {name!r} has changed" if name in needed else ""
-            yield Change(f"source {name!r} {text}. {_OR_REMIX}", spoils, name, restarts=True)
+            yield Difference(f"source {name!r} {text}. {_OR_REMIX}", spoils, name, restarts=True)
         elif not then and (twin := by_digest.get(now["digest"])):
             text = f"has the files of the saved source {twin!r}, whose rows it would repeat"
-            yield Change(f"source {name!r} {text}; keep the saved name. {_OR_REMIX}", repeats=name)
+            yield Difference(
+                f"source {name!r} {text}; keep the saved name. {_OR_REMIX}", repeats=name
+            )
     if text := _other_mixture(corpus.first_era, saved.eras[-1]):
-        yield Change(f"{text}; {REMIX} to go on with the new mixture", mixes_anew=True)
+        yield Difference(f"{text}; {REMIX} to go on with the new mixture", mixes_anew=True)
 
 
 def _other_options(saved: Saved, corpus: Corpus) -> dict[str, str]:
@@ -90,9 +106,13 @@ def _other_source(now: Identity, then: Identity) -> str:
             "saved options"
         )
     if not has_its_files(now, then):
+        # Earlier releases read all of a folder, whatever its card or its files' names said.
+        globs = [f"{glob.escape(path)}/**/*" for path in now["paths"] if "*" not in path]
+        hint = f". If it is a folder that has not changed, the saved job's files are {globs}"
+        hint = hint if globs and now["files"] < then["files"] else ""
         return (
             f"has other files: {files_of(now)}, and the saved job had {files_of(then)}; use "
-            "those, and add new ones as a source of their own"
+            f"those, and add new ones as a source of their own{hint}"
         )
     return "" if now["line"] == then["line"] else "is cut into other pieces"
 

@@ -1,74 +1,198 @@
-"""Carries out a remix: it finds what can be kept of the begun chunks, and starts a new era."""
+"""Carries out a change of a corpus: it decides the fate of the begun chunks, and starts an era.
+
+A resume with `remix=True` and a phase of `Steps` both come here.
+"""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from enum import Enum
 from itertools import islice
 from typing import NamedTuple
 
-from ..._common.seekable import BegunChunk, ChunkSummary
+from ..._common.seekable import BegunChunk, ChunkSummary, Consumed
 from ..chunk.making import make_chunk
 from ..chunk.recipe import Recipe
 from ..chunk.summary import summarize
 from ..corpus import Corpus
 from ..files.stores import StorageError
 from ..order.chunks import Chunk
-from ..order.mixture import Era, in_force
+from ..order.mixture import Era, Positions, Remnants, in_force
 from .plan import Plan
-from .remnants import StatePlace, on_chunks, still_fitting, unread_rows
+from .remnants import on_chunks, remnants_of, still_fitting, traced, without_parts
 from .saved import Saved
+
+# At a resume, so little of the old mixture may still follow. A phase allows none.
+_SHARE_OF_AN_EPOCH, _STEPS = 0.01, 4
+
+
+class Fate(Enum):
+    """What becomes of the unread rows of the chunks that were begun."""
+
+    FINISHED = "they come as they would have, before the change takes effect"
+    KEPT = "they are remnants, which the new era reads first"
+    DISCARDED = "they cannot be found again"
 
 
 class Outcome(NamedTuple):
     """What a remix gives. `Seekable` describes the last two."""
 
     eras: list[Era]
-    gave_up: bool
+    moves_on: bool
     warning: str
 
 
-def remixed(corpus: Corpus, saved: Saved, plan: Plan, place: StatePlace) -> Outcome:
-    epoch, begun, restarted = place.epoch, place.begun, plan.restarted
-    gives_up = plan.gives_up or _other_rows(corpus, epoch, saved.begun)
-    lines = {name: line for name, line in corpus.lines().items() if name not in restarted}
+@dataclass
+class Remix:
+    """One change, at the place of a state.
 
-    def snap(name: str, position: int) -> int:
-        return lines[name].nearest_edge(position) if name in lines else position
+    Attributes:
+        corpus: The new one, with the saved eras.
+        begun: No chunk of the epoch from this one on has a consumed row.
+        is_phase: Whether this very job has made the state. Then nothing but the change can differ.
+        losses: What is not trained on, in words.
+    """
 
-    earlier = [era for era in saved.eras if (era.epoch, era.chunk) <= (epoch, begun)]
-    old, losses = earlier[-1], []
-    reached = old.positions(epoch, begun, snap)
-    going_on = {name: own for name, own in old.remnants.items() if name not in restarted}
-    ahead = replace(old, remnants=going_on).without_remnants_before(reached)
-    remnants, lost = still_fitting(corpus, ahead)
-    if lost:
-        old = replace(old, remnants=remnants)
-        losses.append(f"at most {lost:,} rows that an earlier remix left unread, and that changed")
+    corpus: Corpus
+    saved: Saved
+    plan: Plan
+    epoch: int
+    begun: int
+    consumed: Consumed | None
+    is_phase: bool
+    losses: list[str] = field(default_factory=list)
 
-    first, unread = saved.begun[0].number if saved.begun else begun, None
-    if saved.begun and gives_up:
-        losses.append(f"{_unread_part(saved.begun, old)}, because {gives_up}")
-    elif saved.begun and plan.mixes_anew:
-        unread = unread_rows(corpus, place, first, old, reached)
-    if unread and unread.torn:
-        losses.append(
-            f"the rest of {unread.torn:,} sequences that pack has cut, and that were begun"
+    def __post_init__(self) -> None:
+        lines, place = self.corpus.lines(), (self.epoch, self.begun)
+        self._lines = {name: lines[name] for name in lines if name not in self.plan.restarted}
+        self._eras = [era for era in self.saved.eras if (era.epoch, era.chunk) <= place]
+        self._first = self.saved.begun[0].number if self.saved.begun else self.begun
+
+    def outcome(self) -> Outcome:
+        plan, saved, restarted = self.plan, self.saved, self.plan.restarted
+        old = self._with_fitting_remnants(self._eras[-1])
+        fate, remnants = self._fate_of_begun_chunks(old)
+        new = self.corpus.first_era
+        if not (self.corpus.sizing.rules.recounts or fate is Fate.DISCARDED):
+            new = _with_counts_of([saved.eras[-1], old], new, restarted)
+        is_recounted = new.weights and new.sizes != saved.eras[-1].sizes
+        if not (plan.mixes_anew or is_recounted or self.losses or fate is Fate.DISCARDED):
+            return Outcome(saved.eras, False, self._warning())
+
+        discarded = self._unread_tokens(old) if fate is Fate.DISCARDED else 0
+        era = old.remixed(new, self.epoch, self.begun, self._snap, restarted, remnants, discarded)
+        if plan.moves_tokens:
+            kept, torn = without_parts(era.remnants)
+            era = replace(era, remnants=kept)
+            self.losses += [f"the rest of {torn:,} sequences that pack has cut"] * bool(torn)
+        self._check_caps(old, era, fate)
+        if fate is not Fate.FINISHED or not self.begun:
+            return Outcome([era], bool(self.begun), self._warning())
+        finishing = [
+            each for each in self._eras if (each.epoch, each.chunk) < (era.epoch, era.chunk)
+        ]
+        return Outcome([*finishing, era], False, self._warning())
+
+    def _snap(self, name: str, position: int) -> int:
+        return self._lines[name].nearest_edge(position) if name in self._lines else position
+
+    def _positions(self, chunk: int) -> Positions:
+        return in_force(self._eras, self.epoch, chunk)[0].positions(self.epoch, chunk, self._snap)
+
+    def _with_fitting_remnants(self, old: Era) -> Era:
+        """A new transform may have changed the rows that an earlier remix left unread."""
+        if self.is_phase:
+            return old
+        going_on = {n: own for n, own in old.remnants.items() if n not in self.plan.restarted}
+        reached = self._positions(self.begun)
+        ahead = replace(old, remnants=going_on).without_remnants_before(reached)
+        remnants, lost = still_fitting(self.corpus, ahead)
+        if not lost:
+            return old
+        self.losses.append(
+            f"at most {lost:,} rows that an earlier remix left unread, and that changed"
         )
+        return replace(old, remnants=remnants)
 
-    new, warning = corpus.first_era, _warning(losses, plan.repeating)
-    if not (corpus.sizing.rules.recounts or gives_up):
-        new = _with_counts_of([saved.eras[-1], old], new, restarted)
-    is_recounted = new.weights and new.sizes != saved.eras[-1].sizes
-    if not (plan.mixes_anew or gives_up or lost or is_recounted):
-        return Outcome(saved.eras, False, warning)
+    def _fate_of_begun_chunks(self, old: Era) -> tuple[Fate, Remnants]:
+        plan, saved, consumed = self.plan, self.saved.begun, self.consumed
+        if not saved:
+            return Fate.DISCARDED if plan.gives_up else Fate.FINISHED, {}
+        if cause := plan.gives_up or self._why_not_the_same():
+            self.losses.append(f"{_unread_part(saved, old)}, because {cause}")
+            return Fate.DISCARDED, {}
+        must_stop = self.is_phase or bool(plan.packing)
+        few_chunks = -1 if must_stop else _SHARE_OF_AN_EPOCH * self.corpus.first_era.end(0)
+        if not (plan.mixes_anew and consumed and self.begun - self._first > few_chunks):
+            return Fate.FINISHED, {}
+        begun = traced(self.corpus, self._begun_chunks(), consumed)
+        rows_left = sum(each.is_left.sum() for each in begun)
+        chunks_left = sum(each.is_left.mean() for each in begun)
+        if not must_stop and (
+            rows_left <= _STEPS * consumed.step_rows or chunks_left <= few_chunks
+        ):
+            return Fate.FINISHED, {}
+        return Fate.KEPT, remnants_of(self.corpus, begun, old, self._positions(self.begun))
 
-    era = old.remixed(new, epoch, begun, snap, restarted, unread.remnants if unread else None)
-    first = first if gives_up else begun
-    before = in_force(earlier, epoch, first)[0].positions(epoch, first, snap)
-    lengths = {name: size.length for name, size in old.sizes.items() if gives_up} | restarted
-    _check_caps(era, {name: before[name] / lengths[name] for name in before if name in lengths})
-    gave_up = bool(begun and (gives_up or unread))
-    finishing = [each for each in earlier if (each.epoch, each.chunk) < (epoch, begun)]
-    return Outcome([*finishing, era] if begun and not gave_up else [era], gave_up, warning)
+    def _begun_chunks(self) -> list[Chunk]:
+        """As the saved job made them."""
+        chunks = islice(self.corpus.chunks(self.epoch, self._first), self.begun - self._first)
+        return [chunk._replace(packing={**chunk.packing, **self.plan.packing}) for chunk in chunks]
+
+    def _why_not_the_same(self) -> str:
+        """Start the chunks that were begun again. If they come out otherwise, say so."""
+        if self.is_phase:
+            return ""
+        saved = self.saved.begun  # A state of version 2 describes only the first of them.
+        chunks = self._begun_chunks()[: saved[-1].number + 1 - self._first]
+        try:
+            summaries = on_chunks(_summary, self.corpus, chunks)
+        except StorageError:  # That says nothing about the chunks, so the user may try again.
+            raise
+        except Exception as error:
+            return f"they cannot be made again ({str(error).splitlines()[-1]})"
+        found = [BegunChunk(n, *each) for n, each in enumerate(summaries, self._first) if each]
+        is_same = len(found) == len(saved) and all(map(BegunChunk.fits, saved, found))
+        return "" if is_same else "they come out with other rows"
+
+    def _unread_tokens(self, old: Era) -> int:
+        """An estimate for begun chunks that cannot be made again, from the rows consumed."""
+        consumed, chunks = self.consumed, self.saved.begun
+        if not (consumed and chunks and old.weights):
+            return 0
+        before, after = self._positions(self._first), self._positions(self.begun)
+        sizes = ((name, size) for name, size in old.sizes.items() if name in before)
+        tokens = sum((after[n] - before[n]) * size.tokens // size.length for n, size in sizes)
+        in_earlier_blocks = tokens / len(chunks) * consumed.block / self.corpus.recipe.blocks
+        rows = consumed.frontier - consumed.row - sum(map(len, consumed.pending))
+        pack_tokens = self.saved.options.get("pack's max_length")
+        row_tokens = pack_tokens or tokens / max(1, sum(chunk.rows or 0 for chunk in chunks))
+        return max(0, round(tokens - in_earlier_blocks - rows * row_tokens))
+
+    def _check_caps(self, old: Era, era: Era, fate: Fate) -> None:
+        """Refuse a remix by which a source would use up its `max_passes` with discarded rows."""
+        discards = fate is Fate.DISCARDED
+        before = self._positions(self._first if discards else self.begun)
+        lengths = {name: size.length for name, size in old.sizes.items() if discards}
+        for name, length in (lengths | self.plan.restarted).items():
+            has_weight = name in before and any(shares.get(name) for _, shares in era.weights or ())
+            is_ended = has_weight and era.is_used_up(name)
+            if is_ended and round(before[name] / length, 3) < era.max_passes[name]:
+                passes = math.ceil(era.starts[name] / era.sizes[name].length)
+                raise ValueError(
+                    f"source {name!r} would give no more rows, since the remix ends its pass "
+                    f"early, and that counts toward max_passes={era.max_passes[name]}. To read it "
+                    f"again, with the rows that it has given, pass max_passes={passes + 1}. To go "
+                    "on without it, give it the weight 0"
+                )
+
+    def _warning(self) -> str:
+        repeating = self.plan.repeating
+        if not (self.losses or repeating):
+            return ""
+        repeats = "No row repeats"
+        if repeating:
+            repeats = f"The sources {repeating} start a new pass, so rows that they gave may repeat"
+        return f"remix=True gives up {', and '.join(self.losses) or 'nothing'}. {repeats}"
 
 
 def _with_counts_of(eras: list[Era], new: Era, restarted: dict[str, int]) -> Era:
@@ -83,45 +207,6 @@ def _unread_part(chunks: list[BegunChunk], era: Era) -> str:
     return f"the unread part of {len(chunks):,} chunks that were begun, of {amount} in all"
 
 
-def _check_caps(era: Era, passes_read: dict[str, float]) -> None:
-    """Refuse a remix by which a source would use up its `max_passes` with rows that it gives up."""
-    for name, read in passes_read.items():
-        has_weight = any(shares.get(name) for _, shares in era.weights or ())
-        if has_weight and era.is_used_up(name) and round(read, 3) < era.max_passes[name]:
-            passes = math.ceil(era.starts[name] / era.sizes[name].length)
-            raise ValueError(
-                f"source {name!r} would give no more rows, since the remix ends its pass early, "
-                f"and that counts toward max_passes={era.max_passes[name]}. To read it again, with "
-                f"the rows that it has given, pass max_passes={passes + 1}. To go on without it, "
-                "give it the weight 0"
-            )
-
-
-def _other_rows(corpus: Corpus, epoch: int, saved: list[BegunChunk]) -> str:
-    """Start the chunks that were begun again. If they come out otherwise, say so."""
-    if not saved:
-        return ""
-    first, count = saved[0].number, saved[-1].number + 1 - saved[0].number
-    try:
-        summaries = on_chunks(_summary, corpus, list(islice(corpus.chunks(epoch, first), count)))
-    except StorageError:  # That says nothing about the chunks, so the user may try again.
-        raise
-    except Exception as error:
-        return f"they cannot be made again ({str(error).splitlines()[-1]})"
-    found = [BegunChunk(number, *each) for number, each in enumerate(summaries, first) if each]
-    is_same = len(found) == len(saved) and all(map(BegunChunk.fits, saved, found))
-    return "" if is_same else "they come out with other rows"
-
-
 def _summary(recipe: Recipe, chunk: Chunk) -> ChunkSummary | None:
     block = next(make_chunk(recipe, chunk, noted=True), None)
     return None if block is None else summarize(recipe.wanted.tokens, block)
-
-
-def _warning(losses: list[str], repeating: list[str]) -> str:
-    if not (losses or repeating):
-        return ""
-    repeats = "No row repeats"
-    if repeating:
-        repeats = f"The sources {repeating} start a new pass, so rows that they gave may repeat"
-    return f"remix=True gives up {', and '.join(losses) or 'nothing'}. {repeats}"

@@ -11,11 +11,11 @@ The stored form is the state's `seek.stream`, with these keys:
     transform  Whether the corpus has one.
     kept       The date that its chat template writes.
     verbatim   The JSON columns that were read as text, which decides the sizes of rows.
-    begun      A `BegunChunk` for each chunk that was begun.
 
-Older states may lack `line`, `length`, `sample`, `marks`, `verbatim`, `transform` and `begun`.
+Older states may lack `line`, `length`, `sample`, `marks`, `verbatim` and `transform`.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -59,7 +59,7 @@ def as_saved(new: Corpus, saved: dict[str, Any]) -> Corpus:
     return assemble_corpus(options, indexes, recipe, sizing, new.measured, new.samples)
 
 
-def upgraded(saved: dict[str, Any], corpus: Corpus) -> Saved:
+def upgraded(saved: dict[str, Any], corpus: Corpus, begun: Sequence[BegunChunk]) -> Saved:
     """What an older state does not say of a source is taken to be as it is in `corpus`."""
     options = {"order": 1} | saved["options"]
     now = corpus.stream_options()
@@ -82,4 +82,4 @@ def upgraded(saved: dict[str, Any], corpus: Corpus) -> Saved:
         if is_same and today["read_as"] == {"format": "csv"} and not source["read_as"]:
             # That only says that a quote may span rows, as it did for the saved job.
             source |= {"read_as": today["read_as"], "line": today["line"]}
-    return Saved(options, sources, eras, [BegunChunk(*chunk) for chunk in saved.get("begun", ())])
+    return Saved(options, sources, eras, list(begun))

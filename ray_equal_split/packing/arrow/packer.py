@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..._common.arrow import as_lists
+from ..._common.arrow import as_lists, lengths_of, take, take_rows, take_runs, values_of
 from ..._common.checks import known_options
-from ..._common.names import ATTENTION_MASK
-from ..._common.runs import sums_of
+from ..._common.names import ATTENTION_MASK, SKIPPED
+from ..._common.runs import offsets_of, sums_of
 from ..._common.tokenizers import tokenizer_metadata, with_tokenizer
 from ..counts import Counts
 from ..options import PackOptions
@@ -65,12 +65,31 @@ class Packer:
         """Each window's packs and counts. `order` shuffles the rows first, at no cost of a copy."""
         table, size = self.prepare(table), self.options.window
         shuffled = None if order is None else Sequences(table, self.options)
-        for start in range(0, max(len(table), 1), size):
+        for start in range(0, max(len(table if order is None else order), 1), size):
             if shuffled and order is not None:
                 yield shuffled.pack(order[start : start + size])
             else:
                 window = table.slice(start, size)
                 yield Sequences(window, self.options).pack(np.arange(len(window)))
+
+    def with_parts(
+        self, table: pa.Table, rows: np.ndarray, starts: np.ndarray, stops: np.ndarray
+    ) -> pa.Table:
+        """The table, and after it a new row for the tokens `start` to `stop` of each of `rows`."""
+        table = self.prepare(table)
+        distinct, own = np.unique(rows, return_inverse=True)
+        taken = take_rows(table, distinct)
+        lengths = lengths_of(taken[self.options.column])
+        sizes = np.maximum(0, np.minimum(stops, lengths[own]) - starts)
+        firsts = offsets_of(lengths)[own] + np.minimum(starts, lengths[own])
+        parts = {}
+        for name, column in zip(taken.column_names, taken.columns, strict=True):
+            if is_per_token(name, column, self.options):
+                values = take_runs(values_of(column), firsts, sizes)
+                parts[name] = pa.LargeListArray.from_arrays(offsets_of(sizes), values)
+            else:
+                parts[name] = starts if name == SKIPPED else take(column, own)
+        return pa.concat_tables([table, pa.table(parts).cast(table.schema)])
 
     def check_names(self, names: list[str]) -> None:
         for name in (self.options.column, *self.options.per_sequence, *self.options.budgets):

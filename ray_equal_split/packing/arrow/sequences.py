@@ -12,6 +12,7 @@ from ..._common.names import (
     SEQ_ALIGN,
     SEQ_LENGTHS,
     SEQ_SHARED,
+    SKIPPED,
 )
 from ..._common.runs import offsets_of, ranges
 from ..._common.tokenizers import tokenizer_metadata, with_tokenizer
@@ -89,6 +90,9 @@ class Sequences:
         for name, values in self._values.items():
             if name in self._per_token:
                 packed[name] = _lists(token_offsets[bounds], gather(values, *runs))
+            elif name == SKIPPED and groups is None:
+                skipped = values.to_numpy()[item_rows] + cut.skips
+                packed[name] = _lists(item_bounds, pa.array(skipped[items]))
             else:
                 packed[name] = _lists(item_bounds, take(values, item_rows[items]))
         packed[SEQ_LENGTHS] = _lists(bounds, pa.array(seq_lengths.astype(np.int32)))

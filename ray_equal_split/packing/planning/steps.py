@@ -38,6 +38,11 @@ class Job:
     def steps(self, rows: int) -> int:
         return whole_steps(rows, self.step_rows, "pad" if self.global_batch else self.remainder)
 
+    def rows_per_split(self, rows: int) -> int:
+        """Under a `global_batch` the last step is short, and only padded to the ranks."""
+        steps, rest = divmod(rows, self.step_rows) if self.global_batch else (self.steps(rows), 0)
+        return steps * ceil_div(self.step_rows, self.world_size) + ceil_div(rest, self.world_size)
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -91,16 +96,14 @@ def estimate_windows(windows: Iterable[Sizes], options: PackOptions, job: Job) -
         for found, layout in zip(costs, layouts, strict=True):
             found.append(layout.plan.totals(layout.costs))
 
-    per_rank = ceil_div(job.step_rows, job.world_size)
     idle = [idle_share(np.concatenate(found), job.world_size, job.step_rows) for found in costs]
-    steps = job.steps(counts.packs)
     return Estimate(
         sequences=counts.sequences,
         tokens=counts.tokens,
         packs=counts.packs,
         efficiency=counts.tokens / (counts.packs * options.max_length) if counts.packs else 1.0,
-        steps_per_epoch=steps,
-        rows_per_split=steps * per_rank,
+        steps_per_epoch=job.steps(counts.packs),
+        rows_per_split=job.rows_per_split(counts.packs),
         overlong=counts.overlong,
         lost_tokens=counts.lost_tokens,
         empty=counts.empty,

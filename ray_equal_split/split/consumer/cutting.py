@@ -1,16 +1,24 @@
-"""Cuts a split's own rows out of the blocks that it has fetched."""
+"""Cuts a split's own rows out of the blocks that it has fetched, and marks its padding rows.
+
+The mark is a boolean column, so it follows its rows through batching and shuffling. If the user
+has named no `padding_column`, the column has a name of ours, and goes when a batch is handed out.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from ray.data.block import BlockAccessor
 
 from ..._common.names import MARKS_REPEATS
+from ..._common.repeats import with_repeats
 from ..._ray.blocks import pick_rows, slice_rows
 from ..dealing.lanes import Lanes
 from ..errors import SplitError
 from ..messages import Span
+
+OWN_MARK = "__ray_equal_split_repeat"
 
 
 class Share(NamedTuple):
@@ -49,10 +57,28 @@ def cut(block: Any, share: Share, padding_column: str | None) -> Any:
 
 
 def _marked(block: Any, name: str, repeats: np.ndarray | bool) -> Any:
-    is_table = isinstance(block, pa.Table)
     flags = np.full(len(block), repeats)
-    if name in (block.column_names if is_table else block.columns):
+    if name in _names(block):
         raise SplitError(f"padding_column={name!r} is already a column; pick another name")
-    if not is_table:
+    if not isinstance(block, pa.Table):
         return block.assign(**{name: flags})
     return block.append_column(pa.field(name, pa.bool_(), metadata={MARKS_REPEATS: b""}), [flags])
+
+
+def formatted(block: Any, padding_column: str | None, batch_format: str | None) -> Any:
+    """The batch that the user gets. From a table, `repeats_in` still tells its padding rows."""
+    name = padding_column or OWN_MARK
+    repeats = int(np.count_nonzero(block[name])) if name in _names(block) else 0
+    batch = BlockAccessor.for_block(without_own_mark(block)).to_batch_format(batch_format)
+    return with_repeats(batch, repeats)
+
+
+def without_own_mark(block: Any) -> Any:
+    if OWN_MARK not in _names(block):
+        return block
+    is_table = isinstance(block, pa.Table)
+    return block.drop_columns(OWN_MARK) if is_table else block.drop(columns=OWN_MARK)
+
+
+def _names(block: Any) -> list[str]:
+    return block.column_names if isinstance(block, pa.Table) else list(block.columns)

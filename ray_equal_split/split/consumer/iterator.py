@@ -1,25 +1,24 @@
 """The iterator that `streaming_split` returns."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
+import pyarrow as pa
 from ray.data import DataContext, DataIterator
-from ray.data.block import BlockAccessor
 
 from ... import _ray
 from ..._common.checks import true_or_false, whole_number
-from ..._common.repeats import with_repeats
-from ..._common.runs import ceil_div
 from ..._common.scalars import split_off_scalars
 from ..._common.warn import warn
 from ..coordinator.actor import Coordinator
 from ..errors import SUPERSEDED, SplitError, StateError
-from ..messages import Changes, EpochSummary
+from ..messages import NEXT_EPOCH, EpochSummary, LoopPlan
 from ..options import SplitOptions
 from ..progress import Progress
 from ..resume.mismatch import other_length
 from ..resume.state import State
-from .cutting import cut, shares_of
+from .cutting import cut, formatted, shares_of, without_own_mark
 from .link import NOT_FOR_WORKERS, Link
 from .prefetch import ahead, mapped
 from .reading import Batching, LoopReader, Usage
@@ -68,6 +67,11 @@ class SplitIterator(DataIterator):
         """Whether a loop is under way, and may not have handed out its last batch."""
         return self._reading is not None and self._reading.open and not self._reading.read_all
 
+    @property
+    def has_ended_short(self) -> bool:
+        """Whether the loop under way has handed out all of a short last step."""
+        return self._reading is not None and self._reading.has_ended_short
+
     def join(self, siblings: Siblings) -> None:
         """For `streaming_split`, which has made this split and its peers."""
         self._link.siblings = siblings
@@ -111,16 +115,6 @@ class SplitIterator(DataIterator):
     def next_rows(self) -> int | None:
         """Like `num_rows`, for the next iteration. After a resume it is what the epoch has left."""
         return self._link.ask(Coordinator.next_rows) if self.options.equal else None
-
-    def steps_left(self, epochs: int) -> int:
-        """Under a `global_batch`: the steps from its state up to the end of so many epochs."""
-        state = State.from_dict(self.state_dict())
-        size = self.options.layout.step_rows
-        lengths = self._link.call(Coordinator.lengths, range(state.epoch, epochs))
-        done = [state.position.stream_rows, *[0] * len(lengths)]
-        return sum(
-            ceil_div(max(0, (n or 0) - d), size) for n, d in zip(lengths, done, strict=False)
-        )
 
     def progress(self) -> Progress:
         """How far every split of the job is. It can be called at any time, from any thread.
@@ -171,10 +165,13 @@ class SplitIterator(DataIterator):
         8
         10
         """
+        return self._state().to_dict()
+
+    def _state(self) -> State:
         self._need_determinism("state_dict()")
         if self._reading and self._reading.open:
-            return self._reading.state().to_dict()
-        return self._link.ask(Coordinator.state_between).to_dict()
+            return self._reading.state()
+        return self._link.ask(Coordinator.state_between)
 
     def load_state_dict(
         self, state: Mapping[str, Any], *, check_stream: bool = True, remix: bool = False
@@ -187,9 +184,11 @@ class SplitIterator(DataIterator):
         """
         self._need_determinism("load_state_dict()")
         how = true_or_false("check_stream", check_stream), true_or_false("remix", remix)
-        saved = State.from_dict(state)
-        warnings = self._link.ask(Coordinator.load, saved, *how)
-        self._supersede()
+        self._load(State.from_dict(state), *how, follows_phases=False)
+
+    def _load(self, saved: State, check_stream: bool, remix: bool, follows_phases: bool) -> None:
+        warnings = self._link.ask(Coordinator.load, saved, check_stream, remix, follows_phases)
+        self.leave_loop()
         warn(*warnings, *other_length(saved.position.layout, self.options.layout))
 
     def _need_determinism(self, call: str) -> None:
@@ -205,37 +204,42 @@ class SplitIterator(DataIterator):
         self,
         batching: Batching,
         prepare: Callable[[Iterator[Any]], Iterable[tuple[T, int]]],
-        changes: Changes | None = None,
-        goes_on: bool = False,
+        plan: LoopPlan = NEXT_EPOCH,
     ) -> Generator[T, None, None]:
-        """Read one epoch, for a loader that does its own work on the batches.
+        """Read one epoch, and do some work on its batches.
 
         `prepare` turns the batches, as blocks, into pairs of an item and its row count. It may run
-        ahead: rows count as consumed only when their item is yielded. `changes` are to the options,
-        for this epoch alone. If the caller `goes_on` to the next epoch, that is begun in time.
+        ahead: rows count as consumed only when their item is yielded.
         """
         if siblings := self._link.siblings:
             siblings.check(self._link.split, self.options.n)
-        self._supersede()
-        self._reading = reading = LoopReader(
-            self._link, batching, self._usage, changes or {}, goes_on
-        )
+        self.leave_loop()
+        self._reading = reading = LoopReader(self._link, batching, self._usage, plan)
         try:
             yield from reading.deliver(prepare(reading.batches()))
         finally:
             reading.give_up()
 
-    def with_repeats(self, blocks: Iterator[Any]) -> Iterator[tuple[Any, int]]:
-        """For `prepare`: each of its batches, and how many repeats that ends with."""
-        assert self._reading
-        return self._reading.with_repeats(blocks)
+    def read_tables(
+        self,
+        batching: Batching,
+        prepare: Callable[[Iterator[pa.Table]], Iterable[tuple[T, int]]],
+        plan: LoopPlan = NEXT_EPOCH,
+    ) -> Generator[T, None, None]:
+        """`read_epoch` for our loaders, whose `prepare` gets Arrow tables."""
+        as_table = partial(self._formatted, batch_format="pyarrow")
+        return self.read_epoch(batching, lambda blocks: prepare(map(as_table, blocks)), plan)
+
+    def _formatted(self, block: Any, batch_format: str | None) -> Any:
+        return formatted(block, self.options.padding_column, batch_format)
 
     def reads_ahead(self) -> None:
         """The loop under way hands out each batch a step before it is used, so its states lag."""
         if self._reading:
             self._reading.is_read_ahead = True
 
-    def _supersede(self) -> None:
+    def leave_loop(self) -> None:
+        """End the loop that is under way, if any. It raises if it is used again."""
         if self._reading and not self._link.forked:
             self._reading.give_up(SUPERSEDED)
         self._reading = None
@@ -259,10 +263,8 @@ class SplitIterator(DataIterator):
             assert self._reading
             timed = self._reading.timed
 
-            def convert(counted: tuple[Any, int]) -> tuple[Any, int]:
-                block, repeats = counted
-                to_format = BlockAccessor.for_block(block).to_batch_format
-                batch = with_repeats(timed("format_batch", to_format, batch_format), repeats)
+            def convert(block: Any) -> tuple[Any, int]:
+                batch = timed("format_batch", self._formatted, block, batch_format)
                 return timed("collate_batch", collate, batch) if collate else batch, len(block)
 
             def move(batch: Any) -> tuple[Any, Callable[[Any], Any]]:
@@ -270,7 +272,7 @@ class SplitIterator(DataIterator):
                 rest, put_back = split_off_scalars(batch)
                 return timed("finalize_batch", _finalize_fn, pin(rest)), put_back
 
-            batches = mapped(convert, self.with_repeats(blocks), depth)
+            batches = mapped(convert, blocks, depth)
             if not _finalize_fn:
                 return ahead(batches, min(1, depth))
             # Finalizing copies to the GPU, so it runs at most one batch ahead.
@@ -280,16 +282,15 @@ class SplitIterator(DataIterator):
         return _ray.Reiterable(lambda: self.read_epoch(batching, prepare))
 
     def iter_rows(self) -> Iterable[dict[str, Any]]:
-        return _ray.Reiterable(
-            lambda: self.read_epoch(
-                Batching(), lambda blocks: ((row, 1) for row in _ray.iter_rows(blocks))
-            )
-        )
+        def prepare(blocks: Iterator[Any]) -> Iterator[tuple[Any, int]]:
+            return ((row, 1) for row in _ray.iter_rows(map(without_own_mark, blocks)))
+
+        return _ray.Reiterable(lambda: self.read_epoch(Batching(), prepare))
 
     def materialize(self) -> "MaterializedDataset":
         """This split's next epoch as a dataset."""
         blocks = self.read_epoch(
-            Batching(), lambda blocks: ((block, len(block)) for block in blocks)
+            Batching(), lambda blocks: ((without_own_mark(block), len(block)) for block in blocks)
         )
         return _ray.materialized(blocks, self.get_context())
 

@@ -7,18 +7,24 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-import numpy as np
-
 from ..._common.checks import check_fields, whole_number
 from ..._common.warn import warn
 from ..._ray import rebatch
 from ..._ray.blocks import slice_rows
 from ..coordinator.actor import Coordinator
 from ..errors import SplitError, StateError
-from ..messages import REPORT_EVERY_S, Activity, Changes, Outcome, Overlap, Reply, report_every_s
-from ..options import SplitOptions
+from ..messages import (
+    REPORT_EVERY_S,
+    Activity,
+    LoopPlan,
+    OpenLoop,
+    Outcome,
+    Overlap,
+    Reply,
+    report_every_s,
+)
 from ..resume.state import State
-from .cutting import cut, shares_of
+from .cutting import OWN_MARK, cut, shares_of
 from .heartbeat import heartbeat
 from .link import Link
 from .prefetch import ahead
@@ -70,22 +76,21 @@ class LoopReader:
         is_read_ahead: Whether its caller takes each batch a step before it is used.
     """
 
-    def __init__(
-        self, link: Link, batching: Batching, usage: Usage, changes: Changes, goes_on: bool
-    ) -> None:
+    def __init__(self, link: Link, batching: Batching, usage: Usage, plan: LoopPlan) -> None:
         self._began = time.perf_counter()
         self._link, self._batching, self._usage = link, batching, usage
-        self._options = replace(link.options, **changes) if changes else link.options
+        self._options = replace(link.options, **plan.changes) if plan.changes else link.options
+        self._continues = plan.continues
         if self._options.global_batch:
             batching.check_keeps_steps()
         size = batching.batch_size or 1
-        self._loop = link.ask(Coordinator.claim, size, changes, goes_on)
+        self._loop = link.ask(Coordinator.claim, size, plan)
+        self._layout = self._loop.lanes.layout if self._loop.lanes else self._options.layout
         self._warnings = list(self._loop.warnings)
         self._rows = self._rows_before = self._items = 0  # The second lacks the latest item.
         self.is_read_ahead = False
         self._overlap: Overlap | None = None
         self._length: int | None = None  # Known from the last reply on.
-        self._real_rows = 0  # Those fetched so far that are no repeats. Repeats come last.
         self._waited_s = 0.0
         self._waiting_since: float | None = self._began
         self._handed_at = self._began
@@ -104,6 +109,17 @@ class LoopReader:
         how = self._batching
         least = how.batch_size if how.drop_last and how.batch_size else 1
         return self._length is not None and self._length - self._rows < least
+
+    @property
+    def has_ended_short(self) -> bool:
+        """Whether it has handed out all of a short last step. All splits know that at once."""
+        return (
+            bool(self._layout.global_batch and self._rows % self._layout.own_rows) and self.read_all
+        )
+
+    def as_open(self, is_own: bool) -> OpenLoop:
+        """A loop that may only be peeking has used no row."""
+        return OpenLoop(self._loop.id, 0 if self._may_be_look else self._used_rows, is_own)
 
     def timed(self, work: str, function: Callable[..., T], *args: Any) -> T:
         began = time.perf_counter()
@@ -142,22 +158,13 @@ class LoopReader:
         replies = ahead(self._fetch(), min(1, how.prefetch_batches))
         flagged = (pair for reply in replies for pair in reply)
         if self._options.global_batch:
-            return _within_steps((block for block, _ in flagged), self._options, how.batch_size)
+            own_rows = self._layout.own_rows  # A phase may have changed the options' value.
+            return _within_steps((block for block, _ in flagged), own_rows, how.batch_size)
         if how.batch_size is None:
             return (block for block, _ in flagged)
         blocks = self._mixed(flagged, how.batch_size)
         blocks = rebatch(blocks, how.batch_size)
         return (block for block in blocks if len(block) == how.batch_size or not how.drop_last)
-
-    def with_repeats(self, blocks: Iterator[Any]) -> Iterator[tuple[Any, int]]:
-        """Each of the `batches`, and how many repeats it ends with."""
-        done = 0
-        for block in blocks:
-            done += len(block)
-            if self._options.global_batch:  # Any step may end with one.
-                yield block, int(np.count_nonzero(block[self._options.padding_column]))
-            else:
-                yield block, min(len(block), max(0, done - self._real_rows))
 
     def _mixed(self, flagged: Iterator[tuple[Any, bool]], batch_size: int) -> Iterator[Any]:
         """The blocks after any local shuffle, which leaves the repeats at the end."""
@@ -171,14 +178,14 @@ class LoopReader:
 
     def _fetch(self) -> Iterator[list[tuple[Any, bool]]]:
         """The blocks of each reply, each with whether it holds repeats."""
-        link, column = self._link, self._options.padding_column
-        dealt, own, shard = 0, 0, self._options.shard_of(link.split)
+        link, options = self._link, self._options
+        column = options.padding_column or (OWN_MARK if options.layout.pads else None)
+        dealt, own, shard = 0, 0, options.shard_of(link.split)
         while self._length is None:
             reply = self.timed("get_ref_bundles", self._take)
             shares = list(shares_of(reply.spans, self._loop.lanes, shard, dealt))
             dealt += sum(len(span.rows) for span in reply.spans)
             own += sum(len(share.rows) for share in shares)
-            self._real_rows += sum(len(share.rows) for share in shares if not share.span.padding)
             self._length = own if reply.last else None
             blocks = self.timed("get", link.fetch, [share.span for share in shares], self._hashes)
             if reply.last and self._hashes:  # A loop that knows its length makes no further call.
@@ -242,7 +249,7 @@ class LoopReader:
 
     @property
     def _may_be_look(self) -> bool:
-        return self._items <= 1 + self.is_read_ahead
+        return not self._continues and self._items <= 1 + self.is_read_ahead
 
     @property
     def _used_rows(self) -> int:
@@ -259,9 +266,9 @@ class LoopReader:
         )
 
 
-def _within_steps(blocks: Iterator[Any], options: SplitOptions, size: int | None) -> Iterator[Any]:
+def _within_steps(blocks: Iterator[Any], own_rows: int, size: int | None) -> Iterator[Any]:
     """Batches of at most `size` rows, none of which reaches across two steps."""
-    rows = options.layout.share(1)
-    for step in rebatch(blocks, rows):
+    for step in rebatch(blocks, own_rows):
+        rows = len(step)
         for start in range(0, rows, size or rows):
             yield slice_rows(step, start, min(rows, start + (size or rows)))

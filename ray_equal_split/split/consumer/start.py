@@ -8,7 +8,7 @@ import ray
 from ray.data import Dataset
 
 from ... import _ray
-from ..._common.totals import needs_interleave
+from ..._common.totals import balance_of
 from ..coordinator.actor import Coordinator
 from ..directory import new_name
 from ..options import SplitOptions
@@ -93,7 +93,7 @@ def start_splits(
     _ray.check_fit()
     for stream in _ray.streams_in(ds):
         stream.check()
-    if needs_interleave(ds.context) and options.layout.shards > 1:
+    if balance_of(ds.context) > 1 and options.layout.shards > 1:
         if not options.equal:
             raise ValueError("pack's balance has no effect under equal=False; leave out either")
         options = replace(options, interleave=True)

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import ray
@@ -12,13 +11,28 @@ from ray.data import DataContext, Dataset
 from ... import _ray
 from ..dataset import SplitDataset
 from ..errors import SplitError, StateError
-from ..messages import Activity, Changes, EpochSummary, Loop, Outcome, Reply, Span
+from ..messages import (
+    NEXT_EPOCH,
+    Activity,
+    Changes,
+    EpochSummary,
+    Loop,
+    LoopPlan,
+    OpenLoop,
+    Outcome,
+    Reply,
+    Span,
+)
 from ..options import SplitOptions
+from ..phases import Phases
+from ..place import Place
 from ..progress import Progress
 from ..resume.origin import Origin
+from ..resume.resumption import Resumption
 from ..resume.state import State
 from ..threads import SharedWork, in_thread
 from .alerts import Alerts
+from .counting import steps_left
 from .feeders import Feeders
 from .jobs import follow_jobs
 from .lag import backlog_of
@@ -43,11 +57,18 @@ class Coordinator:
         _ray.allow_blocking_calls()
         _ray.look_at_tasks_often()
         self._options, self._own_id = options, ds.get_dataset_id()
-        self._alerts = Alerts(options.global_batch)
+        self._alerts = Alerts()
         self._data = SplitDataset(ds, options)
-        self._origin = Origin(self._data, functools.partial(count_rows, self._data))
-        self._lifecycle = Lifecycle(options.n, repeatable=bool(options.deterministic))
-        self._feeders = Feeders(self._data, self._origin, self._lifecycle, self._alerts)
+        resumption, count = Resumption.of(self._data), functools.partial(count_rows, self._data)
+        # States are loaded by an origin that no split follows, since it must not keep their phases.
+        self._loader, first = (Origin(self._data, count, resumption) for _ in range(2))
+        self._loader.lengths = first.lengths
+        self._loading = SharedWork[Origin](keep=True)
+        self._checking = SharedWork[None](keep=True)
+        self._lifecycle = Lifecycle(
+            options.n, repeatable=bool(options.deterministic), origin=first.number
+        )
+        self._feeders = Feeders(self._data, first, self._lifecycle, self._alerts)
         self._nodes = NodeWatch(self._data, self._alerts)
         backlog = functools.partial(backlog_of, self._feeders.by_run)
         self._monitor = Monitor(self._data.name, self._lifecycle, backlog)
@@ -85,10 +106,9 @@ class Coordinator:
 
     # Reading an epoch: claim, take until the last reply, then finish or leave.
 
-    async def claim(
-        self, split: int, batch_size: int, changes: Changes | None = None, goes_on: bool = False
-    ) -> Loop:
-        feeder = self._feeders.claim(split, batch_size, changes or {}, goes_on)
+    async def claim(self, split: int, batch_size: int, plan: LoopPlan = NEXT_EPOCH) -> Loop:
+        left_at = await self._unfinished(split) if plan.continues else None
+        feeder = self._feeders.claim(split, batch_size, plan, left_at)
         loop = self._lifecycle.splits[split].loop
         assert loop
         self._monitor.begin(split)
@@ -158,22 +178,47 @@ class Coordinator:
     # Resume
 
     async def state_within(self, split: int, loop: int, rows: int) -> State:
-        return self._with_lengths(await self._feeders.of(split, loop).state(rows))
+        feeder = self._feeders.of(split, loop)
+        return feeder.origin.signed(await feeder.state(rows))
+
+    async def place(self, split: int, open_loop: OpenLoop | None) -> Place:
+        """Where a loop that continues would begin, or where the caller's own loop is."""
+        status = self._lifecycle.splits[split]
+        if open_loop and (open_loop.is_own or not status.has_named):
+            state = await self.state_within(split, open_loop.id, open_loop.rows)
+            return Place(*state.where, status.next_epoch)
+        if not open_loop:
+            self._check_no_copy_reads(split)
+        start = await self._unfinished(split) or status.next_resume
+        epoch, row = start.where if start else (status.next_epoch, 0)
+        return Place(epoch, row, epoch + 1)
+
+    async def _unfinished(self, split: int) -> State | None:
+        """Where the split has left its last loop, unless that has only peeked at one batch."""
+        if not (left_at := self._feeders.left_at.get(split)):
+            return None
+        state = await asyncio.shield(left_at)
+        return state if state.epoch < self._lifecycle.splits[split].next_epoch else None
 
     async def state_between(self, split: int) -> State:
         """The state of a split whose caller has no loop open."""
-        status = self._lifecycle.splits[split]
-        if status.phase is Phase.READING:
+        self._check_no_copy_reads(split)
+        self._check_reads_too(split)
+        left_at = self._feeders.left_at.get(split)
+        state = await (asyncio.shield(left_at) if left_at else self._next_start(split))
+        return self._feeders.origins[split].signed(state)
+
+    async def _next_start(self, split: int) -> State:
+        status, origin = self._lifecycle.splits[split], self._feeders.origins[split]
+        epoch, layout = status.next_epoch, origin.options.layout
+        return status.next_resume or await origin.resumption.state_before(epoch, layout)
+
+    def _check_no_copy_reads(self, split: int) -> None:
+        if self._lifecycle.splits[split].phase is Phase.READING:
             raise StateError(
                 f"another copy of split {split} is in the middle of an epoch, and only that copy "
                 "knows how many rows it has handed out; call state_dict() on the one that iterates"
             )
-        self._check_reads_too(split)
-        if left_at := self._feeders.left_at.get(split):
-            return self._with_lengths(await asyncio.shield(left_at))
-        epoch, layout = status.next_epoch, self._options.layout
-        state = status.next_resume or await self._origin.resumption.state_before(epoch, layout)
-        return self._with_lengths(state)
 
     def _check_reads_too(self, split: int) -> None:
         """A replica that does not read knows no place, and its state may be the saved one."""
@@ -188,18 +233,48 @@ class Coordinator:
                     "it out of this rank's checkpoint"
                 )
 
-    def _with_lengths(self, state: State) -> State:
-        return replace(state, lengths=dict(self._origin.lengths))
-
-    async def load(self, split: int, state: State, check_stream: bool, remix: bool) -> list[str]:
-        """Returns what the caller should warn of."""
-        state, resumption = await self._origin.prepare(state, check_stream, remix)
-        self._lifecycle.load(split, state)
-        self._origin.go_on(state, resumption)
-        self._feeders.left_at.pop(split, None)
-        self._feeders.follow()
+    async def load(
+        self, split: int, state: State, check_stream: bool, remix: bool, follows_phases: bool
+    ) -> list[str]:
+        """Returns what the caller should warn of. All ranks share the work."""
+        how = state, check_stream, remix, follows_phases
+        # A split that loads the state again, after a phase, must not go back to an earlier origin.
+        key = how, state.lengths, state.settings
+        origin = await self._loading.result(key, lambda: self._loader.loaded(*how))
+        if origin.number < self._feeders.origins[split].number:
+            self._loading = SharedWork[Origin](keep=True)
+            origin = await self._loading.result(key, lambda: self._loader.loaded(*how))
+        assert origin.state
+        self._lifecycle.load(split, origin.state, origin.number)
+        self._feeders.go_on(split, origin)
         self._feeders.expect(split)
         return self._alerts.take()
+
+    # Phases
+
+    async def check_phases(self, split: int, phases: Phases) -> None:
+        await self._checking.result(phases, lambda: self._feeders.origins[split].check(phases))
+
+    async def change(self, split: int, phase: Changes, open_loop: OpenLoop | None) -> None:
+        """Begin a phase where the split is. Its loop ends, and its next one continues."""
+        origin = self._feeders.origins[split]
+        if open_loop:
+            state = await self.state_within(split, open_loop.id, open_loop.rows)
+        else:
+            state = await self._unfinished(split) or await self._next_start(split)
+        origin.note_change(state.where, phase)
+        # Once every split has left the old run, it stops, and its CPUs are free for the change.
+        self._lifecycle.change(split, state.under(origin.options.layout), origin.number)
+        self._feeders.go_on(split, origin)
+        after = await origin.after(state.where, phase, state)
+        self._lifecycle.change(split, after.start_after(phase, state), after.number)
+        self._feeders.go_on(split, after)
+
+    async def steps_left(
+        self, split: int, open_loop: OpenLoop | None, phases: Phases, epochs: int, most: float
+    ) -> int:
+        place = await self.place(split, open_loop)
+        return await steps_left(self._feeders.origins[split], place, phases, epochs, most)
 
     # Questions that use up no epoch
 
@@ -210,20 +285,17 @@ class Coordinator:
         status = self._lifecycle.splits[split]
         if epoch is None:
             epoch = status.run.epoch if status.run and not status.has_named else status.next_epoch
-        total = await self._origin.length(epoch, may_count)
-        return None if total is None else self._options.layout.share(total)
-
-    async def lengths(self, epochs: range) -> list[int | None]:
-        """The rows of each epoch's stream."""
-        return [await self._origin.length(epoch, True) for epoch in epochs]
+        origin = self._feeders.origins[split]
+        total = await origin.length(epoch, may_count)
+        return None if total is None else origin.options.layout.share(total)
 
     async def next_epoch(self, split: int) -> int:
         return self._lifecycle.splits[split].next_epoch
 
     async def next_rows(self, split: int) -> int | None:
-        status, layout = self._lifecycle.splits[split], self._options.layout
-        state = status.next_resume
-        total = await self._origin.length(status.next_epoch, True)
+        status, origin = self._lifecycle.splits[split], self._feeders.origins[split]
+        state, layout = status.next_resume, origin.options.layout
+        total = await origin.length(status.next_epoch)
         earlier, level = state.position.consumed_under(layout) if state else (0, 0)
         return None if total is None else layout.share(max(0, total - earlier)) - level
 
@@ -243,7 +315,7 @@ class Coordinator:
 
     async def peek(self, split: int, rows: int) -> list[Span]:
         epoch = self._lifecycle.splits[split].next_epoch
-        ds = self._origin.resumption.dataset(None)
+        ds = self._feeders.origins[split].resumption.dataset(None)
         find = functools.partial(first_blocks, self._data, ds, epoch, rows)
         spans = []
         for block in await self._peeks.result((epoch, rows), find):

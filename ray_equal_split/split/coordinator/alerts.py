@@ -16,8 +16,7 @@ class Alerts:
     call again.
     """
 
-    def __init__(self, global_batch: int | None) -> None:
-        self._free_padding = global_batch or 0  # A last step is filled up, however short it is.
+    def __init__(self) -> None:
         self._new = keep_for_splits()
         self._topics: set[Hashable] = set()
         self._given: set[str] = set()
@@ -54,7 +53,7 @@ class Alerts:
                 f"epoch {epoch} uses {used:,} of {about}{rows:,} rows, and {rows - used:,} are "
                 f"dropped, for {cause}; {way_out}",
             )
-        elif dealer.padded < self._free_padding:
+        elif layout.global_batch:  # It pads by fewer rows than there are shards.
             return
         elif dealer.padded > _NOTABLE_SHARE * (used + dealer.padded) or most_repeats > 2:
             self._warn(

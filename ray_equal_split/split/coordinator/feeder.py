@@ -40,7 +40,7 @@ class Feeder:
         before_pull: Callable[[], None],
         blocks_of: Callable[[Start], StoredBlocks],
     ) -> None:
-        options, resume = replace(data.options, **run.changes), run.resume
+        options, resume = replace(origin.options, **run.changes), run.resume
         layout = options.layout
         if resume and resume.position.frontier:  # An epoch ends as it began.
             layout = replace(layout, interleave=resume.position.layout.interleave)
@@ -51,17 +51,20 @@ class Feeder:
         self.stream_length: tuple[int, str] | None = None  # Once it has ended well.
         self.left_alone: tuple[int, int] | None = None  # A split that no peer read with, its rows.
         self.overlap: Overlap | None = None
-        self._total, self._run, self._before_pull = data.total, run, before_pull
+        self._total, self._run, self._before_pull = origin.total(run.epoch), run, before_pull
+        self.origin = origin
         self._lengths = {} if run.changes else origin.lengths
+        # An evaluation always reads epoch 0, in order, so that its results can be compared.
+        epoch, resume = (0, None) if run.changes else (run.epoch, resume)
+        is_ordered = options.is_ordered or bool(run.changes)
         # The replies to each split whose loop may be only a look, and those that it gets again.
         self._first_replies = defaultdict[int, list[list[Span]]](list)
         self._again = defaultdict[int, deque[list[Span]]](deque)
 
         self._resumption = resumption = origin.resumption
         self._history = History()
-        self._tracker = tracker = (
-            resumption.tracker(run.epoch, resume) if options.deterministic else None
-        )
+        tracker = resumption.tracker(epoch, resume) if options.deterministic else None
+        self._tracker, self._resume = tracker, resume
         self._first_row = tracker.first_row if tracker else 0
         self._layout = layout
         self.lanes = Lanes(layout) if layout.interleave else None
@@ -83,16 +86,17 @@ class Feeder:
         )
         self._waiting: dict[int, asyncio.Future[None]] = {}
         self._horizon = Horizon()
+        self._has_dealt = asyncio.Event()
         self._hashes: dict[bytes, tuple[int, int]] = {}  # Each with `_passed` when it came.
         self._pulled = self._first_row  # Where the blocks that have come so far end.
         self._passed = 0  # Rows that the fastest split has read.
         self._error: Exception | None = None
         self._pump: asyncio.Task[None] | None = None
-        self._blocks = blocks_of(Start(resumption, run.epoch, resume, options.is_ordered))
+        self._blocks = blocks_of(Start(resumption, epoch, resume, is_ordered))
         self.stats, self.execution = self._blocks.stats, self._blocks.execution
 
         needed = layout.shards * layout.share(layout.fixed_rows or 0)
-        total = data.total
+        total = self._total
         if total is not None and total < needed and not layout.pads:
             self._end(too_short(layout, total))
 
@@ -171,6 +175,7 @@ class Feeder:
     def stop(self) -> None:
         """Called when no split is left."""
         self.ended = True
+        self._wake()
         self._blocks.stop()
         if self._pump:
             self._pump.cancel()
@@ -179,12 +184,23 @@ class Feeder:
     async def state(self, rows: int) -> State:
         """The state after each shard has consumed `rows` rows of this run."""
         lanes, run = self.lanes, self._run
-        if not (rows := lanes.in_stream(rows) if lanes else rows):
+        if lanes:  # Within a step the state lies before it, and the last step may be short.
+            rows = lanes.in_stream(rows, self.dealer.level - self.dealer.first_level)
+        if not rows:
             return run.resume or await self._resumption.state_before(run.epoch, self._layout)
         assert self._tracker
         position = self._history.position(rows)
         position = lanes.unmerge(position) if lanes else position
         return await self._tracker.state(position, self._blocks.source_blocks())
+
+    async def state_ahead(self, steps: int) -> State | None:
+        """The state after so many steps, as soon as those are dealt. None if they never are."""
+        rows = (steps - 1) * self._layout.step_rows
+        while self.dealer.level - self.dealer.first_level <= rows:
+            if self.ended:
+                return None
+            await self._has_dealt.wait()
+        return await self.state(steps * self._layout.own_rows)
 
     def summary(self, split: int, waited_s: float) -> EpochSummary:
         dealer, total = self.dealer, self._total
@@ -217,7 +233,7 @@ class Feeder:
         # The part of the stream that the leader is done with, counting what a resume skips.
         passed = dealer.start.stream_rows + self._passed * dealer.layout.shards
         blocks, last = await self._blocks.pull(passed - self._first_row)
-        tracker, saved = self._tracker, self._run.resume
+        tracker, saved = self._tracker, self._resume
         to_deal = [block for block in blocks if not tracker or tracker.add(block)]
         blocks = [block for block in to_deal if block.rows]
         self._pulled += sum(block.rows for block in blocks)
@@ -225,6 +241,8 @@ class Feeder:
             is_reached = frontier <= self._pulled
             if is_reached or (last and tracker.checks_short_streams):
                 await tracker.check(saved, self._blocks.source_blocks())
+        if tracker:
+            await tracker.check_later_rows(last)
         self._check_count(last)
         if rows := self._horizon.advance(len(blocks), self._run.members, self._passed):
             self._forget_before(rows)
@@ -232,16 +250,26 @@ class Feeder:
 
     def _check_count(self, last: bool) -> None:
         """Whoever was told the epoch's length would cut a longer one, or end its schedule early."""
-        if (counted := self._lengths.get(self._run.epoch)) is None:
+        epoch, layout = self._run.epoch, self.dealer.layout
+        rows = min(self._pulled, layout.epoch_rows or self._pulled)
+        if (promised := self._lengths.get(epoch)) is None:
+            if last and layout.global_batch and layout.epoch_rows:
+                self._lengths[epoch] = rows  # For whoever asks from now on.
             return
-        share, earlier = self.dealer.layout.share, self.dealer.earlier
-        told, found = (share(max(0, rows - earlier)) for rows in (counted, self._pulled))
-        if found > told or (last and found < told):
+        told, found = (layout.share(max(0, n - self.dealer.earlier)) for n in (promised, rows))
+        if found == told or (found < told and not last):
+            return
+        if layout.epoch_rows:
             raise SplitError(
-                f'epoch {self._run.epoch} had {counted:,} rows when epoch_rows="count" counted it, '
-                f"and now has {'' if last else 'at least '}{self._pulled:,}. A count needs a "
-                "pipeline that gives the same rows twice, so seed its shuffles and filters"
+                f"epoch {epoch} has only {rows:,} rows, but the job was told its length by "
+                f"epoch_rows={layout.epoch_rows}, so it would take fewer steps than it has planned "
+                'for. Pass epoch_rows="count", or a number that every epoch reaches'
             )
+        raise SplitError(
+            f'epoch {epoch} had {promised:,} rows when epoch_rows="count" counted it, and now has '
+            f"{'' if last else 'at least '}{rows:,}. A count needs a pipeline that gives the same "
+            "rows twice, so seed its shuffles and filters"
+        )
 
     def _forget_before(self, rows: int) -> None:
         self._hashes = {block: seen for block, seen in self._hashes.items() if seen[1] >= rows}
@@ -259,6 +287,8 @@ class Feeder:
         return (estimate, "about ") if estimate > self._pulled else (self._pulled, "at least ")
 
     def _wake(self) -> None:
+        self._has_dealt.set()
+        self._has_dealt.clear()
         waiting, self._waiting = self._waiting, {}
         for waiter in waiting.values():
             waiter.set_result(None)

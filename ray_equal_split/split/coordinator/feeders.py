@@ -5,7 +5,8 @@ import asyncio
 from ... import _ray
 from ..dataset import SplitDataset
 from ..errors import StateError
-from ..messages import Changes, EpochSummary, Outcome, Overlap
+from ..messages import EpochSummary, LoopPlan, Outcome, Overlap
+from ..phases import Phase
 from ..resume.origin import Origin
 from ..resume.state import State
 from ..threads import in_background
@@ -21,6 +22,7 @@ class Feeders:
     """Starts a `Feeder` for each run that the lifecycle begins, and frees what that releases.
 
     Attributes:
+        origins: The one that each split follows.
         summaries: Each split's last finished epoch.
         left_at: The state of each split that has left a loop early. It holds until that split
             begins or names an epoch.
@@ -30,7 +32,8 @@ class Feeders:
     def __init__(
         self, data: SplitDataset, origin: Origin, lifecycle: Lifecycle, alerts: Alerts
     ) -> None:
-        self._data, self._origin, self._lifecycle, self._alerts = data, origin, lifecycle, alerts
+        self._data, self._lifecycle, self._alerts = data, lifecycle, alerts
+        self.origins = [origin] * data.options.n
         self.by_run: dict[Run, Feeder] = {}
         self.summaries: dict[int, EpochSummary] = {}
         self.left_at: dict[int, asyncio.Task[State]] = {}
@@ -42,23 +45,46 @@ class Feeders:
         """Begin the first chunk of the split's next epoch, unless some run is under way."""
         status, ordered = self._lifecycle.splits[split], self._data.options.is_ordered
         if not (self.by_run or status.end):
-            resumption = self._origin.resumption
+            resumption = self.origins[split].resumption
             self._opening.expect(Start(resumption, status.next_epoch, status.next_resume, ordered))
 
     def of(self, split: int, loop: int) -> Feeder:
         return self.by_run[self._lifecycle.run_of(split, loop)]
 
-    def claim(self, split: int, batch_size: int, changes: Changes, goes_on: bool) -> Feeder:
-        """Begin a loop over the split's next epoch. If it `goes_on`, another is sure to follow."""
-        run = self._lifecycle.claim(split, changes)
+    def claim(self, split: int, batch_size: int, plan: LoopPlan, left_at: State | None) -> Feeder:
+        """Begin a loop over the split's next epoch, or over the rest of one that it has left."""
+        run = self._lifecycle.claim(split, plan.changes, left_at)
+        if plan.continues:  # Its rows are trained on, so `set_epoch` must not take them back.
+            run.only_reader = None
+        for earlier in self.by_run.values():
+            if left_at and earlier.left_alone and earlier.left_alone[0] == split:
+                earlier.left_alone = None
         self.left_at.pop(split, None)
         self.follow(batch_size)
         feeder = self.by_run[run]
         self._data.stats, self.latest = feeder.stats, feeder.execution
-        if (goes_on or self._data.options.prefetch_next_epoch) and run.claims == 1:
+        if (plan.goes_on or self._data.options.prefetch_next_epoch) and run.claims == 1:
             self._prefetch = asyncio.create_task(self._prefetch_after(run, batch_size))
+        if plan.upcoming and run.claims == 1:
+            self._preparing = in_background(self._prepare(feeder, *plan.upcoming))
         self._find_overlaps()
         return feeder
+
+    def go_on(self, split: int, origin: Origin) -> None:
+        """The lifecycle has moved the split to a state of this origin."""
+        left, self.origins[split] = self.origins[split], origin
+        if left not in self.origins:
+            left.forget_changes()
+        self.left_at.pop(split, None)
+        self.follow()
+
+    async def _prepare(self, feeder: Feeder, steps: int, phase: Phase) -> None:
+        """Work out a planned phase, and make its first chunk, while the steps before it compute."""
+        if state := await feeder.state_ahead(steps):
+            origin = await feeder.origin.after(state.where, phase, state)
+            start = origin.start_after(phase, state)
+            if feeder.origin in self.origins:  # Or every split has got there already.
+                self._opening.expect(Start(origin.resumption, start.epoch, start, True))
 
     def end_loop(self, split: int, loop: int, outcome: Outcome) -> None:
         run = self._lifecycle.run_of(split, loop)
@@ -111,7 +137,7 @@ class Feeders:
             if run not in self.by_run:
                 self.by_run[run] = Feeder(
                     self._data,
-                    self._origin,
+                    next(each for each in self.origins if each.number == run.origin),
                     run,
                     first_cut,
                     self._limit_lag,
@@ -130,7 +156,7 @@ class Feeders:
 
     async def _prefetch_after(self, run: Run, first_cut: int) -> None:
         if run in self.by_run and await self.by_run[run].pipeline_has_run():
-            self._lifecycle.begin_early(run.epoch + 1, run.changes)
+            self._lifecycle.begin_early(run.epoch + 1, run.changes, run.origin)
             self.follow(first_cut)
 
 

@@ -78,6 +78,7 @@ class Run:
     claims: int = 0  # How many splits have ever begun it, other than for a look.
     only_reader: int | None = None  # The one split that has begun it, until that one finishes.
     changes: Changes = field(default_factory=dict)
+    origin: int = 0  # The number of the `Origin` that says what its epoch holds.
 
 
 @dataclass
@@ -91,6 +92,7 @@ class SplitStatus:
     run: Run | None = None  # While it is reading.
     has_named: bool = False  # It has called `set_epoch` since its latest loop began.
     end: str = ""  # Why it may read no more.
+    origin: int = 0  # The number of the one that it follows. A load or a phase gives it another.
 
     @property
     def next_resume(self) -> State | None:
@@ -103,8 +105,8 @@ class Lifecycle:
     `repeatable` says that a second run of an epoch deals the same rows as the first.
     """
 
-    def __init__(self, n: int, repeatable: bool) -> None:
-        self.splits = [SplitStatus() for _ in range(n)]
+    def __init__(self, n: int, repeatable: bool, origin: int = 0) -> None:
+        self.splits = [SplitStatus(origin=origin) for _ in range(n)]
         self.runs: list[Run] = []  # Those with members, oldest first.
         self._repeatable = repeatable
         self._ids = itertools.count(1)
@@ -116,11 +118,18 @@ class Lifecycle:
 
     # Events. One that raises has changed nothing.
 
-    def claim(self, split: int, changes: Changes | None = None) -> Run:
-        """Begin the split's next epoch, and give up whatever it was reading or has skipped."""
+    def claim(
+        self, split: int, changes: Changes | None = None, left_at: State | None = None
+    ) -> Run:
+        """Begin the split's next epoch, and give up whatever it was reading or has skipped.
+
+        With `left_at`, the split goes on with the epoch that it has left there. Unlike a loaded
+        state, that binds no peer, so a replica that lags behind is not disturbed.
+        """
         status = self._accept(split, Event.CLAIM)
         self._check_loads(split)
-        epoch, resume = status.next_epoch, status.next_resume
+        resume = left_at or status.next_resume
+        epoch = resume.epoch if resume else status.next_epoch
         changes = changes or {}
         if not (run := self._awaiting(split, epoch, resume)):
             self._check_can_begin(split, epoch)
@@ -133,9 +142,10 @@ class Lifecycle:
             self._drop(run)
             run = None
         for other in list(self.runs):
-            if other is not run and (other is status.run or other.epoch <= epoch):
+            is_passed = other.origin == status.origin and other.epoch <= epoch
+            if other is not run and (other is status.run or is_passed):
                 self._release(other, split)
-        run = run or self._begin(epoch, resume, changes)
+        run = run or self._begin(epoch, resume, changes, status.origin)
         run.only_reader = None if run.claims else split
         run.claims += 1
         run.readers.add(split)
@@ -193,9 +203,9 @@ class Lifecycle:
         status.next_epoch, status.has_named = epoch, True
         self._move(status, Event.SET_EPOCH)
 
-    def load(self, split: int, state: State) -> None:
+    def load(self, split: int, state: State, origin: int = 0) -> None:
         """Every split must load the same state. Once one has, it may start over with another."""
-        status = self._accept(split, Event.LOAD)
+        self._accept(split, Event.LOAD)
         if state != self._state:
             if self._state and split not in self._loaded:
                 raise self._other_state(
@@ -205,10 +215,17 @@ class Lifecycle:
             for run in list(self.runs):
                 for member in run.members - run.readers:
                     self._release(run, member)
-        if status.run:
-            self._release(status.run, split)
         self._loaded.add(split)
+        self.change(split, state, origin)
+
+    def change(self, split: int, state: State, origin: int) -> None:
+        """The split goes on from `state` under another origin. Each split gets there by itself."""
+        status = self._accept(split, Event.LOAD)
+        for run in list(self.runs):
+            if run is status.run or run.origin < origin:
+                self._release(run, split)
         status.next_epoch, status.resume, status.has_named = state.epoch, state, False
+        status.origin = origin
         self._move(status, Event.LOAD)
 
     def close(self, split: int) -> None:
@@ -219,12 +236,13 @@ class Lifecycle:
 
     # Runs that no event of a split's asks for
 
-    def begin_early(self, epoch: int, changes: Changes) -> Run | None:
+    def begin_early(self, epoch: int, changes: Changes, origin: int = 0) -> Run | None:
         """Run `epoch` before any claim, if it has never run and some split may read it."""
-        if epoch in self._begun or any(run.epoch == epoch for run in self.runs):
+        if epoch in self._begun or any((r.epoch, r.origin) == (epoch, origin) for r in self.runs):
             return None
-        wanted = any(not status.end and status.next_epoch <= epoch for status in self.splits)
-        return self._begin(epoch, None, changes) if wanted else None
+        open_splits = (each for each in self.splits if not each.end and each.origin == origin)
+        wanted = any(status.next_epoch <= epoch for status in open_splits)
+        return self._begin(epoch, None, changes, origin) if wanted else None
 
     def owed(self, split: int) -> list[Run]:
         """The runs that the split is reading or headed for. Others hold its rows just in case."""
@@ -232,7 +250,8 @@ class Lifecycle:
         for run in self.runs:
             if split in run.members and split not in run.readers and run.epoch >= status.next_epoch:
                 resumes = status.resume is not None and status.resume.epoch == run.epoch
-                if run.resume == (status.resume if resumes else None):
+                start = status.resume if resumes else None
+                if (run.origin, run.resume) == (status.origin, start):
                     runs.setdefault(run.epoch, run)
         return [status.run, *runs.values()] if status.run else list(runs.values())
 
@@ -300,21 +319,22 @@ class Lifecycle:
                 if run.only_reader is not None:
                     self._looks[run.epoch] = run.only_reader
 
-    def _begin(self, epoch: int, resume: State | None, changes: Changes) -> Run:
+    def _begin(self, epoch: int, resume: State | None, changes: Changes, origin: int) -> Run:
         # When one split goes back to an epoch, its peers are likely to do the same.
         back = resume is not None or epoch <= max(self._begun, default=-1)
         members = {
             split
             for split, status in enumerate(self.splits)
-            if not status.end and (back or status.next_epoch <= epoch)
+            if not status.end and status.origin <= origin and (back or status.next_epoch <= epoch)
         }
-        self.runs.append(run := Run(epoch, resume, members, changes=changes))
+        self.runs.append(run := Run(epoch, resume, members, changes=changes, origin=origin))
         return run
 
     def _awaiting(self, split: int, epoch: int, resume: State | None) -> Run | None:
+        origin = self.splits[split].origin
         for run in self.runs:
             awaited = split in run.members and split not in run.readers
-            if awaited and (run.epoch, run.resume) == (epoch, resume):
+            if awaited and (run.epoch, run.resume, run.origin) == (epoch, resume, origin):
                 return run
         return None
 

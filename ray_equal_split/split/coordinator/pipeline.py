@@ -48,11 +48,13 @@ async def first_blocks(data: SplitDataset, ds: Dataset, epoch: int, rows: int) -
     return blocks
 
 
-async def count_rows(data: SplitDataset, ds: Dataset, epoch: int, tracker: Tracker | None) -> int:
-    """The rows that a run of `ds` has to deal, from a run of its own."""
+async def count_rows(
+    data: SplitDataset, ds: Dataset, epoch: int, tracker: Tracker | None, enough: float
+) -> int:
+    """The rows that a run of `ds` has to deal, from a run that stops when it has `enough`."""
     source, rows, last = blocks_of(data, epoch, ds), 0, False
     try:
-        while not last:
+        while not last and rows < enough:
             blocks, last = await source.pull(rows)
             rows += sum(block.rows for block in blocks if not tracker or tracker.add(block))
     finally:

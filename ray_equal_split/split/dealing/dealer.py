@@ -63,7 +63,7 @@ class Dealer:
                 self._most_rows = min(self._most_rows, rest)
 
         self._opening = ceil_div(opening, layout.multiple_of) * layout.multiple_of
-        self._first_level = self.level
+        self.first_level = self.level
         self._frontier = start.frontier  # No row from here on has been dealt.
         self._blocks = 0
         self._tail: deque[int] = deque()  # Where the last blocks start: padding repeats their rows.
@@ -114,7 +114,7 @@ class Dealer:
         level = self._lowest // self.layout.multiple_of * self.layout.multiple_of
         level = level if self.limit is None else min(level, self.limit)
         # A release visits every shard, so it waits until it is worth half an average block each.
-        eager = self.layout.interleave or self.level < self._first_level + self._opening
+        eager = self.layout.interleave or self.level < self.first_level + self._opening
         half_a_block = (self.seen - self._first_row) / self._blocks / 2
         if level - self.level < (1 if eager else half_a_block):
             return []
@@ -128,7 +128,10 @@ class Dealer:
     def even_out(self) -> list[Deal]:
         """End the stream: give all shards the same count, drop the remainder, release the rest."""
         shards = self.layout.shards
-        quota = self.layout.share(self._total) if self.limit is None else self.limit
+        quota = self.layout.share(self._total)
+        # Under a `global_batch` a short stream ends early, or whole steps would be padding.
+        if self.limit is not None and not self.layout.global_batch:
+            quota = self.limit
         real = min(self._total, shards * quota)
         if self.seen < self.start.frontier:
             raise StateError(

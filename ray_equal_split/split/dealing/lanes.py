@@ -2,9 +2,10 @@
 
 The stream is a series of *rounds*: a `global_batch`, or else one row for each shard. Row `j` of a
 round goes to shard `j % shards`. A shard that this leaves a row short repeats the round's last.
+An epoch's last round may be short. The coordinator then pads it to a multiple of the shards.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -43,19 +44,27 @@ class Lanes:
         is_within = (places >= 0) & (places < rows)
         return places[is_within], is_repeat[is_within]
 
-    def in_stream(self, rows: int) -> int:
-        """The rows of the rounds that a shard has finished with so many of its own."""
+    def in_stream(self, rows: int, dealt: int | None = None) -> int:
+        """The rows of the rounds that a shard has finished with so many of its own.
+
+        The last round of the `dealt` rows may be short.
+        """
+        if dealt is not None and rows >= self.in_shard(dealt):
+            return dealt
         return rows // self.own_rows * self.round_rows
 
     def in_shard(self, rows: int) -> int:
-        return rows // self.round_rows * self.own_rows
+        """The rows that each shard has of so many rows of the stream."""
+        rounds, rest = divmod(rows, self.round_rows)
+        return rounds * self.own_rows + ceil_div(rest, self.layout.shards)
 
     @property
     def merged(self) -> Layout:
         """The layout of the one stream."""
         own = self.layout
         fixed = self.layout.rows_per_split and self.layout.fixed_rows
-        return _Merged(1, own.step_rows, own.remainder, fixed, True, own.epoch_rows, name=str(own))
+        lengths = own.epoch_rows, own.global_batch
+        return _Merged(1, own.step_rows, own.remainder, fixed, True, *lengths, original=own)
 
     def merge(self, position: Position) -> Position:
         earlier, rows = position.consumed_under(self.layout)
@@ -67,7 +76,15 @@ class Lanes:
 
 @dataclass(frozen=True)
 class _Merged(Layout):
-    name: str = ""  # Messages speak of the user's layout.
+    """One shard that stands for all those of the `original`."""
+
+    original: Layout = field(kw_only=True)
+
+    def share(self, rows: int) -> int:
+        if not self.global_batch:
+            return super().share(rows)
+        rest = rows % self.global_batch
+        return rows + min(-rest % self.original.shards, self.global_batch - rest)
 
     def __str__(self) -> str:
-        return self.name
+        return str(self.original)  # Messages speak of the user's layout.

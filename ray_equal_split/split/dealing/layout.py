@@ -19,8 +19,13 @@ class Layout:
 
     @property
     def step_rows(self) -> int:
-        """An epoch has a multiple of this many rows, over all shards."""
+        """The rows of a full step, over all shards."""
         return self.global_batch or self.shards * self.multiple_of
+
+    @property
+    def own_rows(self) -> int:
+        """The rows that each shard gets of a full step, with any padding row."""
+        return ceil_div(self.step_rows, self.shards)
 
     @property
     def fixed_rows(self) -> int | None:
@@ -39,6 +44,14 @@ class Layout:
         return f"{self.shards} shards with {option}={getattr(self, option):,}"
 
     def share(self, rows: int) -> int:
-        """What each shard gets of so many rows."""
-        steps = whole_steps(rows, self.step_rows, self.remainder)
-        return steps * ceil_div(self.step_rows, self.shards)
+        """What each shard gets of so many rows.
+
+        Under a `global_batch` the last step is short, and is padded to a multiple of the shards.
+
+        >>> Layout(shards=4, remainder="pad", global_batch=256).share(300)
+        75
+        """
+        if not self.global_batch:
+            return whole_steps(rows, self.step_rows, self.remainder) * self.own_rows
+        steps, rest = divmod(rows, self.global_batch)
+        return steps * self.own_rows + ceil_div(rest, self.shards)

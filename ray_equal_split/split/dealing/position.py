@@ -30,7 +30,13 @@ class Position:
 
     def consumed_under(self, layout: Layout) -> tuple[int, int]:
         """`earlier` and `rows`, for a job that goes on from here with `layout`."""
-        return (self.earlier, self.rows) if layout == self.layout else (self.stream_rows, 0)
+        if layout != self.layout:
+            return self.stream_rows, 0
+        if not layout.global_batch:
+            return self.earlier, self.rows
+        steps, rest = divmod(self.stream_rows - self.earlier, layout.global_batch)
+        # A short step is the epoch's last, and no padding is owed after it.
+        return (self.stream_rows, 0) if rest else (self.earlier, steps * layout.own_rows)
 
 
 def pop_rows(queue: list[range], count: int) -> list[range]:

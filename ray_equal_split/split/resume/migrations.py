@@ -8,13 +8,15 @@ from typing import Any
 from ..._common.chance import hex_digest
 from ..errors import StateError
 
-VERSION = 3
+VERSION = 4
 _IN_1 = ("epoch", "layout", "rows", "earlier", "frontier", "pending", "fingerprint", "total")
 _KEYS = {  # Those that the checksum covers.
     1: ("version", *_IN_1),
     2: ("version", *_IN_1, "files", "blocks", "seek"),
     3: (*_IN_1, "files", "blocks", "seek", "lengths"),
+    4: (*_IN_1, "files", "blocks", "seek", "lengths"),
 }
+_OPTIONAL = ("witness", "settings", "run")  # From version 4 on. The checksum covers these too.
 
 
 def content_of(saved: Any) -> dict[str, Any]:
@@ -28,20 +30,21 @@ def content_of(saved: Any) -> dict[str, Any]:
             f"the state has version {version}, and this ray_equal_split reads up to version "
             f"{VERSION}; upgrade it"
         )
-    body = _unpacked(saved) if version == VERSION else copy.deepcopy(dict(saved))
+    body = _unpacked(saved) if version >= 3 else copy.deepcopy(dict(saved))
     options = (body.get("seek") or {}).get("stream", {}).get("options", {})
     if version == 2 and "pack's max_length" in options:
         options.setdefault("pack's budgets", {})  # A distributed checkpoint drops an empty dict.
     if missing := [key for key in (*_KEYS[version], "checksum") if key not in body]:
         raise StateError(f"the state is damaged: it lacks {missing}")
-    if (checksum := checksum_of({key: body[key] for key in _KEYS[version]})) != body["checksum"]:
+    covered = {key: body[key] for key in (*_KEYS[version], *_OPTIONAL) if key in body}
+    if (checksum := checksum_of(covered)) != body["checksum"]:
         raise StateError(
             f"the state is damaged: its saved checksum is {body['checksum']!r}, and its content "
             f"gives {checksum!r}"
         )
-    return (
-        body if version == VERSION else _from_2({"files": None, "blocks": [], "seek": None} | body)
-    )
+    if version < 3:
+        body = _from_2({"files": None, "blocks": [], "seek": None} | body)
+    return _from_3(body) if version < 4 else body
 
 
 def checksum_of(body: dict[str, Any]) -> str:
@@ -72,3 +75,11 @@ def _from_2(body: dict[str, Any]) -> dict[str, Any]:
         begun = [[seek["chunk"], None, None, seek["summary"]]]
         seek = seek | {"stream": seek["stream"] | {"begun": begun}}
     return body | {"layout": layout, "seek": seek, "lengths": []}
+
+
+def _from_3(body: dict[str, Any]) -> dict[str, Any]:
+    """The begun chunks lay inside the stream's own description."""
+    if not (seek := body["seek"]):
+        return body
+    stream = dict(seek["stream"])
+    return body | {"seek": seek | {"chunks": stream.pop("begun", []), "stream": stream}}

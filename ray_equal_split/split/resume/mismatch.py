@@ -59,9 +59,19 @@ def other_rows(
     )
 
 
-def other_chunks(seek: Seek, found: list[BegunChunk]) -> StateError | None:
+def other_witness(state: State, row: int) -> StateError:
+    return StateError(
+        f"{_DIFFERS}: its row {row:,} is not the one that was there, so rows near the saved place "
+        "were added or removed, and the resume would repeat or skip as many. Use the saved job's "
+        f"files and filters. Or skip the rest of the epoch: call set_epoch({state.epoch + 1}) "
+        f"after loading. If its first {state.position.frontier:,} rows are still in their places, "
+        "pass check_stream=False to load_state_dict()"
+    )
+
+
+def other_chunks(seek: Seek, found: list[BegunChunk], advice: str) -> StateError | None:
     """The error if the chunks that the state has begun have come out as other ones."""
-    saved = seek.begun_chunks
+    saved = seek.chunks
     then, now = ({chunk.number: chunk.rows for chunk in each} for each in (saved, found))
     is_counted = bool(saved) and None not in then.values()
     if is_counted and then != now:
@@ -74,16 +84,6 @@ def other_chunks(seek: Seek, found: list[BegunChunk]) -> StateError | None:
         cause = "the chunk at which it resumes came out with other rows"
     else:
         return None
-    advice = (
-        "Use the same transform; given the same rows, it must give the same result"
-        if seek.stream.get("transform", True)
-        else "Use the saved job's files, and its options of tokenize and pack"
-    )
-    if "tokenize's tokenizer" in seek.stream["options"]:
-        advice += (
-            ". If nothing has changed, a release since then has corrected the tokens of some "
-            "examples, or the chat template writes the date and needs the saved job's as today="
-        )
     return StateError(
         f"{_DIFFERS}: {cause}. {advice}. To go on after the chunks that were begun, pass "
         "remix=True to load_state_dict()"

@@ -11,7 +11,7 @@ from dataclasses import replace
 from ray.data import Dataset
 
 from ... import _ray
-from ..._common.seekable import Consumed, Seekable
+from ..._common.seekable import Change, Consumed, Seekable
 from ..._common.warn import warn
 from ..dataset import SplitDataset
 from ..dealing.layout import Layout
@@ -62,7 +62,13 @@ class Resumption(ABC):
         """The state from which this epoch starts."""
 
     @abstractmethod
-    async def adopt(self, state: State, check: bool, remix: bool) -> tuple[State, "Resumption"]:
+    async def changed(self, change: Change, is_past: bool = False) -> "Resumption":
+        """For the dataset with this change. `adopt` then goes on with it from a state."""
+
+    @abstractmethod
+    async def adopt(
+        self, state: State, check: bool, remix: bool, is_phase: bool = False
+    ) -> tuple[State, "Resumption"]:
         """`state` as this job goes on from it, and what takes this object's place from then on."""
 
 
@@ -78,13 +84,21 @@ class Replay(Resumption):
         return self._data.ds
 
     def tracker(self, epoch: int, state: State | None) -> Tracker:
-        return ReplayTracker(self._data, epoch, self._identify_files)
+        return ReplayTracker(self._data, epoch, self._identify_files, state)
 
     async def state_before(self, epoch: int, layout: Layout) -> State:
         files = await self._identify_files()
         return State(epoch, Position(layout), total=self._data.total, files=files)
 
-    async def adopt(self, state: State, check: bool, remix: bool) -> tuple[State, Resumption]:
+    async def changed(self, change: Change, is_past: bool = False) -> Resumption:
+        raise StateError(
+            "weights and max_length can only change in a Dataset from read_corpus that nothing "
+            "but tokenize and pack follows. On any other, a phase can change global_batch"
+        )
+
+    async def adopt(
+        self, state: State, check: bool, remix: bool, is_phase: bool = False
+    ) -> tuple[State, Resumption]:
         if remix or (state.seek and (check or state.position.frontier)):
             raise _needs_corpus("this job does not read", remix)
         files = await self._identify_files() if state.files else None
@@ -129,21 +143,33 @@ class Seeking(Resumption):
         seek = Seek(0, 0, 0, 0, "", self._stream.describe(epoch, 0))
         return State(epoch, Position(layout), seek=seek)
 
-    async def adopt(self, state: State, check: bool, remix: bool) -> tuple[State, Resumption]:
+    async def changed(self, change: Change, is_past: bool = False) -> Resumption:
+        try:
+            return Seeking(self._data, await in_thread(self._stream.changed, change, is_past))
+        except (TypeError, ValueError) as error:
+            raise StateError(str(error)) from None
+
+    async def adopt(
+        self, state: State, check: bool, remix: bool, is_phase: bool = False
+    ) -> tuple[State, Resumption]:
         seek = state.seek
         if not seek:  # It was saved on Ray's own readers, which hash their files in another way.
             if remix:
                 raise _needs_corpus("the state does not come from", remix)
             check_before_run(state, self._data.total, None)
             return state, self
-        begun = seek.begun_chunks
         position, layout = state.position, state.position.layout
 
         consumed = Consumed(
             seek.block, seek.row, position.frontier, position.unread, layout.step_rows
         )
         resume = functools.partial(
-            self._stream.resumed, remix=remix, check=check, consumed=consumed
+            self._stream.resumed,
+            remix=remix,
+            check=check,
+            chunks=seek.chunks,
+            consumed=consumed,
+            is_phase=is_phase,
         )
         try:
             stream = await in_thread(resume, seek.stream, state.epoch, seek.begun)
@@ -154,15 +180,14 @@ class Seeking(Resumption):
         seeking = Seeking(self._data, stream)
         if stream.warning:
             warn(stream.warning)
-        if stream.gave_up:  # The rows so far stay counted, and the next chunk follows them.
+        if stream.moves_on:  # The rows so far stay counted, and the next chunk follows them.
             rows, chunk = position.stream_rows, seek.begun
             seek = Seek(chunk, 0, rows, chunk, "", stream.describe(state.epoch, chunk))
-            position = Position(layout, earlier=rows, frontier=rows)
-            return replace(state, position=position, seek=seek), seeking
-        if not check and any(chunk.rows is None for chunk in begun):
+            return replace(state.under(layout), seek=seek), seeking
+        if not check and any(chunk.rows is None for chunk in seek.chunks):
             warn(_NO_COUNTS)
         seek = seek._replace(stream=stream.describe(state.epoch, seek.chunk))
-        return replace(state, seek=seek.with_chunks(begun)), seeking
+        return replace(state, seek=seek), seeking
 
 
 def _needs_corpus(subject: str, remix: bool) -> StateError:

@@ -13,11 +13,16 @@ Rows are named by their place in the epoch's stream. A state's `content` has the
                  As in `State`.
     seek         On a corpus, a `Seek`, in place of the four above.
     lengths      Each epoch that was counted, with its rows.
+    witness      On any other Dataset of unknown length, a row near the frontier, and its hash.
+    settings     What the phases that have begun have changed.
+    run          What `Steps` keeps: its phases, and its counts of tokens.
     checksum     SHA-256 of the other keys as compact, sorted JSON, cut to 16 hex digits.
+
+`witness`, `settings` and `run` are left out if they are empty.
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -43,15 +48,7 @@ class Seek(NamedTuple):
     begun: int  # No chunk from this one on has a consumed row.
     summary: str  # Of that chunk's first block.
     stream: dict[str, Any]  # The stream's own description.
-
-    @property
-    def begun_chunks(self) -> list[BegunChunk]:
-        """Those from `chunk` up to `begun`."""
-        return [BegunChunk(*chunk) for chunk in self.stream.get("begun", ())]
-
-    def with_chunks(self, begun: Iterable[BegunChunk]) -> "Seek":
-        chunks = list(map(list, begun))
-        return self._replace(stream=self.stream | {"begun": chunks}) if chunks else self
+    chunks: tuple[BegunChunk, ...] = ()  # Those from `chunk` up to `begun`.
 
 
 @dataclass(frozen=True)
@@ -67,14 +64,27 @@ class State:
     seek: Seek | None = None
     # The rows of each epoch that was counted. Ranks may have asked for those at different times.
     lengths: Mapping[int, int] = field(default_factory=dict, compare=False)
+    witness: tuple[int, str] | None = field(default=None, compare=False)
+    settings: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    run: Mapping[str, Any] = field(default_factory=dict, compare=False)
+
+    @property
+    def where(self) -> tuple[int, int]:
+        """Its epoch, and the rows of that epoch's stream that are consumed."""
+        return self.epoch, self.position.stream_rows
 
     def unchecked(self) -> "State":
         """A copy without what identifies the stream's content. Its chunks' row counts stay."""
         seek = self.seek
         if seek:
-            begun = (chunk._replace(lengths=None, first_block=None) for chunk in seek.begun_chunks)
-            seek = seek.with_chunks(begun)._replace(summary="")
-        return replace(self, fingerprint="", total=None, files=None, seek=seek)
+            begun = (chunk._replace(lengths=None, first_block=None) for chunk in seek.chunks)
+            seek = seek._replace(summary="", chunks=tuple(begun))
+        return replace(self, fingerprint="", total=None, files=None, seek=seek, witness=None)
+
+    def under(self, layout: Layout) -> "State":
+        """The same place, for a job whose steps are counted from here in that layout."""
+        rows = self.position.stream_rows
+        return replace(self, position=Position(layout, earlier=rows, frontier=rows))
 
     def to_dict(self) -> dict[str, Any]:
         """Its keys never vary, since a distributed checkpoint loads only those of a fresh state."""
@@ -93,6 +103,8 @@ class State:
             "seek": self.seek and self.seek._asdict(),
             "lengths": sorted(self.lengths.items()),
         }
+        optional = {"witness": self.witness, "settings": self.settings, "run": self.run}
+        body |= {key: value for key, value in optional.items() if value}
         content = json.dumps(body | {"checksum": checksum_of(body)}, separators=(",", ":"))
         return {"version": VERSION, "epoch": self.epoch, "rows": position.rows, "content": content}
 
@@ -101,6 +113,8 @@ class State:
         body = content_of(saved)
         pending = tuple(tuple(range(*rows) for rows in shard) for shard in body["pending"])
         layout = Layout(**body["layout"])
+        seek = body["seek"] and Seek(**body["seek"])
+        chunks = tuple(BegunChunk(*chunk) for chunk in seek.chunks) if seek else ()
         return cls(
             body["epoch"],
             Position(layout, body["rows"], body["earlier"], body["frontier"], pending),
@@ -108,8 +122,11 @@ class State:
             body["total"],
             body["files"] and Files(**body["files"]),
             tuple(body["blocks"]),
-            body["seek"] and Seek(**body["seek"]),
+            seek and seek._replace(chunks=chunks),
             dict(body["lengths"]),
+            tuple(body.get("witness", ())) or None,
+            body.get("settings", {}),
+            body.get("run", {}),
         )
 
     def __str__(self) -> str:

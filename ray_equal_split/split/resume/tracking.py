@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Coroutine
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from ..dataset import SplitDataset
 from ..dealing.position import Position
 from ..threads import in_background, on_block
 from .fingerprint import Sampler, hash_rows
-from .mismatch import other_chunks, other_rows
+from .mismatch import other_chunks, other_rows, other_witness
 from .state import Files, Seek, State
 
 # A chunk is dealt in at least this many cuts for each shard. All shards then read the same chunk
@@ -79,6 +80,9 @@ class Tracker(ABC):
     def forget_before(self, position: Position) -> None:  # noqa: B027 (few have anything to forget)
         """Drop what only the states before this position need."""
 
+    async def check_later_rows(self, is_last: bool) -> None:  # noqa: B027
+        """Raise if the blocks so far show that rows after the last one that `check` saw differ."""
+
     @abstractmethod
     def add(self, block: _ray.Block) -> bool:
         """Take note of the run's next block, and say whether its rows are to be dealt."""
@@ -93,24 +97,63 @@ class Tracker(ABC):
 
 
 class ReplayTracker(Tracker):
-    """Hashes a sample of the rows from the start of the epoch on."""
+    """Hashes a sample of the rows from the start of the epoch on.
+
+    The samples lie 3% apart, so rows that were filtered out after the last one would go unseen.
+    Unless the row count would show that, a state also has a *witness*: the last row of its block.
+    """
 
     def __init__(
-        self, data: SplitDataset, epoch: int, files: Callable[[], Coroutine[Any, Any, Files | None]]
+        self,
+        data: SplitDataset,
+        epoch: int,
+        files: Callable[[], Coroutine[Any, Any, Files | None]],
+        saved: State | None,
     ) -> None:
         self._epoch, self._total, self._files = epoch, data.total, files
         self._stage = _ray.block_dependent_stage(data.ds)
         self._fingerprint = Fingerprint()
         self._looking = in_background(files())  # So that the first state need not wait for it.
+        self._rows = 0
+        self._last_rows: list[tuple[int, asyncio.Task[list[str]]]] = []  # Of each block, hashed.
+        self._saved = saved if saved and saved.witness else None  # Until that is checked.
+        self._found: asyncio.Task[list[str]] | None = None  # The hash of its witness.
 
     def add(self, block: _ray.Block) -> bool:
+        def hashed(row: int) -> "asyncio.Task[list[str]]":
+            return in_background(on_block(partial(hash_block, [""]), block, [row - rows.start]))
+
         self._fingerprint.add(block)
+        rows = range(self._rows, self._rows + block.rows)
+        self._rows = rows.stop
+        if rows and self._total is None:
+            self._last_rows.append((rows[-1], hashed(rows[-1])))
+        if self._saved and self._saved.witness and self._saved.witness[0] in rows:
+            self._found = hashed(self._saved.witness[0])
         return True
+
+    def forget_before(self, position: Position) -> None:
+        del self._last_rows[: self._witness_of(position)]
+
+    def _witness_of(self, position: Position) -> int:
+        return bisect_left(self._last_rows, position.frontier - 1, key=lambda each: each[0])
 
     async def state(self, position: Position, source_blocks: tuple[int, ...]) -> State:
         fingerprint = await self._fingerprint.before(position.frontier)
         blocks = source_blocks if self._stage else ()
-        return State(self._epoch, position, fingerprint, self._total, await self._files(), blocks)
+        state = State(self._epoch, position, fingerprint, self._total, await self._files(), blocks)
+        if not self._last_rows:
+            return state
+        row, hashing = self._last_rows[self._witness_of(position)]
+        return replace(state, witness=(row, (await asyncio.shield(hashing))[0]))
+
+    async def check_later_rows(self, is_last: bool) -> None:
+        saved = self._saved
+        if saved and saved.witness and (self._found or is_last):
+            self._saved, (row, expected) = None, saved.witness
+            is_too_short = self._rows < saved.position.frontier  # The dealer says that.
+            if not is_too_short and (not self._found or await self._found != [expected]):
+                raise other_witness(saved, row)
 
     async def check(self, saved: State, source_blocks: tuple[int, ...]) -> None:
         await self._fingerprint.check(saved, self._stage, source_blocks)
@@ -174,13 +217,17 @@ class SeekTracker(Tracker):
         described = self._stream.describe(self._epoch, first.chunk)
         summary = await asyncio.shield(first.summary)
         seek = Seek(first.chunk, first.block, first.row, begun, summary.first_block, described)
-        return State(self._epoch, position, seek=seek.with_chunks(await self._begun(seek)))
+        return State(
+            self._epoch, position, seek=seek._replace(chunks=tuple(await self._begun(seek)))
+        )
 
     async def check(self, saved: State, source_blocks: tuple[int, ...]) -> None:
         if self._fingerprint:
             await self._fingerprint.check(saved, None, source_blocks)
-        if saved.seek and (error := other_chunks(saved.seek, await self._begun(saved.seek))):
-            raise error
+        if seek := saved.seek:
+            advice = self._stream.advice_on_other_rows(seek.stream)
+            if error := other_chunks(seek, await self._begun(seek), advice):
+                raise error
 
     async def _begun(self, seek: Seek) -> list[BegunChunk]:
         """The chunks from that of `seek` on that it counts as begun, as this run has found them."""

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from ..errors import BadExample, BlankExample, UnknownKind
+from .advice import how_to_read
 from .fields import Fields
-from .leftovers import matters, may_matter, sketched
-from .messages import ASSISTANT, Key, Message, MessageParser, Turn, texts_of
+from .leftovers import Beside, is_harmless, is_setting, matters, may_matter, sketched
+from .messages import ASSISTANT, Key, Message, MessageParser, Turn, reasoning_of, texts_of
 from .names import ANSWERS, CHATS, COLUMNS, PAIR, PROMPTS, Names
-from .values import as_text, common_length, is_empty, parsed, python_values
+from .values import as_text, common_length, is_empty, is_missing, parsed, python_values
 
 Kind = tuple[str, ...]  # The columns that make a row an example of this kind.
 
@@ -24,6 +25,7 @@ _ANSWERED = (
     ("prompt", "response"),
     ("instruction", "response"),
     ("question", "answer"),
+    ("problem", "solution"),
 )
 
 
@@ -32,6 +34,7 @@ class Text(NamedTuple):
 
     prompt: str
     answer: str
+    column: str = ""  # The prompt's, if the answer follows it with nothing put between them.
 
 
 class Chat(NamedTuple):
@@ -50,12 +53,17 @@ class Example(NamedTuple):
 
     sequences: list[Text | Chat]  # One, or the two sides of a pair.
     unused: list[str]  # Columns that hold something which matters, and is in no sequence.
+    passed: list[str]  # Columns that hold something else.
+    reasoning: str | None  # The column that has become the answer's reasoning.
 
 
 class Parser:
     """Turns rows into examples. With `chats`, an instruction becomes a user's turn.
 
     `column`, `rename` and `ignore` are those of `tokenize`. The `kept` columns are never unused.
+
+    Attributes:
+        accepted: Columns and keys that a sample has shown to be harmless.
     """
 
     def __init__(
@@ -69,6 +77,7 @@ class Parser:
         self._names = Names(COLUMNS, rename, ignore)
         self._messages = MessageParser(rename, ignore)
         self._column, self._kept, self._chats = column, set(kept), chats
+        self.accepted: set[str] = set()
 
     def reads(self, column: str) -> bool:
         """Whether a column of this name can be part of an example."""
@@ -93,9 +102,9 @@ class Parser:
         ours = self._names.get(read[0])
         return read[0] if ours == "text" or (self._column and ours not in CHATS) else None
 
-    def doubtful(self, table: pa.Table, used: Iterable[str], of: str) -> list[str]:
+    def doubtful(self, table: pa.Table, used: Iterable[str], of: Beside) -> list[str]:
         """The columns besides the `used` ones that hold something which may matter."""
-        passed = {*used, *self._kept}
+        passed = {*used, *self._kept, *self.accepted}
         others = (
             n for n in table.column_names if n not in passed and not self._names.is_ignored(n)
         )
@@ -103,8 +112,12 @@ class Parser:
 
     def may_hold_chats(self, column: str, texts: list[str]) -> bool:
         """Whether any of a `document_column`'s texts could be messages that were saved as text."""
-        is_text = self._names.get(column) == "text"
+        is_text = self._names.get(column) == "text" and not self._is_named(column)
         return not is_text and any(text.lstrip().startswith(("[", "{")) for text in texts)
+
+    def _is_named(self, column: str) -> bool:
+        """A column that the user has picked may hold messages, unless it is called `text`."""
+        return column.lower() == (self._column or "").lower() != "text"
 
     def rows(self, table: pa.Table) -> Iterator[dict[str, Any]]:
         """The rows as `parse` takes them. Of a column that it cannot use, it needs little."""
@@ -125,12 +138,15 @@ class Parser:
             return False
 
     def parse(self, given: dict[str, Any]) -> Example:
+        given = self._unwrapped(given)
         row = Fields(given, self._names)
+        if self._is_blank(given, row):
+            raise BlankExample("it is blank")
         kinds = self._kinds(row)
         if len(kinds) == 1:
             return self._example(row, kinds[0])
         # It is the fullest kind of which the others are only copies.
-        columns = {row.spelling[name] for kind in kinds for name in kind}
+        columns = {row.spelling[name] for kind in kinds for name in kind} - self.accepted
         for kind in sorted(kinds, key=lambda kind: kind == ("text",)):
             with contextlib.suppress(BadExample):
                 if columns.isdisjoint(
@@ -141,27 +157,62 @@ class Parser:
         choices = " or ".join(f"column={name!r}" for name in names)
         raise UnknownKind(f"its columns fit several kinds of example; pass {choices}")
 
+    def _unwrapped(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The hosted fine-tuning services keep a pair's messages and tools inside of `input`."""
+        request = parsed(given.get("input")) if "preferred_output" in given else None
+        return given | {"input": None} | request if isinstance(request, dict) else given
+
+    def _is_blank(self, given: dict[str, Any], row: Fields) -> bool:
+        """Whether it is a document with no text, or has no value at all."""
+        if any(row.peek(name) != "" for name in row.spelling):
+            return False
+        column = self._column and self._column.lower()
+        texts = [
+            value
+            for name, value in given.items()
+            if (name.lower() == column if column else self._names.get(name) == "text")
+        ]
+        if not (texts and all(is_missing(text) or text == "" for text in texts)):
+            return not row.left_over()
+        rest = {name: value for name, value in row.left_over().items() if name not in self.accepted}
+        if "" in texts:
+            return not any(matters(name, value, Beside.DOCUMENT) for name, value in rest.items())
+        # A row with no text at all may be another kind of example, whose names we do not know.
+        return all(is_harmless(name) or name in self._kept for name in rest)
+
     def _example(self, row: Fields, kind: Kind) -> Example:
-        of = "example"
+        of, reasoning = Beside.PROMPT, None
         if kind == PAIR:
             sequences = self._pair(row)
+            of = Beside.CONVERSATION if self._messages.is_chat(row.peek(kind[0])) else of
         elif len(kind) == 2:
-            sequences = [self._answered(row, *kind)]
-        elif self._holds_chat(kind[0], row.peek(kind[0])):
-            sequences = [self._chat(row, self._turns(row, kind[0]), 0)]
+            sequences = [answered := self._answered(row, *kind)]
+            reasoning = _add_reasoning(answered, row)
+        elif self._holds_chat(row, kind[0]):
+            sequences = [self._chat(row, turns := self._turns(row, kind[0]), 0)]
+            roles = [turn.role for turn in turns if turn.role != "system"]
+            is_whole = roles[:1] != [ASSISTANT] and roles[-1:] == [ASSISTANT]
+            of = Beside.CONVERSATION if is_whole else of
         elif text := _text(row, kind[0]):
-            sequences, of = [Text("", text)], "document"
+            sequences, of = [Text("", text)], Beside.DOCUMENT
         else:
             name = row.spelling[kind[0]]
-            raise BlankExample(f"column {name!r} is empty, so there is nothing to score")
+            raise BadExample(f"column {name!r} is empty, so there is nothing to score")
         if len(row.taken) == len(row.given):
-            return Example(sequences, [])
-        left = {n: v for n, v in row.rest().items() if n not in self._kept and matters(n, v, of)}
+            return Example(sequences, [], [], reasoning)
+        rest = {name: value for name, value in row.left_over().items() if name not in self._kept}
+        left = {
+            name: value
+            for name, value in rest.items()
+            if matters(name, value, of) or self._names.is_renamed(name)
+        }
         if left and self._column and set(self._kinds_in(row, row.spelling)) - {kind}:
             # The user has chosen among several kinds, and so left the others out.
             left = {name: value for name, value in left.items() if not self._names.get(name)}
+        if kind == ("problem", "solution"):  # An `answer` beside these is the solution's result.
+            left.pop(row.spelling.get("answer", ""), None)
         unused = [name for name, value in left.items() if not self._is_copy(value, row, sequences)]
-        return Example(sequences, unused)
+        return Example(sequences, unused, [name for name in rest if name not in unused], reasoning)
 
     def _is_copy(self, value: Any, row: Fields, sequences: list[Text | Chat]) -> bool:
         """Whether a value says nothing that the sequences lack, as a `prompt` beside `messages`."""
@@ -187,6 +238,8 @@ class Parser:
     def _kinds(self, row: Fields) -> list[Kind]:
         """Those that the row may be meant as. There is at least one."""
         kinds = self._kinds_in(row, row.spelling)
+        if kinds == [("text",)] and "content" in row.given and self._messages.is_chat(row.given):
+            kinds = []
         if self._column is not None:
             return [self._chosen_kind(row, self._column, kinds)]
         if len(kinds) > 1:  # Perhaps only through an empty cell, or a name in another letter case.
@@ -201,17 +254,19 @@ class Parser:
                 "it is one message, and a row must hold a whole conversation; save each as an "
                 'object such as {"messages": [...]}'
             )
-        raise (UnknownKind if row.rest() else BlankExample)(
+        raise UnknownKind(
             f"its columns {list(row.rest())} fit no kind of example: text; messages; a prompt, "
             "instruction, question or input, with a completion, output, response or answer; "
-            "chosen and rejected. Read them under those names with rename=, or name a column of "
-            "text or of messages with column="
+            f"chosen and rejected. {how_to_read(row, self._messages.could_be_chat)}"
         )
 
     def _kinds_in(self, row: Fields, columns: Iterable[str]) -> list[Kind]:
         present = set(columns)
         kinds: list[Kind] = [(name,) for name in ("text", *CHATS) if name in present]
-        kinds += [kind for kind in _ANSWERED if present.issuperset(kind)][:1]
+        answered = [kind for kind in _ANSWERED if present.issuperset(kind)][:1]
+        # An answer that the user has renamed is the one that is meant.
+        renamed = [n for n in ANSWERS if n in present and self._names.is_renamed(row.spelling[n])]
+        kinds += [(prompt, [*renamed, answer][0]) for prompt, answer in answered]
         if present.issuperset(PAIR):
             kinds = [PAIR, *(kind for kind in kinds if not self._is_open_chat(row, kind[0]))]
         return kinds
@@ -223,12 +278,14 @@ class Parser:
         if given is not None:
             row.spelling[name] = given
         if name not in row:
-            raise BlankExample(f"it has nothing in column {column!r}")
-        fitting = (kind for kind in [*kinds, *_ANSWERED] if all(other in row for other in kind))
+            raise BadExample(f"it has nothing in column {column!r}")
+        known = [*kinds, *_ANSWERED, *product(PROMPTS, ["solution"])]
+        fitting = (kind for kind in known if all(other in row for other in kind))
         return next((kind for kind in fitting if name in kind), (name,))
 
-    def _holds_chat(self, name: str, value: Any) -> bool:
-        is_document = name == "text" and isinstance(value, str)
+    def _holds_chat(self, row: Fields, name: str) -> bool:
+        value, is_named = row.peek(name), self._is_named(row.spelling[name])
+        is_document = name == "text" and isinstance(value, str) and not is_named
         return name in CHATS or (not is_document and self._messages.is_chat(value))
 
     def _is_open_chat(self, row: Fields, name: str) -> bool:
@@ -273,7 +330,9 @@ class Parser:
             return self._chat(row, before + after, len(before))._replace(begun=begun)
         asked = _text(row, prompt) if prompt == "prompt" else _question(row, prompt)
         text = "\n\n".join(filter(None, [_text(row, "system"), asked]))
-        return Text(text if prompt == "prompt" else f"{text}\n\n", _text(row, answer))
+        if prompt == "prompt":
+            return Text(text, _text(row, answer), row.spelling[prompt])
+        return Text(f"{text}\n\n", _text(row, answer))
 
     def _pair(self, row: Fields) -> list[Text | Chat]:
         prompts = [n for n in CHATS if n in row and self._is_open_chat(row, n)]
@@ -290,6 +349,9 @@ class Parser:
             for side in PAIR:
                 rest = row.peek(side)[len(row.peek(prompts[0])) :]
                 row.given[row.spelling[side]] = rest if prompts[0] == "prompt" else rest.lstrip()
+            # The sides show how the prompt and the answer are joined, so that is not in doubt.
+            found = (self._answered(row, prompts[0], side) for side in PAIR)
+            return [each._replace(column="") if isinstance(each, Text) else each for each in found]
         return [self._answered(row, prompts[0], side) for side in PAIR]
 
     def _chat(self, row: Fields, turns: list[Turn], first_scored: int) -> Chat:
@@ -300,6 +362,9 @@ class Parser:
         if not isinstance(options, dict):
             raise BadExample(f"chat_template_kwargs must be an object, not {options!r:.60}")
         messages = [turn.message for turn in turns]
+        for number, content in enumerate(message["content"] for message in messages):
+            if isinstance(content, str) and not content.strip() and turns[number].role == "user":
+                raise BadExample(f"message {number} is empty, so its answer has no question")
         answers = (n for n in range(first_scored, len(turns)) if messages[n]["role"] == ASSISTANT)
         scored = [number for number in answers if turns[number].scored]
         unknown = [key for turn in turns for key in turn.unknown]
@@ -310,9 +375,22 @@ def _text(row: Fields, name: str) -> str:
     return as_text(row.take(name), f"column {row.spelling[name]!r}") if name in row else ""
 
 
+def _add_reasoning(sequence: Text | Chat, row: Fields) -> str | None:
+    """Give a column of reasoning to the last answer. Returns its name, if it was used."""
+    thought = row.peek("reasoning")
+    if not (isinstance(sequence, Chat) and isinstance(thought, str)) or is_setting(thought):
+        return None
+    last = sequence.messages[-1]
+    has_its_own = reasoning_of(last) or "</think>" in "".join(texts_of(last))
+    if has_its_own or last["role"] != ASSISTANT or not thought.strip():
+        return None
+    last["reasoning_content"] = row.take("reasoning")
+    return row.spelling["reasoning"]
+
+
 def _question(row: Fields, name: str) -> str:
     """What a user asks. What an instruction or a question is about comes after it."""
-    parts = (name, "input", "context") if name in ("instruction", "question") else (name,)
+    parts = (name,) if name in ("prompt", "input") else (name, "input", "context")
     if not (text := "\n\n".join(filter(None, (_text(row, part) for part in parts)))).strip():
         raise BadExample(f"column {row.spelling[name]!r} is empty, so its answer has no question")
     return text
@@ -320,7 +398,7 @@ def _question(row: Fields, name: str) -> str:
 
 def _texts_in(sequence: Text | Chat) -> list[str]:
     if isinstance(sequence, Text):
-        return list(filter(None, sequence))
+        return list(filter(None, [sequence.prompt, sequence.answer]))
     return [text for message in sequence.messages for text in texts_of(message)]
 
 

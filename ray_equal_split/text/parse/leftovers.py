@@ -1,13 +1,16 @@
-"""What an example may leave over: one rule for its columns, its messages' keys and stored tokens.
+"""What an example may leave over, in its columns and in the keys of its messages.
 
-A name that carries meaning in this field matters, whatever it holds. Under any other name, prose,
-a list, an object or bytes matter, unless the name is known bookkeeping. All else passes.
+A document, a conversation and a pair of conversations are complete. Beside one, a column matters
+only if its name says that the model would miss it. Beside a prompt and its answer, and beside
+stored tokens, an unknown column also matters if it holds prose, a list or an object. On a message,
+so does an unknown flag, since it may say that the turn must not be learned.
 """
 
 import datetime
 import functools
 import numbers
 import re
+from enum import Enum
 from typing import Any
 
 import pyarrow as pa
@@ -15,24 +18,40 @@ import pyarrow.compute as pc
 
 from ..._common.arrow import is_list, lengths_of
 from . import names
-from .values import is_empty, is_missing, parsed, python_values
+from .values import is_empty, is_flag, is_missing, parsed, python_values
 
-_OUR_COLUMNS = {
-    *names.spelled(names.COLUMNS),
-    *names.spelled(names.MESSAGE_KEYS).keys() - {"from", "role", "value", "name", "tool_call_id"},
+
+class Beside(Enum):
+    """What a value is left over from."""
+
+    DOCUMENT = "document"
+    CONVERSATION = "conversation"
+    PROMPT = "prompt"  # Also stored tokens, and a conversation that lacks a question or an answer.
+    MESSAGE = "message"
+
+
+_KEYS = set(names.spelled(names.MESSAGE_KEYS))
+_COLUMNS = {*names.spelled(names.COLUMNS), *_KEYS} - {
+    "from",
+    "role",
+    "value",
+    "name",
+    "tool_call_id",
 }
-_OUR_KEYS = set(names.spelled(names.MESSAGE_KEYS))
+# A conversation has its own questions and answers. Such columns are what it was made from.
+_HALVES = {*names.PROMPTS, *names.ANSWERS, "query"}
+_OURS = {Beside.CONVERSATION: _COLUMNS - _HALVES, Beside.MESSAGE: _KEYS}
 _MEANINGFUL = re.compile(
     r"(?!num_|n_|has_)(.*_)?(label|weight|mask|choice|(image|img|video|audio)(_(url|path|file))?)s?"
-    r"|options|(chosen|rejected)_(response|completion|output|answer|messages|text)"
+    r"|input_ids|options|(chosen|rejected)_(response|completion|output|answer|messages|text)"
 )
 # What says where a row came from, or how it was rated. pandas writes the last three.
 _BOOKKEEPING = re.compile(
-    r"(.*_)?(u?u?id|idx|index|hash|source|url|path|dataset|split|subset|category|categories|topic"
-    r"|subject|domain|tags?|keywords|meta|metadata|licen[cs]es?|lang|language|model|authors?|date"
-    r"|timestamp|created|added|(created|updated)_at|moderation|scores?|ratings?|signals|stats)"
-    r"|dump|file_?name|headers?|provenance|attributes|annotations|extra_info|original_.*"
-    r"|__index_level_\d+__|unnamed: 0|column_0"
+    r"(.*_)?(u?u?id|identifier|idx|index|rank|hash|source|url|path|dataset|split|subset|categor(y"
+    r"|ies)|topic|subject|domain|tags?|keywords|meta|metadata|licen[cs]es?|lang|language|model"
+    r"|authors?|date|timestamp|created|added|(created|updated)_at|moderation|scores?|ratings?"
+    r"|signals|stats|toxic|redacted)|dump|file_?name|headers?|provenance|attributes"
+    r"|annotations|extra_info|original_.*|__index_level_\d+__|unnamed: 0|column_0"
 )
 _SENTENCE_END = re.compile(r"[.!?。？！]\W*$")  # noqa: RUF001 (Chinese has these)
 _WORD = re.compile(r"[\u0e00-\u0e7f]{1,4}|[\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0e7f\u3040-\u9fff]+")
@@ -40,29 +59,38 @@ _FEW_WORDS, _SHORTEST_SENTENCE, _LONGEST_WORDS = 6, 3, 2048
 
 
 @functools.lru_cache(4096)
-def _by_name(name: str, of: str) -> bool | None:
+def _by_name(name: str, of: Beside) -> bool | None:
     """Whether something under this name matters. None if that depends on what it is."""
     name = name.lower()
-    if name in (_OUR_KEYS if of == "message" else _OUR_COLUMNS) or _MEANINGFUL.fullmatch(name):
+    if name in _OURS.get(of, _COLUMNS) or _MEANINGFUL.fullmatch(name):
         return True
-    return False if _BOOKKEEPING.fullmatch(name) or (of, name) == ("document", "title") else None
+    is_complete = of in (Beside.DOCUMENT, Beside.CONVERSATION)
+    return False if is_complete or _BOOKKEEPING.fullmatch(name) else None
 
 
-def is_bookkeeping(name: str, of: str = "example") -> bool:
+def is_harmless(name: str, of: Beside = Beside.PROMPT) -> bool:
+    """Whether nothing under this name could matter."""
     return _by_name(name, of) is False
 
 
-def matters(name: str, value: Any, of: str = "example") -> bool:
-    """Whether to refuse a value that is left over `of` an example, a document or a message."""
+def is_setting(value: Any) -> bool:
+    """Whether a value under a name for reasoning is only a setting, such as "on"."""
+    return is_flag(value) or str(value).lower() in ("none", "low", "medium", "high", "auto")
+
+
+def matters(name: str, value: Any, of: Beside = Beside.PROMPT) -> bool:
+    """Whether to refuse a value that is left over."""
     verdict = _by_name(name, of)
     if verdict is False or is_missing(value) or is_empty(value := parsed(value)):
         return False
-    return verdict or _may_be_content(value)
+    if name.lower() in names.REASONING_KEYS and is_setting(value):
+        return False
+    return verdict or (of is Beside.MESSAGE and is_flag(value)) or may_be_content(value)
 
 
-def may_matter(name: str, column: pa.ChunkedArray, of: str) -> bool:
+def may_matter(name: str, column: pa.ChunkedArray, of: Beside) -> bool:
     """Whether any value of a column `matters`."""
-    if is_bookkeeping(name, of):
+    if is_harmless(name, of):
         return False
     values = sketched(pa.chunked_array([pc.unique(column)]) if is_text(column.type) else column)
     return any(matters(name, value, of) for value in values)
@@ -75,7 +103,7 @@ def is_text(kind: pa.DataType) -> bool:
 def sketched(column: pa.ChunkedArray) -> list[Any]:
     """Enough of a column's values to tell which matter, and which are copies of a text."""
     kind = column.type
-    if is_text(kind) or isinstance(kind, pa.JsonType | pa.DictionaryType):
+    if is_text(kind) or kind == pa.bool_() or isinstance(kind, pa.JsonType | pa.DictionaryType):
         return python_values(column)
     if is_list(kind):
         return [... if length else None for length in lengths_of(column).tolist()]
@@ -84,7 +112,7 @@ def sketched(column: pa.ChunkedArray) -> list[Any]:
     return [None if null else 0 if is_small else ... for null in nulls]
 
 
-def _may_be_content(value: Any) -> bool:
+def may_be_content(value: Any) -> bool:
     if not isinstance(value, str):
         return not isinstance(value, numbers.Number | datetime.date | datetime.time)
     if len(value) > _LONGEST_WORDS:

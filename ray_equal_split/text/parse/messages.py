@@ -10,12 +10,13 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import cycle
 from typing import Any, NamedTuple
 
 from ..errors import BadExample
 from . import names
 from .fields import Fields
-from .leftovers import is_bookkeeping, matters
+from .leftovers import Beside, is_harmless, matters
 from .names import REASONING_KEYS, Names
 from .values import as_text, parsed
 
@@ -35,6 +36,7 @@ class Key(NamedTuple):
     name: str
     role: str
     of: str  # "message", "part" or "call".
+    matters: bool = True
 
 
 @dataclass(slots=True)
@@ -51,8 +53,8 @@ class Turn:
 
     def pass_on(self, fields: Fields, of: str) -> dict[str, Any]:
         """Record the keys that are left in `fields`, and return them for the template."""
-        left = (name for name, value in fields.rest().items() if matters(name, value, "message"))
-        self.unknown += (Key(name, self.role, of) for name in left)
+        for name, value in fields.left_over().items():
+            self.unknown.append(Key(name, self.role, of, matters(name, value, Beside.MESSAGE)))
         return fields.rest()
 
 
@@ -82,9 +84,15 @@ class MessageParser:
         has_content = "content" in fields or "tool_calls" in fields
         return is_known + has_content + isinstance(found, list) >= 2
 
+    def could_be_chat(self, value: Any) -> bool:
+        """Whether a column of conversations could hold this value."""
+        return self.is_chat(value) or (bool(value) and _are_exchanges(value))
+
     def turns(self, value: Any, column: str) -> list[Turn]:
         """The messages in a column's `value`."""
         found = self._listed(value)
+        if _are_exchanges(found):
+            found = [{"role": r, "content": c} for r, c in zip(cycle(("user", ASSISTANT)), found)]
         turns: list[Turn] = []
         for given in found if isinstance(found, list) else [found]:
             given = parsed(given)
@@ -108,7 +116,7 @@ class MessageParser:
         """The messages of an object whose keys are roles, such as `human` and `assistant`."""
         roles = Fields(fields.given, self._roles)
         said = {role: roles.take(role) for role in ("system", "user", ASSISTANT) if role in roles}
-        if any(not is_bookkeeping(name) for name in roles.left_over() if name in fields.rest()):
+        if any(not is_harmless(name) for name in roles.left_over() if name in fields.rest()):
             return []
         if not said.get("system"):
             said.pop("system", None)
@@ -260,6 +268,12 @@ class MessageParser:
 
 
 _OURS = ("role", "content", "tool_calls")
+
+
+def _are_exchanges(found: Any) -> bool:
+    """Whether it is a list of bare texts, in which each question is followed by its answer."""
+    is_even = isinstance(found, list) and len(found) % 2 == 0
+    return is_even and all(isinstance(parsed(text), str) for text in found)
 
 
 def _looks_like_messages(text: str) -> bool:

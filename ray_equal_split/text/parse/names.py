@@ -5,14 +5,18 @@ from collections.abc import Collection, Iterable, Mapping
 Table = Mapping[str, tuple[str, ...]]  # Our name, and what other tools call the same thing.
 
 CHATS = ("messages", "conversations", "conversation")
-PROMPTS = ("prompt", "instruction", "question", "input")
-ANSWERS = ("completion", "output", "response", "answer")
+PROMPTS = ("prompt", "instruction", "question", "input", "problem")
+ANSWERS = ("completion", "output", "response", "answer", "solution")
 PAIR = ("chosen", "rejected")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 COLUMNS: Table = {
     **dict.fromkeys(("text", *CHATS, *PROMPTS, *ANSWERS, *PAIR, "context", "history"), ()),
+    "text": ("content", "raw_content"),
     "question": ("query",),
+    "chosen": ("preferred_output",),
+    "rejected": ("non_preferred_output",),
+    "reasoning": ("reasoning_content", "thinking"),
     "system": ("system_prompt",),
     "tools": (),
     "functions": (),
@@ -89,7 +93,10 @@ class Names:
 
     def is_exact(self, name: str) -> bool:
         """Whether `name` is one of ours letter for letter, or one that the user has renamed."""
-        return name.lower() in self._renamed or self._ours.get(name) == name
+        return self.is_renamed(name) or self._ours.get(name) == name
+
+    def is_renamed(self, name: str) -> bool:
+        return name.lower() in self._renamed
 
     def is_ignored(self, name: str) -> bool:
         return name.lower() in self._ignored

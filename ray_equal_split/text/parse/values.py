@@ -23,6 +23,7 @@ class _Written(float):
         return number
 
 
+_FLAGS = {"true", "false", "yes", "no", "on", "off", "0", "1", "0.0", "1.0"}
 _decode = json.JSONDecoder(parse_float=_Written).decode
 
 
@@ -33,6 +34,12 @@ def is_missing(value: Any) -> bool:
 
 def is_empty(value: Any) -> bool:
     return isinstance(value, str | list | dict) and not value
+
+
+def is_flag(value: Any) -> bool:
+    """Whether it says yes or no, in any of the usual spellings."""
+    is_short = isinstance(value, int | float) or (isinstance(value, str) and len(value) < 6)
+    return is_short and str(value).lower() in _FLAGS
 
 
 def parsed(value: Any) -> Any:

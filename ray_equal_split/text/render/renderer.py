@@ -11,6 +11,7 @@ from ..parse.examples import Chat, Text
 from ..parse.leftovers import matters
 from ..parse.messages import ASSISTANT, Key, Message, is_parts
 from .guard import Guard
+from .markup import without_markup
 from .shown import shows_reasoning
 from .template import Template, marker, with_date
 from .turns import ChatText, TextRange, TurnFinder, is_plain
@@ -53,13 +54,12 @@ class Renderer:
         finder = self._finder(
             source, json.dumps(chat.options, default=str) if chat.options else "{}"
         )
-        chat = self._guard(finder)(chat)
+        chat = self._guard(finder)(without_markup(chat, source))
         layout = finder.lay_out(chat.messages, chat.tools, find=train_on != "all")
         unread = layout.lost
         if chat.unknown or chat.options:
-            unread += (
-                key.name for key in chat.unknown if not self._reads(finder, chat, key, layout)
-            )
+            keys = (key for key in chat.unknown if key.matters)
+            unread += (key.name for key in keys if not self._reads(finder, chat, key, layout))
             options = chat.options.items()
             unread += (
                 name for name, value in options if name not in source and matters(name, value)

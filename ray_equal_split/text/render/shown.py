@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..errors import BadExample
+from ..errors import BadExample, LostReasoning
 from ..parse.messages import ASSISTANT, Message, reasoning_of, texts_of
 from .spellings import is_object
 
@@ -49,7 +49,7 @@ def check_answer(turn: str, messages: list[Message], number: int) -> None:
     if not shows_reasoning(turn, message):
         later = (messages[n]["role"] for n in range(number + 1, len(messages)))
         if ASSISTANT not in later:
-            raise left_out(f"the reasoning of message {number}")
+            raise LostReasoning(*left_out(f"the reasoning of message {number}").args)
     if functions := [call["function"] for call in message.get("tool_calls", ())]:
         values = [[function["name"], function["arguments"]] for function in functions]
         as_python = any(_is_python(turn, arguments) for _, arguments in values)

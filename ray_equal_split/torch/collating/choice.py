@@ -1,22 +1,24 @@
-"""Chooses the collator's options for a model: by its family, or else by trying them on it."""
+"""Suggests layouts for a model, from its config. Only the check in `checking/` accepts one."""
 
 import copy
 import inspect
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from importlib.metadata import version
 from typing import Any
 
 import torch
+from packaging.version import Version
 
+from ..._common.names import POSITION_IDS
 from ..labels import AVERAGES, OWN_TERM
+from ..wrappers import unwrapped
 from .attention import MaskForm
 from .rope import GRIDS
 
-logger = logging.getLogger("ray_equal_split")
-
 Options = dict[str, Any]
 
-# By `model_type`. release_tests/test_families.py holds each to the loss of its sequences alone.
+# By `model_type`, for when there is only a config and no model to run.
+# release_tests/test_families.py holds each to the loss of its sequences alone.
 DECODERS = (
     *("cohere", "deepseek_v3", "falcon", "gemma", "gemma2", "gemma3_text", "glm4", "gpt2"),
     *("gpt_neox", "gpt_oss", "gptj", "granite", "llama", "mistral", "mixtral", "olmo2", "olmoe"),
@@ -26,18 +28,13 @@ DECODERS = (
 VISION = ("qwen2_5_vl", "qwen2_vl", "qwen3_vl")
 ENCODERS = ("bert", "distilbert", "electra", "modernbert")
 UNPACKED = (
-    "bamba",
-    "bloom",
-    "falcon_h1",
-    "lfm2",
-    "mamba",
-    "mamba2",
-    "mpt",
-    "qwen3_next",
-    "roberta",
+    *("bamba", "bloom", "falcon_h1", "lfm2", "mamba", "mamba2", "mpt", "qwen3_next", "roberta"),
 )
+# These leak in Transformers 5.20, without and with FlashAttention, and no longer in 5.27.
+_ONCE_LEAKED = {False: ("falcon", "gpt_oss", "opt"), True: ("gptj",)}
 _UNPACKED_ENCODERS = ("roberta",)
 _AVERAGING = ("bert", "distilbert", "electra", "roberta")  # They ignore `num_items_in_batch`.
+_SWITCHING = ("longrope", "dynamic")  # Kinds of RoPE that follow the longest sequence of a batch.
 
 # A model with another head, such as a classifier's, may give one output for a whole row.
 _DECODER_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
@@ -49,14 +46,6 @@ MEDIA_INPUTS = (
     *("image_sizes", "image_position_ids", "pixel_attention_mask", "aspect_ratio_ids"),
     *("input_features", "input_values"),
 )
-
-
-def unwrapped(model: Any) -> Any:
-    """The model inside DDP, FSDP, DeepSpeed, `torch.compile` and PEFT."""
-    for name in ("module", "_orig_mod"):
-        if isinstance(inner := dict(model.named_children()).get(name), torch.nn.Module):
-            return unwrapped(inner)
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def reaches_of(config: Any, causal: bool) -> dict[str, int | None]:
@@ -90,48 +79,8 @@ class Choice:
         self._attention = str(getattr(self._text, "_attn_implementation", None))
         self._is_flash = "flash" in self._attention
 
-    def options(self, passes: Callable[[Options], bool]) -> Options:
-        """The best options that are known to be right, or else that `passes` has found right."""
-        if (known := self._known()) is not None:
-            return self._usual() | known
-        if self._model is not None:
-            for options in self._candidates():
-                if passes(self._usual() | options):
-                    return self._usual() | options
-        name = type(self._config if self._inner is None else self._inner).__name__
-        logger.info("Packs are not known to be safe with %s, so each sequence gets a row.", name)
-        return self._usual() | self._unpacked()
-
-    def loss_marks(self, probe: Callable[[], frozenset[str]]) -> frozenset[str]:
-        """What the model's loss does besides obeying `num_items_in_batch`. `probe` runs it."""
-        is_listed = self._family in (*DECODERS, *VISION, *ENCODERS, *UNPACKED)
-        if self._model is not None and not (
-            is_listed and self._is_stock(_DECODER_HEADS + _ENCODER_HEADS)
-        ):
-            return probe()
-        has_router = getattr(self._text, "output_router_logits", False)
-        return frozenset([AVERAGES] * (self._family in _AVERAGING) + [OWN_TERM] * has_router)
-
-    @property
-    def is_known(self) -> bool:
-        return self._known() is not None
-
-    def _known(self) -> Options | None:
-        family = self._family
-        # It would cut the batch's bounds into pieces, as it does every tensor.
-        if isinstance(self._model, torch.nn.DataParallel) or follows_columns(self._config):
-            return self._unpacked()
-        if family in UNPACKED and not self._has_fused_kernels:
-            return self._unpacked()
-        if not self._is_stock(_ENCODER_HEADS if family in ENCODERS else _DECODER_HEADS):
-            return None
-        if family in ENCODERS:
-            return self._unpacked() if self._is_flash else self._encoder()
-        if family in VISION:
-            return self._decoder() | self._vision()
-        return self._decoder() | self._sharing() if family in DECODERS else None
-
-    def _candidates(self) -> Iterator[Options]:
+    def candidates(self) -> Iterator[Options]:
+        """The layouts of packs that may suit the model, with the most useful first."""
         if self._is_encoder:
             yield from () if self._is_flash else [self._encoder()]
         elif self._has_three_axes:
@@ -139,8 +88,45 @@ class Choice:
         else:
             yield from [self._decoder() | self._sharing()] if self._sharing() else ()
             yield self._decoder()
-            if self._has_fused_kernels:
+            # State-space layers start anew at `seq_idx`, but only in their kernels for a GPU.
+            if self._inner is not None and any(each.is_cuda for each in self._inner.parameters()):
                 yield {"flatten": True, "seq_idx": True}
+
+    def unchecked(self, is_wary: bool) -> Options:
+        """The layout if nothing is run. An unknown family gets packs unless the caller is wary."""
+        is_unsafe = self._family in UNPACKED or follows_columns(self._config)
+        is_unsafe |= self._leaks_in_this_version
+        is_unsafe |= isinstance(self._model, torch.nn.DataParallel)
+        if is_unsafe or (is_wary and not self.is_listed):
+            return self.unpacked()
+        return next(self.candidates(), self.unpacked()) if self.is_listed else {}
+
+    @property
+    def _leaks_in_this_version(self) -> bool:
+        leaked = self._family in _ONCE_LEAKED[self._is_flash]
+        return leaked and Version(version("transformers")) < Version("5.27")
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether it is one of Transformers' own models that the release tests cover."""
+        heads = _ENCODER_HEADS if self._family in ENCODERS else _DECODER_HEADS
+        has_usual_attention = self._takes_masks or self._is_flash
+        is_family = self._family in (*DECODERS, *VISION, *ENCODERS)
+        return is_family and has_usual_attention and self._is_stock(heads)
+
+    @property
+    def loss_marks(self) -> frozenset[str]:
+        """What its config says of its loss."""
+        is_mean = self._family in _AVERAGING
+        return frozenset([AVERAGES] * is_mean + [OWN_TERM] * self._has_router_loss)
+
+    @property
+    def _has_router_loss(self) -> bool:
+        return bool(getattr(self._text, "output_router_logits", False))
+
+    @property
+    def _takes_masks(self) -> bool:
+        return self._attention in ("None", "eager", "sdpa", "flex_attention")
 
     def _is_stock(self, heads: tuple[str, ...]) -> bool:
         """Whether it is Transformers' own class, with one of `heads` and the usual attention."""
@@ -174,12 +160,8 @@ class Choice:
         modules = () if self._inner is None else self._inner.modules()
         return self._family in VISION or any(hasattr(part, "get_rope_index") for part in modules)
 
-    @property
-    def _has_fused_kernels(self) -> bool:
-        """Whether it could have them. State-space layers start anew at `seq_idx` only on a GPU."""
-        return self._inner is not None and any(p.is_cuda for p in self._inner.parameters())
-
-    def _usual(self) -> Options:
+    def usual(self) -> Options:
+        """The options that every layout has."""
         pad = getattr(self._text, "pad_token_id", None)
         size = getattr(self._text, "vocab_size", None) or 0
         inputs = ["token_type_ids"] if getattr(self._config, "type_vocab_size", 0) else []
@@ -196,24 +178,39 @@ class Choice:
             "plain_scalars": True,
             "optional_columns": tuple(dict.fromkeys(inputs)),
             "max_positions": None if self._family in UNPACKED else self._max_positions,
+            "longest_sequence": self._max_positions if self._rope_type in _SWITCHING else None,
+            # Transformers passes every keyword on to its loss function, whose own are so named.
+            "aside_columns": ("source", "target") if self._family else (),
         }
+
+    @property
+    def _rope_type(self) -> str | None:
+        return (getattr(self._text, "rope_parameters", None) or {}).get("rope_type")
 
     @property
     def _max_positions(self) -> int | None:
         """From this position on, the model fails or changes the rotation of all positions."""
         config = self._text
-        rope = getattr(config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":
-            return rope.get("original_max_position_embeddings") or config.max_position_embeddings
+        if self._rope_type == "longrope":
+            original = config.rope_parameters.get("original_max_position_embeddings")
+            return original or config.max_position_embeddings
         most = getattr(config, "max_position_embeddings", None)
         return most if isinstance(most, int) and most > 0 else None
 
-    def _unpacked(self) -> Options:
+    def unpacked(self) -> Options:
+        """The layout that is safe with any model."""
         vision = self._vision() if self._has_three_axes else {}
-        return {"unpack": True, "causal": not self._is_encoder} | vision
+        taken = {} if self._inner is None else inspect.signature(self._inner.forward).parameters
+        is_needed = POSITION_IDS in taken and taken[POSITION_IDS].default is inspect.Parameter.empty
+        return {
+            "unpack": True,
+            "causal": not self._is_encoder,
+            "with_positions": is_needed,
+        } | vision
 
     def _decoder(self) -> Options:
-        return {"flatten": self._is_flash}
+        """A router's loss would count the padding of rows, and a flattened batch has none."""
+        return {"flatten": self._is_flash or self._has_router_loss}
 
     def _vision(self) -> Options:
         return {"mrope": copy.deepcopy(self._config)}
@@ -224,8 +221,7 @@ class Choice:
     def _sharing(self) -> Options:
         """What packs with shared prefixes need. Other kernels than these take no mask."""
         layers = set(reaches_of(self._config, True)) - {"full_attention", "sliding_attention"}
-        takes_masks = self._attention in ("None", "eager", "sdpa", "flex_attention")
-        is_able = takes_masks and self._family is not None and not layers
+        is_able = self._takes_masks and self._family is not None and not layers
         return {"mask_form": self._mask_form(causal=True)} if is_able else {}
 
     def _mask_form(self, causal: bool) -> MaskForm:

@@ -7,14 +7,34 @@ import numpy as np
 import pyarrow as pa
 
 from ..._common.arrow import is_mask
-from ..._common.names import ATTENTION_MASK, IGNORED, LABELS, LOSS_MASKS, SCORE_MASKS
+from ..._common.names import ATTENTION_MASK, IGNORED, LABELS, LOSS_MASKS, WEIGHT_ENDINGS
 from ..._common.repeats import repeats_in
-from ..._common.runs import offsets_of
+from ..._common.runs import offsets_of, sums_of
 from ...packing.arrow.columns import check_present
 from .columns import is_per_token
 from .layout import PackedSequences
 
 _OTHER_MASKS = (ATTENTION_MASK, "special_tokens_mask")  # They do not say what is scored.
+_LONGEST_STREAK = 5  # Or half as many as have had a target, if that is more.
+
+
+@dataclass
+class Streak:
+    """Refuses data in which many batches or steps in a row have no token in the loss."""
+
+    unit: str
+    scored: int = 0
+    empty: int = 0  # Since the last one that had a target.
+
+    def count(self, has_target: bool, suspects: object) -> None:
+        self.scored += has_target
+        self.empty = 0 if has_target else self.empty + 1
+        if self.empty >= max(_LONGEST_STREAK, self.scored // 2):
+            raise ValueError(
+                f"{self.empty} {self.unit} in a row score no token, so the model learns nothing "
+                f"from them; look at {suspects}. A chat template with no generation tags gives a "
+                "mask of zeros, and truncation can cut off every answer"
+            )
 
 
 @dataclass(frozen=True)
@@ -36,11 +56,15 @@ class Scoring:
         firsts = offsets_of(sequences.lengths)[:-1]
         labels = (sequences.values(packs, LABELS) if has_labels else tokens).astype(np.int64)
         if has_labels and self.causal:
-            _check_unshifted(labels, tokens, firsts)
+            _check_unshifted(labels, tokens, firsts, sequences.bounds)
         self._check_other_masks(packs, sequences)
         hides = [ATTENTION_MASK] * is_per_token(packs, ATTENTION_MASK, sequences.pack_tokens)
         for name in self._masks(packs) + hides:
-            labels[sequences.values(packs, name) == 0] = IGNORED
+            values = sequences.values(packs, name)
+            is_weighted = values.dtype.kind == "f" and not np.isin(values, (0, 1)).all()
+            if is_weighted and name not in self.used:
+                raise ValueError(_weights_refused(name))
+            labels[values == 0] = IGNORED
 
         shared = sequences.shared
         if shared is not None and (labels[firsts[shared > 0]] != IGNORED).any():
@@ -70,15 +94,22 @@ class Scoring:
 
     def _masks(self, packs: pa.Table) -> list[str]:
         if self.mask_column is None:
-            return [name for name in SCORE_MASKS if name in packs.column_names]
+            return [name for name in LOSS_MASKS if name in packs.column_names]
         return [self.mask_column] if isinstance(self.mask_column, str) else list(self.mask_column)
 
     def _check_other_masks(self, packs: pa.Table, sequences: PackedSequences) -> None:
-        known = (*SCORE_MASKS, *_OTHER_MASKS, *self.used)
+        known = (*LOSS_MASKS, *_OTHER_MASKS, *self.used)
         names = () if self.mask_column is not None else packs.column_names
-        for name in (name for name in names if is_mask(name) and name not in known):
-            is_flat = is_per_token(packs, name, sequences.pack_tokens)
-            if is_flat and not sequences.values(packs, name).all():
+        for name in (name for name in names if name not in known):
+            is_weight = name.lower().endswith(WEIGHT_ENDINGS)
+            is_suspect = is_weight or is_mask(name)
+            if not (is_suspect and is_per_token(packs, name, sequences.pack_tokens)):
+                continue
+            values = sequences.values(packs, name)
+            is_per_sequence = len(values) == len(sequences.lengths)  # Each has one token.
+            if is_weight and not is_per_sequence and not np.isin(values, (0, 1)).all():
+                raise ValueError(_weights_refused(name))
+            if not values.all():
                 raise ValueError(
                     f"the packs have the mask {name!r}. If the tokens that it rules out must not "
                     f"be scored, pass mask_column={[*self._masks(packs), name]}. If it means "
@@ -86,7 +117,17 @@ class Scoring:
                 )
 
 
-def _check_unshifted(labels: np.ndarray, tokens: np.ndarray, firsts: np.ndarray) -> None:
+def _weights_refused(name: str) -> str:
+    return (
+        f"the packs have the column {name!r}, which gives tokens other weights than 0 and 1, but a "
+        f"model's loss counts each token once or not at all. Pass extra_columns=[{name!r}], and "
+        "apply them in a loss of your own. If they do not matter, drop the column"
+    )
+
+
+def _check_unshifted(
+    labels: np.ndarray, tokens: np.ndarray, firsts: np.ndarray, bounds: np.ndarray
+) -> None:
     """Refuse a sequence whose labels are its next tokens, since the model shifts them itself."""
     is_scored = labels != IGNORED
     is_other = is_scored & (labels != tokens)
@@ -98,7 +139,10 @@ def _check_unshifted(labels: np.ndarray, tokens: np.ndarray, firsts: np.ndarray)
         np.add.reduceat(f, firsts) for f in (is_scored, is_next, is_other & is_next)
     )
     fits = (scored == nexts) & (others > 0)
-    if (fits & (scored > 1)).any() or (fits.any() and (scored == nexts).all()):
+    # One label may fit by chance, unless its whole pack agrees. The batch must not matter.
+    per_pack = np.diff(bounds)
+    has_misfit = np.repeat(sums_of(scored != nexts, per_pack) > 0, per_pack)
+    if (fits & ((scored > 1) | ~has_misfit)).any():
         raise ValueError(
             "the labels are shifted already: each is the token after its own, and the model would "
             f"shift them again. Move them back before pack(), as in [{IGNORED}, *labels[:-1]]"

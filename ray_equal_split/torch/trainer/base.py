@@ -1,7 +1,6 @@
 """Gives a `Trainer` loaders over splits, and checks the model before its first step."""
 
 import copy
-import inspect
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,16 +14,16 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import seed_worker
 
-from ..._common.runs import ceil_div
 from ..._common.scalars import HOST_SCALARS, is_packed, split_off_scalars
 from ...split.consumer.iterator import SplitIterator
 from ...split.consumer.reading import Batching
 from .._compat import check_hooks
-from ..collating.choice import Choice, unwrapped
-from ..collating.probes import DATA_PARALLEL, NotIsolated
+from ..checking.isolation import DATA_PARALLEL
+from ..checking.running import CannotTell, Runner
+from ..checking.verdict import Checked, marks_for
 from ..collator import PackedCollator
-from ..isolation import check_isolation
-from ..loader import SplitRows, refuse_packs
+from ..labels import UNKNOWN_LOSS, marks_of
+from ..loader import SplitRows, accumulation, refuse_packs
 from .collating import NO_ULYSSES, RowCollator
 from .evaluation import SplitEvaluation
 from .loaders import EvaluationLoader, PredictionLoader, ResumableTrainerLoader, TrainerLoader
@@ -38,6 +37,7 @@ _HOOKS = (
     "_prepare_inputs",
     "_run_epoch",
     "_save_rng_state",
+    "_track_num_input_tokens",
     "get_batch_samples",
     "set_initial_training_values",
 )
@@ -59,10 +59,6 @@ def arguments_for(split: Any, args: Any) -> Any:
     return args
 
 
-def accumulation(split: SplitIterator, batch_size: int) -> int:
-    return ceil_div(split.options.layout.share(1), batch_size)
-
-
 class SplitTraining(SplitEvaluation, SplitResume):
     """What lets a `Trainer` read from splits.
 
@@ -78,7 +74,7 @@ class SplitTraining(SplitEvaluation, SplitResume):
         That would ask a split for its length, which may cost a pass that a checkpoint can spare.
         """
         check_hooks(Trainer, *_HOOKS)
-        self._check_pending = self._may_run_model = check
+        self._may_run_model = check
         self._remix = remix
         self._stock_collator = None if own_collator else self.data_collator
         if isinstance(train_dataset, SplitIterator):
@@ -129,9 +125,8 @@ class SplitTraining(SplitEvaluation, SplitResume):
             multiprocessing_context=args.dataloader_multiprocessing_context,
             worker_init_fn=partial(seed_worker, num_workers=workers, rank=args.process_index),
         )
-        if (
-            is_training and split.options.global_batch
-        ):  # `auto_find_batch_size` may have lowered it.
+        # `auto_find_batch_size` may have lowered the batch size.
+        if is_training and split.options.global_batch:
             args.gradient_accumulation_steps = accumulation(split, batch_size)
         if isinstance(loader, PredictionLoader):
             loader.shard = split.options.shard_of(args.process_index)
@@ -175,7 +170,7 @@ class SplitTraining(SplitEvaluation, SplitResume):
                     collator, pad_to_multiple_of=self._width(collator.pad_to_multiple_of)
                 )
             return collator
-        find_own = (lambda: self._own_collator) if collator is self._stock_collator else None
+        find_own = self._checked_collator if collator is self._stock_collator else None
         return RowCollator(collator, find_own, shares_rows, has_ulysses)
 
     def _width(self, multiple: int | None) -> int | None:
@@ -190,28 +185,59 @@ class SplitTraining(SplitEvaluation, SplitResume):
         return self.model_wrapped if is_sharded else self.model
 
     @cached_property
-    def _own_collator(self) -> PackedCollator:
-        """The collator for packs, if the user has passed none."""
-        model = self._runnable_model
+    def _checked(self) -> Checked:
+        """What packs are collated with. It is made late, since it needs the wrapped model."""
         multiple = getattr(self.args, "pad_to_multiple_of", None)  # TRL has this option.
         options: dict[str, Any] = {
             "pad_to_multiple_of": self._width(None if multiple == "auto" else multiple)
         }
         if self.get_cp_size() > 1 or self.args.n_gpu > 1:
             options["unpack"] = True
-        takes_tokens = "input_ids" in inspect.signature(unwrapped(model).forward).parameters
-        if Choice(model).is_known or (self._may_run_model and takes_tokens):
-            return PackedCollator.for_model(model, **options)
-        return PackedCollator(plain_scalars=True, **options)
+        given = None if self.data_collator is self._stock_collator else self._table_collator()
+        model = self._runnable_model
+        may_run = self._may_run_model and Runner(model).takes("input_ids")
+        switch = "Pass check_isolation=False to the trainer to skip this check"
+        return Checked(PackedCollator, model, given, may_run, switch, options)
+
+    def _checked_collator(self) -> Any:
+        if self._checked.is_due(steps=0):
+            self._checked.check()
+        return self._checked.collate
+
+    def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
+        checked, loader = vars(self).get("_checked"), self._split_loader
+        if checked and loader is not None and checked.is_due(self.state.global_step):
+            checked.check()
+            if isinstance(loader.collate_fn, RowCollator) and loader.collate_fn.own:
+                loader.collate_fn.own = checked.collate  # Workers get it with the next epoch.
+        return super().get_batch_samples(*arguments, **options)
+
+    @cached_property
+    def _marks_under_given_collator(self) -> frozenset[str]:
+        try:
+            return marks_for(Runner(self._runnable_model), self.data_collator, training=True)
+        except CannotTell:
+            return frozenset([UNKNOWN_LOSS])
+
+    def _loss_marks(self, batch: Any) -> frozenset[str]:
+        if not self._has_stock_loss:
+            return frozenset()
+        is_given = isinstance(self.data_collator, PackedCollator) and self._checked.may_run
+        marks = self._marks_under_given_collator if is_given else marks_of(batch)
+        if UNKNOWN_LOSS in marks and self._may_run_model and self.model_accepts_loss_kwargs:
+            raise ValueError(
+                "could not establish how the model's loss is weighted on a small batch of tokens; "
+                "pass a compute_loss_func. If the model divides its summed loss by "
+                "num_items_in_batch, pass check_isolation=False"
+            )
+        return marks
 
     # Steps
 
     def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         if not is_packed(inputs):
             return super()._prepare_inputs(inputs)
-        if self._check_pending:
-            self._check_isolation()
-            self._check_pending = False
+        self._checked_collator()
         scalars = (name for name in HOST_SCALARS if torch.is_tensor(inputs.get(name)))
         inputs = inputs | {name: inputs[name].item() for name in scalars}
         if self.args.n_gpu > 1:
@@ -228,18 +254,3 @@ class SplitTraining(SplitEvaluation, SplitResume):
                 "use PackedCollator(unpack=True)"
             )
         return {n: v for n, v in inputs.items() if not n.startswith(("cu_seq_lens", "max_length_"))}
-
-    def _check_isolation(self) -> None:
-        switch = "Pass check_isolation=False to the trainer to skip this check"
-        collate = self._table_collator()
-        if isinstance(collate, RowCollator) and collate.find_own:
-            collate = collate.find_own()
-        try:
-            check_isolation(self._runnable_model, collate)
-        except NotIsolated as error:
-            raise NotIsolated(f"{error}, as data_collator. {switch}") from None
-        except Exception as error:  # The model needs more than tokens.
-            raise ValueError(
-                f"could not check that {type(self.model).__name__} keeps the sequences of a pack "
-                f"apart ({error!r}); PackedCollator(unpack=True) is safe with any model. {switch}"
-            ) from error

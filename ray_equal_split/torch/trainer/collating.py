@@ -9,9 +9,9 @@ import pyarrow as pa
 from ..._common.arrow import is_list, lengths_of, values_of
 from ..._common.names import (
     GROUP_SIZES,
+    LOSS_MASKS,
     PART_LENGTHS,
     POSITION_IDS,
-    SCORE_MASKS,
     SEQ_LENGTHS,
     SEQ_SHARED,
 )
@@ -40,12 +40,12 @@ class RowCollator:
     has_ulysses: bool
     own: PackedCollator | None = None
 
-    def choose(self) -> None:
-        if self.find_own:
+    def choose(self, table: pa.Table) -> None:
+        if self.find_own and SEQ_LENGTHS in _as_packs(table[:1]).column_names:
             self.own, self.find_own = self.find_own(), None
 
     def __call__(self, table: pa.Table) -> Any:
-        self.choose()
+        self.choose(table)
         if self.own:
             table = _as_packs(table.drop_columns(repeat_columns(table.schema)))
         if SEQ_LENGTHS not in table.column_names:
@@ -78,7 +78,7 @@ def _as_packs(table: pa.Table) -> pa.Table:
     """Rows with groups or masks, which a stock collator would not honour, as a pack each."""
     names = table.column_names
     has_tokens = "input_ids" in names and is_list(table["input_ids"].type)
-    if SEQ_LENGTHS in names or not has_tokens or {PART_LENGTHS, *SCORE_MASKS}.isdisjoint(names):
+    if SEQ_LENGTHS in names or not has_tokens or {PART_LENGTHS, *LOSS_MASKS}.isdisjoint(names):
         return table
     parts = table[PART_LENGTHS].to_pylist() if PART_LENGTHS in names else [None] * len(table)
     lengths = [

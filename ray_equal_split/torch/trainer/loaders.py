@@ -3,25 +3,19 @@
 A batch of nothing else keeps one row, since every rank must run the model at every step.
 """
 
-from collections import deque
 from collections.abc import Generator, Iterator
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from ... import _ray
-from ..._common.names import SEQ_LENGTHS
-from ..._ray import slice_rows
-from ...split.messages import EVERY_ROW
+from ..._common.repeats import repeat_columns, rows_of, with_repeats
+from ...split.messages import EVERY_ROW, LoopPlan
+from ..batching import Real, without_padding
 from ..loader import ResumableSplitLoader, SplitLoader
+from .collating import RowCollator
 
-
-class Real(NamedTuple):
-    """What a batch holds apart from repeats."""
-
-    rows: int
-    tokens: int | None  # If the rows are packs.
+NO_ROWS = Real(0, 0, 0)
 
 
 class TrainerLoader(SplitLoader):
@@ -31,28 +25,28 @@ class TrainerLoader(SplitLoader):
         real: Of the batch that it has handed out last.
     """
 
-    real = Real(0, None)
+    real = NO_ROWS
 
-    def _prepare(self, blocks: Iterator[tuple[Any, int]]) -> Iterator[tuple[Any, int]]:
-        getattr(self.collate_fn, "choose", lambda: None)()  # The model is wrapped by now.
-        options = self.split.options
-        marks = options.global_batch and options.padding_column
-        counts = deque[tuple[Real, int]]()
-
-        def own_rows() -> Iterator[tuple[Any, int]]:
-            for block, repeats in blocks:
-                own = self._own(len(block) - repeats)
-                rows = slice_rows(block, *((own.start, own.stop) if own else (0, 1)))
-                counts.append((Real(len(own), _tokens_in(rows) if own else 0), len(block)))
-                # A collator of rows would pass on a column that the user has not asked for.
-                yield _ray.to_arrow(rows).drop_columns(marks) if marks else rows, 0
-
-        for batch, _ in super()._prepare(own_rows()):
-            self.real, rows = counts.popleft()
+    def _prepare(self, tables: Iterator[pa.Table]) -> Iterator[tuple[Any, int]]:
+        if (first := next(tables, None)) is None:
+            return
+        if isinstance(self.collate_fn, RowCollator):  # Here, and not in each worker process.
+            self.collate_fn.choose(first)
+        tables = chain([first], tables)
+        for batch, (real, rows) in self._workers.collate(map(self._real_rows, tables)):
+            self.real = real
             yield batch, rows
 
-    def _own(self, real_rows: int) -> range:
-        return range(real_rows)
+    def _real_rows(self, table: pa.Table) -> tuple[pa.Table, tuple[Real, int]]:
+        own, options = self._own(table), self.split.options
+        real = Real.of(own)
+        own = without_padding(own, real)
+        if options.global_batch:  # A collator of rows would pass on a column that nobody asked for.
+            own = own.drop_columns(repeat_columns(own.schema))
+        return with_repeats(own, 0), (real, len(table))
+
+    def _own(self, table: pa.Table) -> pa.Table:
+        return table
 
 
 class ResumableTrainerLoader(TrainerLoader, ResumableSplitLoader):
@@ -64,7 +58,7 @@ class EvaluationLoader(TrainerLoader):
 
     is_last = False
 
-    changes = EVERY_ROW
+    plan = LoopPlan(EVERY_ROW)
 
     def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
         batches = ((batch, self.real) for batch in super().__iter__())
@@ -85,21 +79,17 @@ class PredictionLoader(EvaluationLoader):
     shard = 0
 
     @property
-    def changes(self) -> dict[str, Any]:  # type: ignore[override]
+    def plan(self) -> LoopPlan:  # type: ignore[override]
         options = self.split.options
         length = {"rows_per_split": None, "epoch_rows": options.layout.fixed_rows, "multiple_of": 1}
-        return (
-            EVERY_ROW
-            | length
-            | {"replicas": options.n, "deterministic": True, "global_batch": None}
-        )
+        one_shard = {"replicas": options.n, "deterministic": True, "global_batch": None}
+        return LoopPlan(EVERY_ROW | length | one_shard)
 
-    def _own(self, real_rows: int) -> range:
+    def _own(self, table: pa.Table) -> pa.Table:
         size = self.batch_size or 1
-        return range(real_rows)[self.shard * size : (self.shard + 1) * size]
-
-
-def _tokens_in(block: Any) -> int | None:
-    if not (isinstance(block, pa.Table) and SEQ_LENGTHS in block.column_names):
-        return None
-    return pc.sum(pc.list_flatten(block[SEQ_LENGTHS])).as_py()
+        own = rows_of(table, self.shard * size, (self.shard + 1) * size)
+        return (
+            own
+            if len(own)
+            else with_repeats(table[:1].drop_columns(repeat_columns(table.schema)), 1)
+        )
