@@ -1,4 +1,4 @@
-"""What grows in a coordinator over a long stream, over many epochs, and with many splits."""
+"""What grows in a coordinator over a long stream, and over many epochs."""
 
 import time
 from collections.abc import Iterator
@@ -12,7 +12,6 @@ import ray
 from local_ray import local_ray
 
 from ray_equal_split import _ray, pack, streaming_split
-from release_tests.bench_scale import read_epoch
 from release_tests.report import Table, show
 
 USAGE = ["time", "memory", "threads", "Ray keys"]
@@ -78,23 +77,9 @@ def short_epochs(epochs: int = 3000) -> Table:
     return table
 
 
-def interleaved() -> Table:
-    table = Table("limits-interleave", ["splits", "blocks", "spans", *USAGE], [])
-    for n, blocks in ((128, 200), (1024, 200), (1024, 800)):
-        ds = ray.data.from_blocks([pa.table({"id": range(4096)})] * blocks)
-        splits = streaming_split(ds, n, interleave=True, deterministic=True)
-        splits[0].num_rows()  # Waits until the coordinator has started.
-        began = time.perf_counter()
-        halves = ray.get([ray.remote(read_epoch).remote(splits[half::2]) for half in range(2)])
-        assert halves[0][2] == halves[1][2] == {4096 * blocks // n}
-        spans = sum(half[1] for half in halves)
-        table.rows.append([f"{n:,}", f"{blocks:,}", f"{spans:,}", *usage(splits[0], began)])
-    return table
-
-
 def run(lengths: Path | None = None) -> list[Table]:
     with local_ray(log_to_driver=False):
-        return [long_stream(), many_blocks(), short_epochs(), interleaved()]
+        return [long_stream(), many_blocks(), short_epochs()]
 
 
 if __name__ == "__main__":

@@ -59,15 +59,14 @@ def read_epoch(splits: list[Any]) -> tuple[int, int, set[int]]:
     from ray_equal_split.split.messages import Activity, Outcome
 
     async def read(link: Any) -> tuple[int, int, int]:
-        claimed = await link.send(Coordinator.claim, link.split, 1)
-        loop, lanes = claimed.id, claimed.lanes
+        loop = (await link.send(Coordinator.claim, link.split, 1)).id
         requests, spans, rows, last = 2, 0, 0, False
         while not last:
             dealt, last, *_ = await link.send(Coordinator.take, link.split, loop, None, False)
             requests, spans = requests + 1, spans + len(dealt)
             rows += sum(len(span.rows) for span in dealt)
         await link.send(Coordinator.finish, link.split, loop, Outcome(Activity()))
-        return requests, spans, lanes.in_shard(rows) if lanes else rows
+        return requests, spans, rows
 
     async def read_all() -> list[tuple[int, int, int]]:
         return await asyncio.gather(*(read(split._link) for split in splits))

@@ -16,7 +16,7 @@ from .._common.arrow import take_rows
 from .fit import advice, internals, newer_attribute
 from .monitoring import this_worker
 
-_INLINE_BYTES = 100 * 1024  # Ray's `max_direct_call_object_size`.
+# Ray keeps an object of under 100 KB in its owner's heap. We know only roughly how large one is.
 _SURELY_INLINE_BYTES = 50_000
 
 
@@ -29,57 +29,58 @@ class Block:
     nbytes: int
     node: str | None = None
     task: int | None = None  # The place, among its operator's tasks, of the one that made it.
-    is_stored: bool = False  # The Dataset holds it, so it lives as long as the coordinator.
-
-    def ref_to_send(self) -> Any:
-        """What a split receives as `ref`."""
-        uncounted = _uncounted(self.ref) if self.is_stored else None
-        return uncounted or self.ref
-
-    @property
-    def is_small(self) -> bool:
-        """Whether Ray may keep it in its owner's heap, and not in the object store."""
-        return self.nbytes < _INLINE_BYTES
 
     @property
     def is_in_store(self) -> bool:
-        """Whether it may be in the object store, and so be lost with a node.
-
-        Near Ray's limit this and `is_small` are both true: the size as stored is not known.
-        """
+        """Whether it may be in the object store, and so be lost with a node."""
         return self.nbytes >= _SURELY_INLINE_BYTES
 
 
-class _Pickled(bytes):
-    """Arrives as the object that it holds."""
+class _Ticket(bytes):
+    """A pickled reference. It keeps the object alive here, and arrives as plain bytes."""
+
+    ref: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (bytes(self),)
+        return bytes, (bytes(self),)
 
 
-@advice("a bound on the memory of many epochs of stored blocks")
-def _uncounted(ref: Any) -> _Pickled:
-    """A reference that does not keep its object alive.
+def ticket_for(ref: Any) -> Any:
+    """What to send in place of a reference. Keep it until the receiver has fetched the object.
 
-    For each reply with a counted reference to another process's object, Ray keeps 0.5 KB for as
-    long as the sender holds that too. Plain pickling would pin the object for ever.
+    Ray counts each reference that is sent, which takes the sender about 0.1 ms and can leave 0.5 KB
+    there for good. It also never frees a small object if another process drops it last. A ticket
+    is not counted, so it has none of these costs.
     """
+    return _uncounted(ref) or ref
+
+
+def redeemed(ticket: Any) -> Any:
+    """The reference that a ticket stands for."""
+    return pickle.loads(ticket) if isinstance(ticket, bytes) else ticket
+
+
+@advice("sending blocks to many ranks quickly and in bounded memory")
+def _uncounted(ref: Any) -> _Ticket:
+    """Plain pickling would pin the object for ever."""
     context = this_worker().get_serialization_context()
     context.set_in_band_serialization()
     try:
-        return _Pickled(ray.cloudpickle.dumps(ref))
+        ticket = _Ticket(ray.cloudpickle.dumps(ref))
+        ticket.ref = ref
+        return ticket
     finally:
         context.get_and_clear_contained_object_refs()
         context.set_out_of_band_serialization()
 
 
 @internals()
-def blocks_in(bundle: Any, is_stored: bool = False) -> list[Block]:
+def blocks_in(bundle: Any) -> list[Block]:
     blocks = []
     for entry in bundle.blocks:
         about = entry.metadata
         task = about.exec_stats.task_idx if about.exec_stats else None
-        blocks.append(Block(entry.ref, about.num_rows, about.size_bytes, None, task, is_stored))
+        blocks.append(Block(entry.ref, about.num_rows, about.size_bytes, None, task))
     return blocks
 
 

@@ -67,7 +67,7 @@ def stored_blocks(ds: Dataset) -> list[Block] | None:
     """The blocks of a dataset that needs no executor, such as a materialized one."""
     if (bundles := _bundles_of(ds._logical_plan.dag)) is None:
         return None
-    return [b for each in bundles for b in blocks_in(each, is_stored=True) if b.rows != 0]
+    return [b for each in bundles for b in blocks_in(each) if b.rows != 0]
 
 
 @internals()

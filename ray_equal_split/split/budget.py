@@ -6,27 +6,35 @@ from dataclasses import dataclass
 from .options import SplitOptions
 
 MOST_SPANS = 256  # In one reply.
+_REPLY_BYTES = 8 * 2**20
 
 
 @dataclass(frozen=True)
 class Budget:
-    """How many bytes a split may be sent at once, and be ahead of the others.
+    """These limits are so low that splits in lockstep do not fill the object store.
 
-    They are so few that splits in lockstep do not fill the object store.
+    Attributes:
+        reply: The bytes of a split's own rows in one reply.
+        fetch: The bytes of the whole blocks that hold those rows, if splits share blocks.
+        lead: How far locality may put a shard ahead. Stored blocks cost nothing to hold.
+        losable: Whether Ray may have to rebuild blocks that a node has lost.
+        has_network: Whether a block may have to travel to another node.
     """
 
     reply: int
-    lead: float  # How far locality may put a shard ahead. Stored blocks cost nothing to hold.
-    losable: bool = False  # Whether Ray may have to rebuild blocks that a node has lost.
+    fetch: float
+    lead: float
+    losable: bool = False
+    has_network: bool = False
 
     @classmethod
     def of(
         cls, options: SplitOptions, store_bytes: float, stored: bool, nodes: int = 1
     ) -> "Budget":
-        # Interleaved splits all read the same blocks, of which each node holds one copy.
-        share = store_bytes / (min(nodes, options.n) if options.interleave else options.n)
-        # Each keeps only its own rows of a reply, so that may be larger.
-        usual = 8 * 2**20 * min(options.layout.shards if options.interleave else 1, 32)
-        reply = min(usual, share / 32, (options.max_lag_bytes or math.inf) / 4)
-        losable = nodes > 1 or not stored
-        return cls(max(1, int(reply)), math.inf if stored else share / 4, losable)
+        share = store_bytes / options.n
+        # Interleaved splits go through one stream, and lag is measured in its bytes.
+        lag = (options.max_lag_bytes or math.inf) / (options.n if options.interleave else 1)
+        reply = max(1, int(min(_REPLY_BYTES, share / 32, lag / 4)))
+        fetch = store_bytes / nodes / 32
+        lead = math.inf if stored else share / 4
+        return cls(reply, fetch, lead, losable=nodes > 1 or not stored, has_network=nodes > 1)

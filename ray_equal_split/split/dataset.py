@@ -52,6 +52,5 @@ class SplitDataset:
 
     def enough(self, blocks: int, nbytes: int) -> bool:
         """Whether one pull has a full reply for every shard."""
-        layout = self.options.layout
-        shards = 1 if layout.interleave else layout.shards
+        shards = self.options.layout.shards
         return nbytes >= shards * self.budget.reply or blocks >= shards * MOST_SPANS

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._common.runs import ceil_div
 from .dealing.lanes import Lanes
 
@@ -15,24 +17,50 @@ EVERY_ROW: Changes = {"equal": True, "remainder": "pad"}
 
 def report_every_s(n: int) -> float:
     """Reports from many splits come more rarely, or they would fill the coordinator's time."""
-    return REPORT_EVERY_S * ceil_div(n, 512)
+    return REPORT_EVERY_S * ceil_div(n, 128)
 
 
 class Span(NamedTuple):
-    """Rows of one block. The split fetches the block and slices it."""
+    """Rows of one block. The split fetches the block and slices it.
 
-    ref: Any
+    Attributes:
+        ticket: Stands for the block's reference. See `_ray.ticket_for`.
+        block_rows: How many rows the whole block has, and `block_bytes` how many bytes.
+        shared: The block's id, if other splits read it too and Ray may have to rebuild it.
+        place: Under `Lanes`, where these rows begin in the stream. The split picks its own of them.
+        dealt: Under `Lanes`, how many rows of the stream had been released with these.
+        is_piece: The ticket is for a `Piece`, which holds only the split's own rows of these.
+    """
+
+    ticket: Any
     block_rows: int
+    block_bytes: int
     rows: range
-    padding: bool
-    nbytes: int  # The part of the block that this span keeps alive.
-    shared: bool = False  # Other splits read the block too, and Ray may have to rebuild it.
-    small: bool = False  # Ray may keep the block in the coordinator, and not in the object store.
+    padding: bool = False
+    shared: bytes = b""
+    place: int = 0
+    dealt: int = 0
+    is_piece: bool = False
 
     @property
-    def block_bytes(self) -> float:
-        """About how large the whole block is."""
-        return self.nbytes * self.block_rows / max(1, self.rows.stop - self.rows.start)
+    def nbytes(self) -> int:
+        """The part of the block that this span keeps alive."""
+        reach = min(len(self.rows) * self.rows.step, self.block_rows)
+        return self.block_bytes * reach // self.block_rows
+
+    def pick(self, lanes: Lanes, shard: int) -> tuple[np.ndarray, np.ndarray]:
+        """The shard's rows of the block, and which of them are padding."""
+        in_stream = range(self.place, self.place + len(self.rows))
+        places, is_padding = lanes.pick(shard, in_stream, self.dealt)
+        return self.rows.start + places, is_padding | self.padding
+
+
+class Piece(NamedTuple):
+    """One shard's rows of a block, cut out on the node that holds the block."""
+
+    block: Any
+    whole_rows: int  # Those of the block that it was cut from.
+    whole_hash: int
 
 
 @dataclass(frozen=True)
@@ -63,7 +91,7 @@ class Loop(NamedTuple):
     id: int  # Tells this iteration from a later one of the same split.
     seed: tuple[int, ...] = ()  # For a local shuffle. Replicas get the same.
     warnings: Sequence[str] = ()
-    lanes: Lanes | None = None  # If the split is to pick its rows from the whole stream.
+    lanes: Lanes | None = None  # If the split is to pick its own rows from each span.
 
 
 class OpenLoop(NamedTuple):

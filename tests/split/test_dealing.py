@@ -68,8 +68,10 @@ def deal(blocks, layout, start=None, rng=None, on_block=None):
     def receive(deals, held):
         for shard, rows, padding in deals:
             assert all(any(row in kept for kept in held) for row in rows), "its block is gone"
+            places = range(len(dealt), len(dealt) + len(rows))
             for lane in range(len(shards)) if lanes else ():
-                picked = zip(*lanes.pick(lane, len(dealt), len(rows)), strict=True)
+                picks = lanes.pick(lane, places, dealer.level - dealer.first_level)
+                picked = zip(*picks, strict=True)
                 shards[lane] += ((rows[place], padding or repeat) for place, repeat in picked)
             shards[shard] += ((row, padding) for row in rows if not lanes)
             dealt.extend(rows)

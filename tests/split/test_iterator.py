@@ -9,7 +9,7 @@ import ray
 import torch
 
 from ray_equal_split import SplitError, streaming_split
-from ray_equal_split.split.consumer.link import Link
+from ray_equal_split.split.consumer import link
 from tests.helpers import (
     SKEWED,
     blocks_of,
@@ -129,21 +129,29 @@ def test_a_dead_coordinator_is_an_error_that_says_so():
 
 
 def test_a_block_that_ray_has_lost_track_of_is_asked_for_again(cluster, monkeypatch):
-    """Ray's race cannot be forced, so this gives its effect: no block until it is sent again."""
-    get, call, sent_again = ray.get, Link.call, []
+    """Ray's race cannot be forced, so this gives its effect: no block until a second reference."""
+    get, redeemed, received = ray.get, link.redeemed, []
 
     def forgetful_get(refs, timeout=None):
-        if isinstance(refs, list) and not sent_again:
+        if isinstance(refs, list) and len(received) <= len(refs):
             assert timeout and timeout < 1, "a few bytes must not hold up a step for long"
             raise ray.exceptions.GetTimeoutError
         return get(refs, timeout=timeout)
 
-    def noting_call(link, method, *args):
-        sent_again.extend(args if method.__name__ == "send_again" else ())
-        return call(link, method, *args)
-
     (split,) = streaming_split(blocks_of([3, 2]), 1)
-    monkeypatch.setattr(Link, "call", noting_call)
+    monkeypatch.setattr(link, "redeemed", lambda each: received.append(each) or redeemed(each))
     monkeypatch.setattr(ray, "get", forgetful_get)
     assert ids(split) == [0, 1, 2, 3, 4]
     monkeypatch.undo()
+
+
+def test_blocks_that_go_while_a_closed_split_fetches_them_are_not_blamed(cluster, monkeypatch):
+    def closed_meanwhile(own, spans):
+        copy.close()
+        raise ray.exceptions.ObjectFreedError("", "", "")
+
+    (split,) = streaming_split(blocks_of([3, 2]), 1)
+    copy = ray.get(ray.put(split))
+    monkeypatch.setattr(link.Link, "fetch", closed_meanwhile)
+    with pytest.raises(SplitError, match="split 0 is closed"):
+        ids(split)

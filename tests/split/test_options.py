@@ -7,7 +7,6 @@ import ray
 
 from ray_equal_split import EqualSplitConfig, streaming_split
 from ray_equal_split._ray.fit import newer_attribute, replace_attribute
-from ray_equal_split.split.budget import Budget
 from ray_equal_split.split.options import SplitOptions
 
 
@@ -85,8 +84,3 @@ def test_only_an_older_ray_may_lack_a_newer_attribute(monkeypatch):
     monkeypatch.setattr(ray, "__version__", "2.100.0")
     with pytest.raises(RuntimeError, match=r"internals of Ray 2\.100.*_block_ref_counter"):
         newer_attribute(SimpleNamespace(), "_block_ref_counter")
-
-
-def test_interleaved_replies_do_not_shrink_with_the_number_of_splits():
-    few, many = (Budget.of(SplitOptions(n, interleave=True), 2**30, False) for n in (2, 1024))
-    assert (few.reply, many.reply) == (16 * 2**20, 2**30 // 32)

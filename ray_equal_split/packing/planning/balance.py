@@ -21,15 +21,21 @@ def cost(lengths: np.ndarray, shared: np.ndarray | int = 0) -> np.ndarray:
     return lengths * (lengths + 2 * shared + BREAK_EVEN)
 
 
-def idle_share(costs: np.ndarray, world_size: int, step_rows: int | None = None) -> float:
-    """The share of time that ranks wait for the slowest, if a step's packs go to them in turn."""
+def idle_share(
+    costs: np.ndarray, world_size: int, step_rows: int | None = None, in_turn: bool = True
+) -> float:
+    """The share of time that ranks wait for the slowest in each step.
+
+    A step's packs go to the ranks `in_turn`, or else each rank takes one slice of them.
+    """
     step_rows = step_rows or world_size
     if not (steps := len(costs) // step_rows):
         return 0.0
     dealt = costs[: steps * step_rows].reshape(steps, step_rows)
-    filled = np.pad(dealt, ((0, 0), (0, -step_rows % world_size)))
-    work = filled.reshape(steps, -1, world_size).sum(axis=1, dtype=np.float64)
-    return float(max(0, 1 - work.mean() / work.max(axis=1).mean()))
+    turns = np.arange(step_rows) % world_size
+    work = np.zeros((world_size, steps))
+    np.add.at(work, turns if in_turn else np.sort(turns), dealt.T)
+    return float(max(0, 1 - work.mean() / work.max(axis=0).mean()))
 
 
 def round_up(

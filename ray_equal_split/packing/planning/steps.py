@@ -96,7 +96,10 @@ def estimate_windows(windows: Iterable[Sizes], options: PackOptions, job: Job) -
         for found, layout in zip(costs, layouts, strict=True):
             found.append(layout.plan.totals(layout.costs))
 
-    idle = [idle_share(np.concatenate(found), job.world_size, job.step_rows) for found in costs]
+    idle = []
+    for found, variant in zip(costs, variants, strict=True):
+        in_turn = (variant.balance or 1) > 1 or not job.global_batch
+        idle.append(idle_share(np.concatenate(found), job.world_size, job.step_rows, in_turn))
     return Estimate(
         sequences=counts.sequences,
         tokens=counts.tokens,

@@ -4,8 +4,8 @@ The mark is a boolean column, so it follows its rows through batching and shuffl
 has named no `padding_column`, the column has a name of ours, and goes when a batch is handed out.
 """
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,47 +13,48 @@ from ray.data.block import BlockAccessor
 
 from ..._common.names import MARKS_REPEATS
 from ..._common.repeats import with_repeats
-from ..._ray.blocks import pick_rows, slice_rows
+from ..._ray.blocks import concat, order_hash, pick_rows, slice_rows
 from ..dealing.lanes import Lanes
 from ..errors import SplitError
 from ..messages import Span
 
 OWN_MARK = "__ray_equal_split_repeat"
+_LEAST_SLICE_BYTES = 32 * 2**10  # Shorter runs of rows are quicker to copy than to slice.
 
 
-class Share(NamedTuple):
-    """What a split takes of a span."""
-
-    span: Span
-    rows: range | np.ndarray  # Of its block.
-    repeats: np.ndarray | bool  # For each of those, or for all.
-
-
-def shares_of(spans: list[Span], lanes: Lanes | None, shard: int, first: int) -> Iterator[Share]:
-    """Those that hold a row. Under `lanes`, the spans go on from row `first` of the loop."""
-    for span in spans:
-        share = Share(span, span.rows, span.padding)
-        if lanes and lanes.layout.shards > 1:
-            places, repeats = lanes.pick(shard, first, len(span.rows))
-            share = Share(span, span.rows.start + places, repeats | span.padding)
-        first += len(span.rows)
-        if len(share.rows):
-            yield share
-
-
-def cut(block: Any, share: Share, padding_column: str | None) -> Any:
-    """The share's rows, as a block. Consecutive rows are not copied."""
-    span, rows, repeats = share
-    if len(block) != span.block_rows:
+def own_rows(
+    fetched: Any, span: Span, padding_column: str | None, lanes: Lanes | None = None, shard: int = 0
+) -> Any:
+    """A shard's rows of a span, as a block. `fetched` is the object of the span's ticket."""
+    block, found = (fetched.block, fetched.whole_rows) if span.is_piece else (fetched, len(fetched))
+    if found != span.block_rows:
         raise SplitError(
-            f"a block of {span.block_rows:,} rows was lost and rebuilt with {len(block):,}; "
+            f"a block of {span.block_rows:,} rows was lost and rebuilt with {found:,}; "
             "equal splits need stages that give the same rows when Ray runs them again"
         )
-    if not (isinstance(rows, range) and rows.step == 1):
-        block = pick_rows(block, np.asarray(rows))
-    elif len(rows) < len(block):
-        block = slice_rows(block, rows.start, rows.stop)
-    return _marked(block, padding_column, repeats) if padding_column else block
+    is_padding: np.ndarray | bool = span.padding
+    if lanes and lanes.layout.shards > 1:
+        rows, is_padding = span.pick(lanes, shard)
+        block = block if span.is_piece else _rows_of(block, rows, span)
+    elif span.rows.step > 1:
+        block = pick_rows(block, np.asarray(span.rows))
+    elif len(span.rows) < len(block):
+        block = slice_rows(block, span.rows.start, span.rows.stop)
+    return _marked(block, padding_column, is_padding) if padding_column else block
+
+
+def _rows_of(block: Any, rows: np.ndarray, span: Span) -> Any:
+    """Runs of consecutive rows are not copied, unless they are many and short."""
+    starts = np.flatnonzero(rows[1:] - rows[:-1] != 1) + 1
+    if len(starts) * _LEAST_SLICE_BYTES > len(rows) * span.block_bytes // span.block_rows:
+        return pick_rows(block, rows)
+    runs = pairwise([0, *starts.tolist(), len(rows)])
+    return concat([slice_rows(block, int(rows[a]), int(rows[b - 1]) + 1) for a, b in runs])
+
+
+def whole_hash(fetched: Any, span: Span) -> int:
+    """Splits that share a block compare this, to notice if Ray has rebuilt it in another order."""
+    return fetched.whole_hash if span.is_piece else order_hash(fetched)
 
 
 def _marked(block: Any, name: str, repeats: np.ndarray | bool) -> Any:

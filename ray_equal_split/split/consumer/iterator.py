@@ -18,7 +18,7 @@ from ..options import SplitOptions
 from ..progress import Progress
 from ..resume.mismatch import other_length
 from ..resume.state import State
-from .cutting import cut, formatted, shares_of, without_own_mark
+from .cutting import formatted, own_rows, without_own_mark
 from .link import NOT_FOR_WORKERS, Link
 from .prefetch import ahead, mapped
 from .reading import Batching, LoopReader, Usage
@@ -132,8 +132,8 @@ class SplitIterator(DataIterator):
         """The first rows of the stream, as `Dataset.take` gives them. They are not one split's."""
         spans = self._link.ask(Coordinator.peek, whole_number("rows", rows))
         blocks, column = self._link.fetch(spans), self.options.padding_column
-        shares = shares_of(spans, None, 0, 0)
-        return list(_ray.iter_rows(cut(*each, column) for each in zip(blocks, shares, strict=True)))
+        fetched = zip(blocks, spans, strict=True)
+        return list(_ray.iter_rows(own_rows(block, span, column) for block, span in fetched))
 
     def schema(self) -> "Schema | None":
         return self._link.ask(Coordinator.schema)

@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import ray
 from ray.exceptions import GetTimeoutError, OwnerDiedError, RayActorError, RayTaskError
 
-from ..._ray import connection, is_driver, order_hash
+from ..._ray import connection, is_driver, redeemed
 from ..coordinator.actor import Coordinator
 from ..errors import SplitError
 from ..messages import Span
@@ -87,27 +87,21 @@ class Link:
         """A `call` about this split."""
         return self.call(method, self.split, *args, **kwargs)
 
-    def fetch(self, spans: list[Span], hashes: dict[bytes, int] | None = None) -> list[Any]:
-        """The block of each span. `hashes` gets one for each that other splits read too."""
-        nbytes = {span.ref: span.block_bytes for span in spans}
-        patience_s = _PATIENCE_S + sum(nbytes.values()) / _SLOW_BYTES_PER_S
-        blocks = dict(zip(nbytes, self._get_blocks(list(nbytes), patience_s), strict=True))
-        if hashes is not None:
-            shared = {span.ref for span in spans if span.shared}
-            hashes |= {ref.binary(): order_hash(blocks[ref]) for ref in shared}
-        return [blocks[span.ref] for span in spans]
-
-    def _get_blocks(self, refs: list[Any], patience_s: float) -> list[Any]:
-        """Fetch blocks, and ask for their references again whenever that takes long.
+    def fetch(self, spans: list[Span]) -> list[Any]:
+        """The object of each span. If that takes long, it redeems their tickets again.
 
         If one thread drops a reference just as another receives it, Ray forgets where the object
         is, and `ray.get` waits for ever. Receiving the reference once more mends that.
         """
+        nbytes = {span.ticket: span.block_bytes for span in spans}
+        patience_s = _PATIENCE_S + sum(nbytes.values()) / _SLOW_BYTES_PER_S
         while True:
+            self._need_connection()
+            refs = list(map(redeemed, nbytes))
             try:
-                return self._get(refs, patience_s)
+                objects = dict(zip(nbytes, self._get(refs, patience_s), strict=True))
+                return [objects[span.ticket] for span in spans]
             except GetTimeoutError:
-                self.call(Coordinator.send_again, refs)
                 patience_s *= 2  # It may only be slow.
 
     def _get(self, refs: Any, timeout_s: float | None = None) -> Any:

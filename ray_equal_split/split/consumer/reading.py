@@ -7,6 +7,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from ray.exceptions import ObjectLostError
+
 from ..._common.checks import check_fields, whole_number
 from ..._common.warn import warn
 from ..._ray import rebatch
@@ -21,10 +23,11 @@ from ..messages import (
     Outcome,
     Overlap,
     Reply,
+    Span,
     report_every_s,
 )
 from ..resume.state import State
-from .cutting import OWN_MARK, cut, shares_of
+from .cutting import OWN_MARK, own_rows, whole_hash
 from .heartbeat import heartbeat
 from .link import Link
 from .prefetch import ahead
@@ -158,8 +161,8 @@ class LoopReader:
         replies = ahead(self._fetch(), min(1, how.prefetch_batches))
         flagged = (pair for reply in replies for pair in reply)
         if self._options.global_batch:
-            own_rows = self._layout.own_rows  # A phase may have changed the options' value.
-            return _within_steps((block for block, _ in flagged), own_rows, how.batch_size)
+            step_rows = self._layout.own_rows  # A phase may have changed the options' value.
+            return _within_steps((block for block, _ in flagged), step_rows, how.batch_size)
         if how.batch_size is None:
             return (block for block, _ in flagged)
         blocks = self._mixed(flagged, how.batch_size)
@@ -178,20 +181,29 @@ class LoopReader:
 
     def _fetch(self) -> Iterator[list[tuple[Any, bool]]]:
         """The blocks of each reply, each with whether it holds repeats."""
-        link, options = self._link, self._options
+        options, rows = self._options, 0
         column = options.padding_column or (OWN_MARK if options.layout.pads else None)
-        dealt, own, shard = 0, 0, options.shard_of(link.split)
+        how = column, self._loop.lanes, options.shard_of(self._link.split)
         while self._length is None:
             reply = self.timed("get_ref_bundles", self._take)
-            shares = list(shares_of(reply.spans, self._loop.lanes, shard, dealt))
-            dealt += sum(len(span.rows) for span in reply.spans)
-            own += sum(len(share.rows) for share in shares)
-            self._length = own if reply.last else None
-            blocks = self.timed("get", link.fetch, [share.span for share in shares], self._hashes)
+            fetched = list(zip(self.timed("get", self._get, reply.spans), reply.spans, strict=True))
+            blocks = [(own_rows(each, span, *how), span.padding) for each, span in fetched]
+            self._hashes = {s.shared: whole_hash(each, s) for each, s in fetched if s.shared}
+            del fetched
+            rows += sum(len(block) for block, _ in blocks)
+            self._length = rows if reply.last else None
             if reply.last and self._hashes:  # A loop that knows its length makes no further call.
                 self._take()
-            yield [(cut(b, s, column), s.span.padding) for b, s in zip(blocks, shares, strict=True)]
-            del reply, shares, blocks  # Or they would stay in the store while the next ones come.
+            yield blocks
+            del blocks  # Or they would stay in the store while the next ones come.
+
+    def _get(self, spans: list[Span]) -> list[Any]:
+        try:
+            return self._link.fetch(spans)
+        except ObjectLostError:
+            # The coordinator lets go of a loop's blocks when it ends that loop, as for a laggard.
+            self._link.ask(Coordinator.check_open, self._loop.id)
+            raise
 
     def _take(self) -> Reply:
         hashes, self._hashes = self._hashes, {}
@@ -266,9 +278,9 @@ class LoopReader:
         )
 
 
-def _within_steps(blocks: Iterator[Any], own_rows: int, size: int | None) -> Iterator[Any]:
+def _within_steps(blocks: Iterator[Any], step_rows: int, size: int | None) -> Iterator[Any]:
     """Batches of at most `size` rows, none of which reaches across two steps."""
-    for step in rebatch(blocks, own_rows):
+    for step in rebatch(blocks, step_rows):
         rows = len(step)
         for start in range(0, rows, size or rows):
             yield slice_rows(step, start, min(rows, start + (size or rows)))

@@ -55,8 +55,8 @@ def streaming_split(
             lists of the iterators that do, such as `[[0, 2], [1, 3]]`.
         rows_per_split: A fixed epoch length. A longer stream is cut off.
         deterministic: Deal the same on every run. Needed for `state_dict`; overrides locality.
-        interleave: Deal row `j` to shard `j % shards`. Every split then fetches every block.
-            Packs from `pack(balance=)` always are.
+        interleave: Deal row `j` to shard `j % shards`, in place of whole blocks. Packs from
+            `pack(balance=)` are always dealt in this way.
         prefetch_next_epoch: Start the next epoch's pipeline as soon as this one's has finished.
         max_lag_bytes: Cut off a split that falls further behind than this.
         epoch_rows: A fixed epoch length over all shards, so it suits every world size. With

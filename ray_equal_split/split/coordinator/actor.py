@@ -37,7 +37,6 @@ from .feeders import Feeders
 from .jobs import follow_jobs
 from .lag import backlog_of
 from .lifecycle import Lifecycle, Phase
-from .loans import Loans
 from .monitor import Monitor
 from .nodes import NodeWatch
 from .pipeline import count_rows, first_blocks
@@ -72,7 +71,6 @@ class Coordinator:
         self._nodes = NodeWatch(self._data, self._alerts)
         backlog = functools.partial(backlog_of, self._feeders.by_run)
         self._monitor = Monitor(self._data.name, self._lifecycle, backlog)
-        self._loans = Loans(options.n)
         self._peeks = SharedWork[list[_ray.Block]](keep=False)
 
     def __ray_shutdown__(self) -> None:
@@ -132,11 +130,11 @@ class Coordinator:
         run = self._lifecycle.run_of(split, loop)  # The split may have left while it waited.
         if feeder.stream_length:
             self._alerts.check_length(run.epoch, feeder.dealer, *feeder.stream_length)
-        self._loans.add(split, spans)
         return Reply(spans, last, self._alerts.take(), feeder.overlap)
 
-    async def send_again(self, refs: list[Any]) -> list[Any]:
-        return refs
+    async def check_open(self, split: int, loop: int) -> None:
+        """Raise the reason for which this loop has ended, if it has."""
+        self._lifecycle.run_of(split, loop)
 
     async def report(self, split: int, loop: int, activity: Activity) -> None:
         if self._lifecycle.is_current(split, loop):
@@ -319,6 +317,7 @@ class Coordinator:
         find = functools.partial(first_blocks, self._data, ds, epoch, rows)
         spans = []
         for block in await self._peeks.result((epoch, rows), find):
-            spans.append(Span(block.ref, block.rows, range(block.rows)[:rows], False, block.nbytes))
+            # No ticket, since nothing here knows when the split has fetched the block.
+            spans.append(Span(block.ref, block.rows, block.nbytes, range(block.rows)[:rows]))
             rows -= block.rows
         return spans

@@ -21,7 +21,8 @@ from .horizon import Horizon
 from .lifecycle import Run
 from .opening import Start
 from .pipeline import StoredBlocks
-from .queues import EqualQueues, SharedQueue
+from .queues import EqualQueues, LaneQueues, SharedQueue
+from .spans import DealtBlocks
 
 
 class Feeder:
@@ -45,7 +46,6 @@ class Feeder:
         if resume and resume.position.frontier:  # An epoch ends as it began.
             layout = replace(layout, interleave=resume.position.layout.interleave)
         self.seed = run.epoch if options.deterministic else secrets.randbits(63)
-        self.taken = dict.fromkeys(run.members, 0)
         self.ended = False  # No further rows will be dealt.
         self.summarized = False  # Some split has finished it.
         self.stream_length: tuple[int, str] | None = None  # Once it has ended well.
@@ -60,6 +60,8 @@ class Feeder:
         # The replies to each split whose loop may be only a look, and those that it gets again.
         self._first_replies = defaultdict[int, list[list[Span]]](list)
         self._again = defaultdict[int, deque[list[Span]]](deque)
+        # Each split's latest reply. Its blocks must stay alive until that split has fetched them.
+        self._sent: dict[int, list[Span]] = {}
 
         self._resumption = resumption = origin.resumption
         self._history = History()
@@ -67,9 +69,9 @@ class Feeder:
         self._tracker, self._resume = tracker, resume
         self._first_row = tracker.first_row if tracker else 0
         self._layout = layout
-        self.lanes = Lanes(layout) if layout.interleave else None
+        self.lanes = Lanes(layout, in_turn=data.balance > 1) if layout.interleave else None
         lanes, start = self.lanes, resume.position if resume else Position(layout)
-        shards = {split: 0 if lanes else options.shard_of(split) for split in run.members}
+        shards = {split: options.shard_of(split) for split in run.members}
         self.dealer = Dealer(
             lanes.merged if lanes else layout,
             lanes.merge(start) if lanes else start,
@@ -79,11 +81,15 @@ class Feeder:
             first_row=self._first_row,
         )
         cuts = tracker.cuts_per_block(layout.shards) if tracker and not lanes else 1
-        self._queues = (
-            EqualQueues(self.dealer, shards, data.budget, cuts)
-            if options.equal
-            else SharedQueue(options.nodes)
-        )
+        are_shared = options.copies > 1 or bool(lanes and layout.shards > 1)
+        dealt = DealtBlocks(self.dealer, data.budget, cuts, are_shared)
+        self._queues: EqualQueues | LaneQueues | SharedQueue
+        if lanes:
+            self._queues = LaneQueues(dealt, shards, data.budget, lanes)
+        elif options.equal:
+            self._queues = EqualQueues(dealt, shards, data.budget)
+        else:
+            self._queues = SharedQueue(options.nodes)
         self._waiting: dict[int, asyncio.Future[None]] = {}
         self._horizon = Horizon()
         self._has_dealt = asyncio.Event()
@@ -104,6 +110,10 @@ class Feeder:
     def backlog(self) -> dict[int, int]:
         return self._queues.backlog
 
+    @property
+    def largest_backlog(self) -> int:
+        return self._queues.largest_backlog
+
     def report(self, split: int, rows: int) -> None:
         """The split has handed out so many rows."""
         self._horizon.report(split, self.lanes.in_stream(rows) if self.lanes else rows)
@@ -112,6 +122,7 @@ class Feeder:
         self, split: int, is_current: Callable[[], bool], may_be_look: bool
     ) -> tuple[list[Span], bool]:
         """The split's next spans and whether they are its last, if its loop still `is_current`."""
+        self._sent.pop(split, None)
         while is_current() and not (self._has_more(split) or self.ended):
             if split not in self._waiting:
                 self._waiting[split] = asyncio.get_running_loop().create_future()
@@ -123,11 +134,11 @@ class Feeder:
         if self._again[split]:
             spans = self._again[split].popleft()
         else:
-            spans = self._queues.take(split)
+            passed, spans = self._queues.taken[split], self._queues.take(split)
             if self._error and not spans:  # Only now, so that every split fails at the same step.
                 raise self._error.with_traceback(None)
-            self._passed = max(self._passed, self.taken[split])
-            self.taken[split] += sum(len(span.rows) for span in spans)
+            self._passed = max(self._passed, passed)
+        self._sent[split] = spans
         if may_be_look:
             self._first_replies[split].append(spans)
         else:
@@ -165,6 +176,7 @@ class Feeder:
         """Hold nothing more for `split`."""
         self._queues.drop(split)
         self._again.pop(split, None)
+        self._sent.pop(split, None)
         self.forget_look(split)
         self._stop_waiting(split)
 
@@ -205,7 +217,7 @@ class Feeder:
     def summary(self, split: int, waited_s: float) -> EpochSummary:
         dealer, total = self.dealer, self._total
         never_pulled = total - dealer.seen if total is not None and dealer.full else 0
-        rows, padded = self.taken[split], dealer.padded
+        rows, padded = self._queues.taken[split], dealer.padded
         if lanes := self.lanes:
             padded += lanes.in_shard(dealer.level) * self._layout.shards - dealer.level
             rows = lanes.in_shard(rows)
@@ -250,7 +262,7 @@ class Feeder:
 
     def _check_count(self, last: bool) -> None:
         """Whoever was told the epoch's length would cut a longer one, or end its schedule early."""
-        epoch, layout = self._run.epoch, self.dealer.layout
+        epoch, layout = self._run.epoch, self._layout
         rows = min(self._pulled, layout.epoch_rows or self._pulled)
         if (promised := self._lengths.get(epoch)) is None:
             if last and layout.global_batch and layout.epoch_rows:

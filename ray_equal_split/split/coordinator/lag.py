@@ -30,9 +30,9 @@ def limit_lag(
     bound = min(limit, store / 4)
     if math.isinf(bound):
         return False
-    backlogs = {run: feeder.backlog for run, feeder in runs.items()}
-    if sum(max(backlog.values(), default=0) for backlog in backlogs.values()) <= bound:
+    if sum(feeder.largest_backlog for feeder in runs.values()) <= bound:
         return False
+    backlogs = {run: feeder.backlog for run, feeder in runs.items()}
     for split, queued in backlog_of(runs).items():
         if queued <= bound:
             continue

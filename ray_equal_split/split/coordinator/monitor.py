@@ -97,7 +97,8 @@ class Monitor:
         self.export(self._backlog())
         if not all(status.end for status in self._lifecycle.splits):
             # A timer, since a task that is pending when the actor ends would be logged.
-            asyncio.get_running_loop().call_later(2 * REPORT_EVERY_S, self._export_while_open)
+            wait_s = 2 * report_every_s(len(self._latest))
+            asyncio.get_running_loop().call_later(wait_s, self._export_while_open)
 
     def export(self, backlog: Mapping[int, int]) -> None:
         for split, latest in enumerate(self._latest):

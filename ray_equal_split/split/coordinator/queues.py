@@ -1,111 +1,120 @@
-"""Where blocks wait for their splits. A block stays alive while something here names it."""
+"""Where blocks wait for their splits. A block stays alive while something here names it.
 
-import math
+There are three kinds of queues with the same methods. `EqualQueues` deal whole blocks,
+`LaneQueues` let the splits go through one stream side by side, and `SharedQueue` is for
+`equal=False`.
+"""
+
 from bisect import bisect_right
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from ..._common.runs import nth_share
 from ..._ray import Block
 from ..budget import MOST_SPANS, Budget
-from ..dealing.dealer import Deal, Dealer
+from ..dealing.dealer import Deal
+from ..dealing.lanes import Lanes
 from ..messages import Span
-
-_MOST_LEAD = 16  # Blocks by which locality may put a shard ahead of the others.
+from .pieces import pieces_of
+from .spans import DealtBlocks, whole_span
 
 
 class _Queue:
-    """The spans of one shard. Each of its splits has a cursor, and a span goes when all pass."""
+    """Spans that several splits read. Each split has a cursor, and a span goes when all pass it.
+
+    Attributes:
+        cursors: For each split, the number of the first span that it may still need.
+        spans: By number. Each has the pieces of the shards that need it, if it has been cut.
+    """
 
     def __init__(self, splits: Iterable[int]) -> None:
         self.cursors = dict.fromkeys(splits, 0)
+        self.spans: dict[int, tuple[Span, Mapping[int, Span]]] = {}
         self._at = Counter(self.cursors.values())  # How many cursors lie at each span.
-        self._spans: dict[int, Span] = {}
         self._bytes_before = {0: 0}
-        self._first = self.end = 0
+        self.first = self.end = 0
 
-    def add(self, spans: Iterable[Span]) -> None:
-        for span in spans:
-            self._spans[self.end] = span
-            self._bytes_before[self.end + 1] = self._bytes_before[self.end] + span.nbytes
-            self.end += 1
+    def add(self, span: Span, pieces: Mapping[int, Span] | None = None) -> None:
+        self.spans[self.end] = span, pieces or {}
+        self._bytes_before[self.end + 1] = self._bytes_before[self.end] + span.nbytes
+        self.end += 1
+
+    def bytes_between(self, start: int, stop: int) -> int:
+        return self._bytes_before[stop] - self._bytes_before[start]
 
     def backlog(self, split: int) -> int:
-        return self._bytes_before[self.end] - self._bytes_before[self.cursors[split]]
+        return self.bytes_between(self.cursors[split], self.end)
 
-    def pop(self, split: int) -> Span:
-        at = self.cursors[split]
-        span, self.cursors[split] = self._spans[at], at + 1
-        self._at[at + 1] += 1
+    def move(self, split: int, to: int) -> None:
+        at, self.cursors[split] = self.cursors[split], to
+        self._at[to] += 1
         self._leave(at)
-        return span
 
     def drop(self, split: int) -> None:
         self._leave(self.cursors.pop(split))
 
     def _leave(self, at: int) -> None:
         self._at[at] -= 1
-        while self._first < self.end and not self._at[self._first]:
-            del self._spans[self._first], self._bytes_before[self._first], self._at[self._first]
-            self._first += 1
+        while self.first < self.end and not self._at[self.first]:
+            del self.spans[self.first], self._bytes_before[self.first], self._at[self.first]
+            self.first += 1
 
 
 class EqualQueues:
-    """A queue of spans for each shard, filled by the dealing rule."""
+    """A queue of spans for each shard, filled by the dealing rule.
 
-    def __init__(
-        self, dealer: Dealer, shards: Mapping[int, int], budget: Budget, cuts_per_block: int
-    ) -> None:
-        """`shards` has the dealer's shard of each split."""
-        self._dealer, self._budget, self._cuts = dealer, budget, cuts_per_block
+    Attributes:
+        taken: How many rows each split has been sent.
+    """
+
+    def __init__(self, blocks: DealtBlocks, shards: Mapping[int, int], budget: Budget) -> None:
+        """`shards` has the shard of each split."""
+        self._blocks, self._budget, self.taken = blocks, budget, Counter[int]()
         self._shards, by_shard = dict(shards), defaultdict(list)
         for split, shard in shards.items():
             by_shard[shard].append(split)
         self._queues = {shard: _Queue(splits) for shard, splits in by_shard.items()}
-        self._has_replicas = len(by_shard) < len(shards)
         self._padding: dict[int, Iterator[Deal]] = {}
-        self._held: list[tuple[int, Block]] = []  # (first row, block) for rows not yet released.
 
     @property
     def backlog(self) -> dict[int, int]:
         """The queued bytes of each split."""
         return {split: self._queues[shard].backlog(split) for split, shard in self._shards.items()}
 
+    @property
+    def largest_backlog(self) -> int:
+        return max((q.bytes_between(q.first, q.end) for q in self._queues.values()), default=0)
+
     def add(self, blocks: Iterable[Block], last: bool) -> bool:
         """Deal `blocks`, and say if that was the end of the epoch's rows."""
-        dealer, cuts = self._dealer, self._cuts
-        deals: list[Deal] = []
-        for block in blocks:
-            self._held.append((dealer.seen, block))
-            for cut in range(cuts):
-                start, stop = nth_share(block.rows, cut, cuts)
-                deals += dealer.add(stop - start, block.node, self._slack(block))
-            if dealer.full:
-                break
-        if last := last or dealer.full:
-            deals += dealer.even_out()
-            self._padding = {shard: dealer.padding(shard) for shard in self._queues}
+        deals, last = self._blocks.deal(blocks, last)
+        if last:
+            self._padding = {shard: self._blocks.dealer.padding(shard) for shard in self._queues}
         for deal in (deal for deal in deals if deal.shard in self._queues):
-            self._queues[deal.shard].add(self._spans(deal))
-        if deals or last or dealer.seen <= dealer.start.frontier:
-            needed = {place for rows in dealer.held() for place in self._places(rows)}
-            self._held = [self._held[place] for place in sorted(needed)]
+            self._enqueue(deal)
+        if deals or last:
+            self._blocks.forget_released()
         return last
 
+    def _enqueue(self, deal: Deal) -> None:
+        for span, _ in self._blocks.spans(deal):
+            self._queues[deal.shard].add(span)
+
     def has(self, split: int) -> bool:
-        """Repeats are made only as they are read, since `rows_per_split` can ask for any number."""
+        """Padding is made only as it is read, since `rows_per_split` can ask for any amount."""
         shard = self._shards[split]
         queue, padding = self._queues[shard], self._padding.get(shard)
         if queue.cursors[split] == queue.end and padding and (deal := next(padding, None)):
-            queue.add(self._spans(deal))
+            self._enqueue(deal)
         return queue.cursors[split] < queue.end
 
     def take(self, split: int) -> list[Span]:
         queue, nbytes = self._queues[self._shards[split]], 0
         spans: list[Span] = []
         while nbytes < self._budget.reply and len(spans) < MOST_SPANS and self.has(split):
-            spans.append(queue.pop(split))
-            nbytes += spans[-1].nbytes
+            spans.append(span := queue.spans[queue.cursors[split]][0])
+            queue.move(split, queue.cursors[split] + 1)
+            nbytes += span.nbytes
+            self.taken[split] += len(span.rows)
         return spans
 
     def drop(self, split: int) -> None:
@@ -114,36 +123,102 @@ class EqualQueues:
         if not self._queues[shard].cursors:
             del self._queues[shard]
         if not self._queues:
-            self._held.clear()
+            self._blocks.clear()
 
-    def _slack(self, block: Block) -> float:
-        blocks = self._budget.lead / max(1, block.nbytes)
-        return blocks if math.isinf(blocks) else min(blocks, _MOST_LEAD) * block.rows
 
-    def _places(self, rows: range) -> range:
-        """The places in `_held` of the blocks that `rows` may touch."""
-        first = bisect_right(self._held, rows[0], key=lambda entry: entry[0] + entry[1].rows)
-        return range(first, bisect_right(self._held, rows[-1], key=lambda entry: entry[0]))
+class LaneQueues:
+    """One queue of the whole stream, of which a split is sent only the spans that hold its rows.
 
-    def _spans(self, deal: Deal) -> Iterator[Span]:
-        rest, step = deal.rows, deal.rows.step
-        for place in self._places(rest):
-            offset, block = self._held[place]
-            if rows := range(rest.start - offset, min(rest.stop - offset, block.rows), step):
-                nbytes = block.nbytes * min(len(rows) * step, block.rows) // block.rows
-                shared = len(rows) < block.rows or self._has_replicas
-                shared &= self._budget.losable and block.is_in_store
-                ref = block.ref_to_send()
-                yield Span(ref, block.rows, rows, deal.padding, nbytes, shared, block.is_small)
-                rest = rest[len(rows) :]
+    Finding such a span is a binary search, so the work for one split does not grow with the number
+    of splits.
+
+    Attributes:
+        taken: For each split, the row of the stream up to which it has been sent what it needs.
+    """
+
+    def __init__(
+        self, blocks: DealtBlocks, shards: Mapping[int, int], budget: Budget, lanes: Lanes
+    ) -> None:
+        self._blocks, self._shards, self._budget, self._lanes = blocks, dict(shards), budget, lanes
+        self._queue, self.taken = _Queue(shards), Counter[int]()
+        self._stops: list[int] = []  # The row after each span that is queued.
+        self._queued = self._dealt = 0  # Rows. They differ only while padding is still to be made.
+        self._padding: Iterator[Deal] = iter(())
+
+    @property
+    def backlog(self) -> dict[int, int]:
+        """The bytes of the stream that are held for each split."""
+        return {split: self._queue.backlog(split) for split in self._shards}
+
+    @property
+    def largest_backlog(self) -> int:
+        return self._queue.bytes_between(self._queue.first, self._queue.end)
+
+    def add(self, blocks: Iterable[Block], last: bool) -> bool:
+        """Deal `blocks`, and say if that was the end of the epoch's rows."""
+        deals, last = self._blocks.deal(blocks, last)
+        dealer = self._blocks.dealer
+        self._dealt = dealer.level - dealer.first_level
+        if last:
+            self._padding = dealer.padding(0)
+        if deals:  # They follow each other. As one deal, they give one span for each block.
+            self._enqueue(Deal(0, range(deals[0].rows.start, deals[-1].rows.stop)))
+            self._blocks.forget_released()
+        return last
+
+    def _enqueue(self, deal: Deal) -> None:
+        del self._stops[: len(self._stops) - len(self._queue.spans)]
+        for span, block in self._blocks.spans(deal):
+            span = span._replace(place=self._queued, dealt=self._dealt)
+            pieces = pieces_of(span, block, self._lanes) if self._budget.has_network else None
+            self._queue.add(span, pieces)
+            self._queued += len(span.rows)
+            self._stops.append(self._queued)
+
+    def has(self, split: int) -> bool:
+        return self._next_row(split, self.taken[split]) < self._dealt
+
+    def _next_row(self, split: int, row: int) -> int:
+        return self._lanes.next_row(self._shards[split], row, self._dealt)
+
+    def _span_at(self, row: int) -> int:
+        return self._queue.end - len(self._stops) + bisect_right(self._stops, row)
+
+    def take(self, split: int) -> list[Span]:
+        """Spans up to the budget for the split's own rows, and up to that for whole blocks."""
+        queue, budget, spans, fetched = self._queue, self._budget, list[Span](), 0
+        start, reach = queue.cursors[split], budget.reply * self._lanes.layout.shards
+        row = self._next_row(split, self.taken[split])
+        while row < self._dealt and len(spans) < MOST_SPANS and fetched < budget.fetch:
+            while row >= self._queued:
+                self._enqueue(next(self._padding))
+            number = self._span_at(row)
+            if spans and queue.bytes_between(start, number) >= reach:
+                break
+            span, pieces = queue.spans[number]
+            spans.append(pieces[self._shards[split]] if pieces else span)
+            fetched += spans[-1].block_bytes
+            row = self._next_row(split, span.place + len(span.rows))
+        self.taken[split] = row
+        queue.move(split, self._span_at(row))
+        return spans
+
+    def drop(self, split: int) -> None:
+        del self._shards[split]
+        self._queue.drop(split)
+        if not self._shards:
+            self._blocks.clear()
 
 
 class SharedQueue:
     """First come, first served: one block for each request, from the split's node if possible."""
 
+    largest_backlog = 0
+
     def __init__(self, nodes: Sequence[str]) -> None:
         self._nodes = nodes
         self.backlog: dict[int, int] = {}
+        self.taken = Counter[int]()
         self._blocks: dict[str | None, deque[Block]] = defaultdict(deque)
 
     def add(self, blocks: Iterable[Block], last: bool) -> bool:
@@ -163,8 +238,8 @@ class SharedQueue:
         block = self._blocks[node].popleft()
         if not self._blocks[node]:
             del self._blocks[node]
-        ref, rows = block.ref_to_send(), range(block.rows)
-        return [Span(ref, block.rows, rows, False, block.nbytes, small=block.is_small)]
+        self.taken[split] += block.rows
+        return [whole_span(block)]
 
     def drop(self, split: int) -> None:
         pass  # Nothing is held for one split alone.

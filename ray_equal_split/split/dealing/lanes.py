@@ -1,8 +1,12 @@
-"""Interleaving. The coordinator deals one stream, and each split picks its own rows from that.
+"""Says which rows of the stream each shard reads, if the shards go through the stream side by side.
 
-The stream is a series of *rounds*: a `global_batch`, or else one row for each shard. Row `j` of a
-round goes to shard `j % shards`. A shard that this leaves a row short repeats the round's last.
-An epoch's last round may be short. The coordinator then pads it to a multiple of the shards.
+That is so under `global_batch` and under `interleave`. The stream is then a series of *rounds*. A
+round is one `global_batch`, or else one row for each shard. Each shard takes one contiguous slice
+of a round, so it needs only the one or two blocks that hold that slice. A shard whose slice is a
+row shorter than the others' repeats its last row as padding. An epoch's last round may be short.
+
+The rows of a shard are its *lane*. The dealer sees only one stream, which it releases in whole
+rounds, so a position in that stream holds for any number of shards.
 """
 
 from dataclasses import dataclass, field, replace
@@ -18,12 +22,21 @@ from .position import Position
 class Lanes:
     """Translates between the shards of an interleaved `layout` and the one stream.
 
-    >>> lanes = Lanes(Layout(shards=3, remainder="pad", interleave=True, global_batch=4))
-    >>> [lanes.pick(shard, first=0, rows=8)[0].tolist() for shard in range(3)]
-    [[0, 3, 4, 7], [1, 3, 5, 7], [2, 3, 6, 7]]
+    >>> lanes = Lanes(Layout(shards=3, remainder="pad", interleave=True, global_batch=5))
+    >>> [lanes.pick(shard, range(10), dealt=10)[0].tolist() for shard in range(3)]
+    [[0, 1, 5, 6], [2, 3, 7, 8], [4, 4, 9, 9]]
+
+    Rows are numbered from where the loop has begun. `dealt` is how many have been released so far,
+    which is a whole number of rounds until the epoch's last.
+
+    Attributes:
+        in_turn: Row `j` of a round goes to shard `j % shards`, in place of slices. That is for
+            `pack(balance=)`, which puts packs of like cost side by side: a slice could hold all the
+            expensive ones.
     """
 
     layout: Layout
+    in_turn: bool = False
 
     @property
     def round_rows(self) -> int:
@@ -31,24 +44,54 @@ class Lanes:
 
     @property
     def own_rows(self) -> int:
-        """Of a round, for each shard."""
+        """The rows that each shard has of a full round, with any padding row."""
         return ceil_div(self.round_rows, self.layout.shards)
 
-    def pick(self, shard: int, first: int, rows: int) -> tuple[np.ndarray, np.ndarray]:
-        """A shard's places among the stream's `rows` from `first` on, and which are its repeats."""
-        size, shards = self.round_rows, self.layout.shards
-        real = np.arange(shard, size, shards)
-        in_round = np.r_[real, size - 1][: self.own_rows]
-        places = (np.arange(-(first % size), rows, size)[:, None] + in_round).ravel()
-        is_repeat = np.arange(len(places)) % self.own_rows == len(real)
-        is_within = (places >= 0) & (places < rows)
-        return places[is_within], is_repeat[is_within]
+    def _real_rows(self, shard: int, size: int) -> range:
+        """The shard's places in a round of `size` rows."""
+        shards = self.layout.shards
+        if self.in_turn:
+            return range(shard, size, shards)
+        each, extra = divmod(size, shards)
+        start = shard * each + min(shard, extra)
+        return range(start, start + each + (shard < extra))
+
+    def _needed_rows(self, shard: int, size: int) -> range:
+        """A shard that has no row of a round needs the round's last one as padding."""
+        return self._real_rows(shard, size) or range(size - 1, size)
+
+    def next_row(self, shard: int, row: int, dealt: int) -> int:
+        """The first row from `row` on that the shard needs, or `dealt` if there is none."""
+        size = self.round_rows
+        for start in range(row - row % size, dealt, size):
+            own = self._needed_rows(shard, min(size, dealt - start))
+            if row <= start + own[-1]:
+                return start + own[max(0, ceil_div(row - start - own.start, own.step))]
+        return dealt
+
+    def pick(self, shard: int, rows: range, dealt: int) -> tuple[np.ndarray, np.ndarray]:
+        """The shard's places among these consecutive `rows`, and which of them are padding."""
+        size = self.round_rows
+        short = dealt - dealt % size  # Where the short round begins, if there is one.
+        starts = np.arange(rows.start - rows.start % size, min(rows.stop, short), size)
+        places, is_padding = self._in_rounds(shard, starts, size)
+        if rows.stop > short:
+            last_places, last_padding = self._in_rounds(shard, np.array([short]), dealt - short)
+            places, is_padding = np.r_[places, last_places], np.r_[is_padding, last_padding]
+        within = slice(*places.searchsorted([rows.start, rows.stop]))
+        return places[within] - rows.start, is_padding[within]
+
+    def _in_rounds(
+        self, shard: int, starts: np.ndarray, size: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        needed, count = self._needed_rows(shard, size), ceil_div(size, self.layout.shards)
+        offsets = np.minimum(np.arange(count) * needed.step + needed.start, needed[-1])
+        is_padding = np.zeros((len(starts), count), bool)
+        is_padding[:, len(self._real_rows(shard, size)) :] = True
+        return (starts[:, None] + offsets).ravel(), is_padding.ravel()
 
     def in_stream(self, rows: int, dealt: int | None = None) -> int:
-        """The rows of the rounds that a shard has finished with so many of its own.
-
-        The last round of the `dealt` rows may be short.
-        """
+        """The rows of the rounds that a shard has finished once it has read so many of its own."""
         if dealt is not None and rows >= self.in_shard(dealt):
             return dealt
         return rows // self.own_rows * self.round_rows
@@ -79,12 +122,6 @@ class _Merged(Layout):
     """One shard that stands for all those of the `original`."""
 
     original: Layout = field(kw_only=True)
-
-    def share(self, rows: int) -> int:
-        if not self.global_batch:
-            return super().share(rows)
-        rest = rows % self.global_batch
-        return rows + min(-rest % self.original.shards, self.global_batch - rest)
 
     def __str__(self) -> str:
         return str(self.original)  # Messages speak of the user's layout.
