@@ -1,6 +1,7 @@
 """What `global_batch` costs as the ranks grow in number, and as their rows grow in size."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -111,19 +112,23 @@ class Simulated:
         await asyncio.gather(*calls)
 
     async def read(self) -> int:
+        @functools.cache
+        def block_of(ticket: bytes) -> bytes:
+            return _ray.redeemed(ticket).shared
+
         async def read(link: Any, loop: Any) -> int:
             spans, hashes, last = 0, {}, False
             while not last:
                 sent, last, *_ = await link.send(
                     Coordinator.take, link.split, loop.id, hashes, False
                 )
-                spans, hashes = spans + len(sent), {span.shared: 0 for span in sent}
+                spans, hashes = spans + len(sent), dict.fromkeys(map(block_of, sent), 0)
             return spans
 
         return sum(await asyncio.gather(*(read(*rank) for rank in self.ranks)))
 
 
-def capacity(ranks: int = 4096, steps: int = 256) -> Table:
+def capacity(ranks: int = 4096, steps: int = 380) -> Table:
     """These blocks have the rows of a corpus's. Their bytes, and the limits, are scaled down."""
     block_rows, scale = 2**24 // (4 * WIDTH), 128
     tasks = steps * ranks * OWN // block_rows // 8
@@ -138,10 +143,12 @@ def capacity(ranks: int = 4096, steps: int = 256) -> Table:
         coordinator._data.budget = scaled
 
     def has_run(coordinator: Any) -> bool:
-        return coordinator._feeders.latest.has_run()
+        return coordinator._feeders.latest.has_ended()
 
     source = ray.data.range(tasks, override_num_blocks=tasks).materialize()
-    ds = _ray.map_blocks(source, chunk, {"compute": ray.data.TaskPoolStrategy(size=2)})
+    how = {"compute": ray.data.TaskPoolStrategy(size=8)}
+    # With a known length, as on a corpus, the coordinator need not hash a row of every block.
+    ds = _ray.map_blocks(source, chunk, how, known_rows=steps * ranks * OWN)
     splits = streaming_split(ds, ranks, global_batch=ranks * OWN)
     in_coordinator(splits, scale_limits)
     clients = [Simulated.remote() for _ in range(2)]  # type: ignore[attr-defined]

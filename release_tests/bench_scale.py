@@ -13,6 +13,7 @@ import pickle
 import random
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,7 @@ def dealing() -> Table:
 
 def read_epoch(splits: list[Any]) -> tuple[int, int, set[int]]:
     """Requests made, spans received, and the row counts that the splits got."""
+    from ray_equal_split._ray import redeemed
     from ray_equal_split.split.coordinator.actor import Coordinator
     from ray_equal_split.split.messages import Activity, Outcome
 
@@ -64,7 +66,7 @@ def read_epoch(splits: list[Any]) -> tuple[int, int, set[int]]:
         while not last:
             dealt, last, *_ = await link.send(Coordinator.take, link.split, loop, None, False)
             requests, spans = requests + 1, spans + len(dealt)
-            rows += sum(len(span.rows) for span in dealt)
+            rows += sum(len(redeemed(ticket).rows) for ticket in dealt)
         await link.send(Coordinator.finish, link.split, loop, Outcome(Activity()))
         return requests, spans, rows
 
@@ -92,7 +94,7 @@ def coordinator() -> Table:
 
         def one_block_replies(self: Any) -> None:
             """As if each block were 8 MB or more, without the 100 GB that this would take."""
-            self._data.budget = type(self._data.budget)(reply=1, lead=float("inf"))
+            self._data.budget = replace(self._data.budget, reply=1)
 
         if large:
             ray.get(actor.__ray_call__.remote(one_block_replies))

@@ -10,7 +10,6 @@ from .blocks import rebatch as rebatch
 from .blocks import redeemed as redeemed
 from .blocks import resolve_batch_format as resolve_batch_format
 from .blocks import slice_rows as slice_rows
-from .blocks import ticket_for as ticket_for
 from .blocks import to_arrow as to_arrow
 from .blocks import unwrap_finalized as unwrap_finalized
 from .blocks import without_pinning as without_pinning

@@ -36,39 +36,28 @@ class Block:
         return self.nbytes >= _SURELY_INLINE_BYTES
 
 
-class _Ticket(bytes):
-    """A pickled reference. It keeps the object alive here, and arrives as plain bytes."""
-
-    ref: Any
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return bytes, (bytes(self),)
-
-
-def ticket_for(ref: Any) -> Any:
-    """What to send in place of a reference. Keep it until the receiver has fetched the object.
+def ticket_for(holder: Any) -> Any:
+    """What to send in place of a value that holds a reference.
 
     Ray counts each reference that is sent, which takes the sender about 0.1 ms and can leave 0.5 KB
     there for good. It also never frees a small object if another process drops it last. A ticket
-    is not counted, so it has none of these costs.
+    is not counted, so the sender must keep `holder` until the receiver has fetched the object.
     """
-    return _uncounted(ref) or ref
+    return _uncounted(holder) or holder
 
 
 def redeemed(ticket: Any) -> Any:
-    """The reference that a ticket stands for."""
+    """The value that a ticket stands for."""
     return pickle.loads(ticket) if isinstance(ticket, bytes) else ticket
 
 
 @advice("sending blocks to many ranks quickly and in bounded memory")
-def _uncounted(ref: Any) -> _Ticket:
+def _uncounted(holder: Any) -> bytes:
     """Plain pickling would pin the object for ever."""
     context = this_worker().get_serialization_context()
     context.set_in_band_serialization()
     try:
-        ticket = _Ticket(ray.cloudpickle.dumps(ref))
-        ticket.ref = ref
-        return ticket
+        return ray.cloudpickle.dumps(holder)
     finally:
         context.get_and_clear_contained_object_refs()
         context.set_out_of_band_serialization()

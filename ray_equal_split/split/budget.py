@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from .._common.runs import ceil_div
 from .options import SplitOptions
 
 MOST_SPANS = 256  # In one reply.
@@ -34,7 +35,8 @@ class Budget:
         share = store_bytes / options.n
         # Interleaved splits go through one stream, and lag is measured in its bytes.
         lag = (options.max_lag_bytes or math.inf) / (options.n if options.interleave else 1)
-        reply = max(1, int(min(_REPLY_BYTES, share / 32, lag / 4)))
+        usual = _REPLY_BYTES * ceil_div(options.n, 2048)  # Or thousands of splits ask too often.
+        reply = max(1, int(min(usual, share / 32, lag / 4)))
         fetch = store_bytes / nodes / 32
         lead = math.inf if stored else share / 4
         return cls(reply, fetch, lead, losable=nodes > 1 or not stored, has_network=nodes > 1)

@@ -1,12 +1,14 @@
 """What the coordinator and a split tell each other."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._common.runs import ceil_div
+from .._ray.blocks import ticket_for
 from .dealing.lanes import Lanes
 
 REPORT_EVERY_S = 1.0
@@ -17,22 +19,22 @@ EVERY_ROW: Changes = {"equal": True, "remainder": "pad"}
 
 def report_every_s(n: int) -> float:
     """Reports from many splits come more rarely, or they would fill the coordinator's time."""
-    return REPORT_EVERY_S * ceil_div(n, 128)
+    return REPORT_EVERY_S * ceil_div(n, 64)
 
 
-class Span(NamedTuple):
+@dataclass(frozen=True)
+class Span:
     """Rows of one block. The split fetches the block and slices it.
 
     Attributes:
-        ticket: Stands for the block's reference. See `_ray.ticket_for`.
         block_rows: How many rows the whole block has, and `block_bytes` how many bytes.
         shared: The block's id, if other splits read it too and Ray may have to rebuild it.
         place: Under `Lanes`, where these rows begin in the stream. The split picks its own of them.
         dealt: Under `Lanes`, how many rows of the stream had been released with these.
-        is_piece: The ticket is for a `Piece`, which holds only the split's own rows of these.
+        is_piece: The reference is to a `Piece`, which holds only the split's own rows of these.
     """
 
-    ticket: Any
+    ref: Any
     block_rows: int
     block_bytes: int
     rows: range
@@ -41,6 +43,14 @@ class Span(NamedTuple):
     place: int = 0
     dealt: int = 0
     is_piece: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Span, tuple(getattr(self, each.name) for each in fields(self))
+
+    @cached_property
+    def ticket(self) -> Any:
+        """What a split is sent. It is made once, since many splits may need the same span."""
+        return ticket_for(self)
 
     @property
     def nbytes(self) -> int:
@@ -110,9 +120,9 @@ class Overlap(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """A split's next spans, and whether they are its last."""
+    """The tickets of a split's next spans, and whether they are its last."""
 
-    spans: list[Span]
+    tickets: list[Any]
     last: bool
     warnings: list[str]
     overlap: Overlap | None = None

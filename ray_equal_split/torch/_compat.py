@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from importlib import import_module
 from importlib.metadata import version
 from operator import attrgetter
@@ -22,6 +23,20 @@ def pytree(name: str) -> Callable[..., Any]:
         return getattr(import_module("torch.utils._pytree"), name)
     except (ImportError, AttributeError) as error:
         raise _gone("torch", f"torch.utils._pytree.{name}") from error
+
+
+def gloo_group_beside(group: Any, name: str, rank: int, size: int, timeout: timedelta) -> Any:
+    """Connects some ranks of `group`. `new_group` would need every rank of the job to call it."""
+    dist = import_module("torch.distributed")
+    store = private_attribute(dist.distributed_c10d, "_get_process_group_store", "torch")(group)
+    own_store = dist.PrefixStore(f"ray_equal_split/{name}", store)
+    return dist.ProcessGroupGloo(own_store, rank, size, timeout=timeout)
+
+
+def timeout_of(group: Any, device: Any) -> timedelta:
+    """How long the user lets a collective of this process group take."""
+    backend = private_attribute(group, "_get_backend", "torch")(device)
+    return private_attribute(backend.options, "_timeout", "torch")
 
 
 def check_hooks(base: type, *names: str) -> None:

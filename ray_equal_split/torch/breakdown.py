@@ -14,6 +14,7 @@ from .._common.arrow import is_list, lengths_of, values_of, whole
 from .._common.names import ATTENTION_MASK, GROUP_SIZES, IGNORED, LABELS, SEQ_LENGTHS
 from .._common.runs import sums_of
 from .ranks import ranks_in
+from .tensors import on_device
 
 OWNER = "__owner__"  # A per-token column that the collator lays out as it does the tokens.
 
@@ -118,7 +119,7 @@ class Breakdown(NamedTuple):
     def losses(self, logits: torch.Tensor) -> torch.Tensor:
         """The summed cross-entropy of each value. It copies only a few of the logits at a time."""
         logits = logits.full_tensor() if hasattr(logits, "full_tensor") else logits
-        labels, owners = self.labels.to(logits.device), self.owners.to(logits.device)
+        labels, owners = (on_device(each, logits.device) for each in (self.labels, self.owners))
         if labels.dim() == 1:
             logits, labels = logits[None], labels[None]
         most = _LOGITS_AT_A_TIME.get(logits.device.type, _LOGITS_AT_A_TIME_ON_A_GPU)

@@ -42,7 +42,7 @@ def count_step(
     counts = [(b.items, b.targets or 0, b.inputs, b.real.sequences) for b in batches]
     marks = _marks_of(phase)
     own = [
-        *np.sum([(0, 0, 0, 0), *counts], 0),
+        *map(sum, zip((0, 0, 0, 0), *counts, strict=True)),
         *(not batches, len(unknown)),
         *marks,
         *(mark**2 for mark in marks),
@@ -70,6 +70,8 @@ def count_step(
 
 def _marks_of(phase: Phase) -> list[int]:
     """Two hashes, so small that sums of their squares are exact."""
+    if not phase:
+        return [0, 0]
     values = json.loads(json.dumps(phase), parse_int=float)  # The weight 1 is the weight 1.0.
     digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).digest()
     return np.frombuffer(digest, "<u2", 2).tolist()

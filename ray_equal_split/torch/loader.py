@@ -255,7 +255,7 @@ class SplitLoader(DataLoader[Any]):
 
     def _on_device(self, batch: Any) -> Any:
         device = self.dataset.device
-        return batch if device is None else moved(batch, device, self.pin_memory)
+        return batch if device is None else moved(batch, device)
 
 
 class ResumableSplitLoader(SplitLoader):

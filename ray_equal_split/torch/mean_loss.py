@@ -9,6 +9,7 @@ import torch.distributed as dist
 from .batching import Counted
 from .breakdown import Values
 from .ranks import CPU, device_for, ranks_in
+from .tensors import on_device
 
 NOT_KNOWN = "step.loss is known after the loop over its batches, if that calls step.track(loss)"
 
@@ -28,19 +29,20 @@ class MeanLoss:
         self._names = list(values.places) if values else []
         self.tracked: dict[int, int] = {}
         self._losses: list[torch.Tensor] = []
-        # For each value of `by`: the summed loss, and the targets that it is over.
-        self._sums_by = torch.zeros(len(self._names), device=device)
+        # For each batch with logits: the places of its values of `by`, and their summed losses.
+        self._losses_by: list[tuple[list[int], torch.Tensor]] = []
         self._targets_by = np.zeros(len(self._names))
         self._with_logits = set[int]()
-        self._sent: torch.Tensor | None = None
+        self._is_sent = False
+        self._sum: torch.Tensor | None = None
         self._sending: Any = None
 
     def begin(self) -> None:
         """A step that was put aside, as by `list(steps)`, has sent an empty part already."""
-        self._sent = None
+        self._is_sent, self._sum = False, None
 
     def add(self, number: int, batch: Counted, loss: Any, logits: torch.Tensor | None) -> None:
-        if self._sent is not None:
+        if self._is_sent:
             return
         self._losses.append(loss.detach().to(self._device, torch.float32).sum())
         self.tracked[number] = batch.items
@@ -48,20 +50,26 @@ class MeanLoss:
             self._with_logits.add(number)
             places = self._values.places_of(batch.by)
             if batch.targets:
-                self._sums_by[places] += batch.by.losses(logits).to(self._device)
+                self._losses_by.append((places, batch.by.losses(logits).to(self._device)))
                 self._targets_by[places] += batch.by.targets
 
     def send(self) -> None:
-        if self._sent is not None:
-            return
+        if not self._is_sent and ranks_in(self._group) > 1:
+            self._sum = self._own_part().to(device_for(self._group, self._device, CPU))
+            self._sending = dist.all_reduce(self._sum, group=self._group, async_op=True)
+        self._is_sent = True
+
+    def _own_part(self) -> torch.Tensor:
+        """It is put together on the device, and nothing is read back from there."""
+        device = self._device
         share = sum(self.tracked.values()) / max(1, self._items)
         lacking = len(self.tracked) - len(self._with_logits)
-        counts = torch.tensor([share, len(self.tracked), lacking, *self._targets_by]).float()
-        total = sum(self._losses, self._sums_by.new_zeros(1))
-        self._sent = torch.cat([total, counts.to(self._device, non_blocking=True), self._sums_by])
-        if ranks_in(self._group) > 1:
-            self._sent = self._sent.to(device_for(self._group, self._device, CPU))
-            self._sending = dist.all_reduce(self._sent, group=self._group, async_op=True)
+        counts = torch.tensor([share, len(self.tracked), lacking, *self._targets_by], device=CPU)
+        sums_by = torch.zeros(len(self._names), dtype=torch.float32, device=device)
+        for places, losses in self._losses_by:
+            sums_by.index_add_(0, on_device(torch.tensor(places), device), losses.float())
+        total = sum(self._losses, sums_by.new_zeros(1))
+        return torch.cat([total, on_device(counts.float(), device), sums_by])
 
     def mean(self) -> float:
         """Over the batches that were tracked."""
@@ -81,10 +89,11 @@ class MeanLoss:
 
     def _result(self) -> list[float]:
         self.send()
-        assert self._sent is not None
+        if self._sum is None:
+            self._sum = self._own_part()
         if self._sending:
             self._sending.wait()
-        result = self._sent.tolist()
+        result = self._sum.tolist()
         if not result[2]:
             raise RuntimeError(NOT_KNOWN)
         return result

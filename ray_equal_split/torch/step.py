@@ -12,6 +12,7 @@ from .._common.names import NUM_ITEMS
 from .batching import Counted
 from .breakdown import logits_in
 from .mean_loss import NOT_KNOWN, MeanLoss
+from .ranks import CPU
 from .tensors import moved
 from .weighting import Weight, loss_in, scaled, with_loss
 from .wrappers import accumulating, device_of, has_collectives
@@ -41,7 +42,6 @@ class Step:
     _batches: Sequence[Counted]
     _weights: Sequence[Weight]
     _is_mean: bool  # Whether the model's loss must be scaled by each weight's factor.
-    _device: torch.device | None  # On which the batches lie.
     _model: torch.nn.Module
     _loss: MeanLoss
     _current: int | None = field(default=None, init=False)  # The batch that the loop is at.
@@ -50,7 +50,7 @@ class Step:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if not self._has_looped:
             self._loss.begin()
-        last, is_done = len(self) - 1, False
+        last, is_done, device = len(self) - 1, False, device_of(self._model)
         try:
             for number, counted in enumerate(self._batches):
                 self._current, weight = number, self._weights[number]
@@ -61,8 +61,7 @@ class Step:
                         hook = partial(_scale_loss, weight.factor)
                         handle = self._model.register_forward_hook(hook, with_kwargs=True)
                         contexts.enter_context(handle)
-                    device = device_of(self._model)
-                    yield batch if device == self._device else moved(batch, device)
+                    yield batch if device == CPU else moved(batch, device)
             is_done = True
         finally:
             self._current, self._has_looped = None, True

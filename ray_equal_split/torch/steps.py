@@ -1,7 +1,7 @@
 """The optimizer steps of a whole run, which are the same on any number of ranks."""
 
 import copy
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import chain
@@ -24,13 +24,13 @@ from .collating.scoring import Streak
 from .counting import StepCounts, count_step
 from .feed import Feed
 from .mean_loss import MeanLoss
-from .ranks import ranks_in
+from .ranks import CPU, ranks_in
 from .step import NO_COLUMN, Step
-from .tensors import moved
+from .tensors import pinned
 from .weighting import check_scored, weights_of
 from .wrappers import device_of
 
-_MOST_COPIED_BYTES = 2**28  # A larger step goes to the device a batch at a time.
+_MOST_PINNED_BYTES = 2**28  # A larger step is pinned a batch at a time, when that is used.
 
 
 class _Share(NamedTuple):
@@ -39,7 +39,6 @@ class _Share(NamedTuple):
     table: pa.Table
     batcher: Batcher
     batches: list[Counted]
-    device: torch.device | None  # To which they have been copied.
 
 
 class Steps:
@@ -152,7 +151,6 @@ class Steps:
             share.batches,
             weights_of(own, counts.items, ranks_in(group), batcher.is_mean),
             batcher.is_mean,
-            share.device,
             model,
             self._last_loss,
         )
@@ -207,16 +205,23 @@ def _shares(feed: Feed, tables: Iterator[pa.Table]) -> Iterator[tuple[_Share, in
     if (first := next(tables, None)) is None:
         return
     batcher, device = feed.batcher_for(first), device_of(feed.model)
-    tables = chain([first], tables)
-    shares = (_share_of(feed.batcher or batcher, device, table) for table in tables)
-    yield from ahead(((share, len(share.table)) for share in shares), 1)
+
+    def collated() -> Iterator[tuple[_Share, int]]:
+        # Freeing a step's tensors takes longer than handing it over, so this thread does that too.
+        recent = deque[_Share](maxlen=2)
+        for table in chain([first], tables):
+            recent.append(_share_of(feed.batcher or batcher, device, table))
+            yield recent[-1], len(table)
+
+    yield from ahead(collated(), 1)
 
 
 def _share_of(batcher: Batcher, device: torch.device, table: pa.Table) -> _Share:
     """All calls of torch belong here. In the caller's thread, each would give up the GIL to us."""
     batches = batcher(table)
+    if device == CPU:
+        return _Share(table, batcher, batches)
     leaves = pytree("tree_leaves")([counted.batch for counted in batches])
-    if sum(getattr(leaf, "nbytes", 0) for leaf in leaves) > _MOST_COPIED_BYTES:
-        return _Share(table, batcher, batches, None)
-    copies = [counted._replace(batch=moved(counted.batch, device)) for counted in batches]
-    return _Share(table, batcher, copies, device)
+    if sum(getattr(leaf, "nbytes", 0) for leaf in leaves) <= _MOST_PINNED_BYTES:
+        batches = [counted._replace(batch=pinned(counted.batch, device)) for counted in batches]
+    return _Share(table, batcher, batches)

@@ -9,7 +9,7 @@ import pytest
 import ray
 
 from ray_equal_split import pack, streaming_split
-from ray_equal_split._ray import Block
+from ray_equal_split._ray import Block, redeemed
 from ray_equal_split.split.budget import Budget
 from ray_equal_split.split.consumer.link import Link
 from ray_equal_split.split.coordinator import pieces, spans
@@ -33,8 +33,7 @@ def expected(total, size, shards, shard, in_turn):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_splits_that_read_in_any_order_get_their_rows_and_no_other_block(seed, monkeypatch):
-    monkeypatch.setattr(spans, "ticket_for", lambda ref: ref)
+def test_splits_that_read_in_any_order_get_their_rows_and_no_other_block(seed):
     rng = random.Random(seed)
     for _ in range(40):
         size, shards, copies = rng.randint(1, 30), rng.randint(1, 9), rng.choice([1, 2])
@@ -52,7 +51,7 @@ def test_splits_that_read_in_any_order_get_their_rows_and_no_other_block(seed, m
                 for span in queues.take(split):
                     rows, is_padding = span.pick(lanes, splits[split])
                     assert len(rows), "it was sent a block that it does not need"
-                    found[split] += zip(span.ticket + rows, is_padding, strict=True)
+                    found[split] += zip(span.ref + rows, is_padding, strict=True)
             elif blocks:
                 count = rng.randint(1, 4)
                 queues.add(blocks[:count], last=count >= len(blocks))
@@ -66,7 +65,12 @@ def test_splits_that_read_in_any_order_get_their_rows_and_no_other_block(seed, m
 def fetched(monkeypatch):
     """The spans that the splits of this process have fetched."""
     fetch, seen = Link.fetch, []
-    monkeypatch.setattr(Link, "fetch", lambda link, some: seen.extend(some) or fetch(link, some))
+
+    def noting(link, tickets):
+        seen.extend(map(redeemed, tickets))
+        return fetch(link, tickets)
+
+    monkeypatch.setattr(Link, "fetch", noting)
     return seen
 
 

@@ -328,7 +328,7 @@ def test_sending_stored_blocks_again_and_again_costs_the_coordinator_no_memory()
         for link in (split._link for split in splits):
             loop = link.call(Coordinator.claim, link.split, 1).id
             reply = link.call(Coordinator.take, link.split, loop, None, False)
-            assert reply.last and len(reply.spans) == 200
+            assert reply.last and len(reply.tickets) == 200
             link.call(Coordinator.finish, link.split, loop, Outcome(Activity()))
 
     splits = streaming_split(blocks_of([50] * 200), 50, interleave=True)

@@ -5,8 +5,12 @@ different numbers of labels, a step does not divide among the ranks, and an epoc
 """
 
 import contextlib
+import os
 import sys
+import warnings
+from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pyarrow as pa
 import ray
@@ -21,6 +25,8 @@ from ray_equal_split.torch import (
     Steps,
     data_loader,
     distributed_split,
+    host_group,
+    ranks,
     validation_loss,
 )
 from tests.torch.models import tiny
@@ -214,6 +220,28 @@ def unequal_changes():
     return errors
 
 
+def sums_on_hosts():
+    """As under NCCL, where the ranks sum through a tree of their own. One may fail to join."""
+    found, is_last = [], dist.get_rank() == dist.get_world_size() - 1
+    for fails in (False, True):
+        group, timeout = dist.new_group(), timedelta(seconds=2 if fails else 60)
+        network = {"GLOO_SOCKET_IFNAME": "none"} if fails and is_last else {}
+        with (
+            mock.patch.object(host_group, "_FAN_OUT", 2),
+            mock.patch.object(host_group, "_CONNECT_TIMEOUT", timeout),
+            mock.patch.object(ranks, "CPU", torch.device("cpu", 0)),  # So the device seems another.
+            mock.patch.object(ranks, "device_for", lambda *_: torch.device("cpu")),
+            mock.patch.dict(os.environ, network),
+            warnings.catch_warnings(record=True) as caught,
+        ):
+            warnings.simplefilter("always")
+            ranks.summed([0], group, None)
+            with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as on_device:
+                sums = [ranks.summed([1, dist.get_rank() + n], group, None) for n in range(3)]
+        found.append((sums, on_device.call_count, len(caught)))
+    return found
+
+
 CASES = {
     "llama": (own_loop, static_graph, trainer, trl, accelerate, lightning),
     "bert": (own_loop, trainer),
@@ -226,7 +254,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     ray.init(address, log_to_driver=False)
     found = {"tabular": tabular(), "losses": unruly_last_rank()}
-    found |= {"by task": by_task(), "errors": unequal_changes()}
+    found |= {"by task": by_task(), "errors": unequal_changes(), "sums": sums_on_hosts()}
     for family, stacks in reversed(CASES.items()):
         for stack in stacks:
             stack(model := model_of(family), folder)

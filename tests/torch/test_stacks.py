@@ -56,3 +56,9 @@ def test_ranks_that_make_different_changes_all_get_an_error(runs):
         assert [error[:40] for error in rank["errors"]] == [
             "the ranks have not all made the same cha"
         ] * 2
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_counts_are_summed_away_from_the_device_unless_a_rank_cannot_connect(runs, size):
+    sums = [[size, sum(range(n, n + size))] for n in range(3)]
+    assert [rank["sums"] for rank in runs[size]] == [[(sums, 0, 0), (sums, 3, 1)]] * size

@@ -25,7 +25,7 @@ _LEAST_SLICE_BYTES = 32 * 2**10  # Shorter runs of rows are quicker to copy than
 def own_rows(
     fetched: Any, span: Span, padding_column: str | None, lanes: Lanes | None = None, shard: int = 0
 ) -> Any:
-    """A shard's rows of a span, as a block. `fetched` is the object of the span's ticket."""
+    """A shard's rows of a span, as a block. `fetched` is what the span refers to."""
     block, found = (fetched.block, fetched.whole_rows) if span.is_piece else (fetched, len(fetched))
     if found != span.block_rows:
         raise SplitError(

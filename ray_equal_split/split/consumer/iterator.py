@@ -131,8 +131,7 @@ class SplitIterator(DataIterator):
     def peek(self, rows: int = 1) -> list[dict[str, Any]]:
         """The first rows of the stream, as `Dataset.take` gives them. They are not one split's."""
         spans = self._link.ask(Coordinator.peek, whole_number("rows", rows))
-        blocks, column = self._link.fetch(spans), self.options.padding_column
-        fetched = zip(blocks, spans, strict=True)
+        fetched, column = self._link.fetch(spans), self.options.padding_column
         return list(_ray.iter_rows(own_rows(block, span, column) for block, span in fetched))
 
     def schema(self) -> "Schema | None":

@@ -87,22 +87,23 @@ class Link:
         """A `call` about this split."""
         return self.call(method, self.split, *args, **kwargs)
 
-    def fetch(self, spans: list[Span]) -> list[Any]:
-        """The object of each span. If that takes long, it redeems their tickets again.
+    def fetch(self, tickets: list[Any]) -> list[tuple[Any, Span]]:
+        """Each ticket's span, after its block. If that takes long, it redeems the tickets again.
 
         If one thread drops a reference just as another receives it, Ray forgets where the object
         is, and `ray.get` waits for ever. Receiving the reference once more mends that.
         """
-        nbytes = {span.ticket: span.block_bytes for span in spans}
-        patience_s = _PATIENCE_S + sum(nbytes.values()) / _SLOW_BYTES_PER_S
+        patience = 1
         while True:
             self._need_connection()
-            refs = list(map(redeemed, nbytes))
+            spans: list[Span] = list(map(redeemed, tickets))
+            nbytes = {span.ref: span.block_bytes for span in spans}
+            timeout_s = patience * (_PATIENCE_S + sum(nbytes.values()) / _SLOW_BYTES_PER_S)
             try:
-                objects = dict(zip(nbytes, self._get(refs, patience_s), strict=True))
-                return [objects[span.ticket] for span in spans]
+                blocks = dict(zip(nbytes, self._get(list(nbytes), timeout_s), strict=True))
+                return [(blocks[span.ref], span) for span in spans]
             except GetTimeoutError:
-                patience_s *= 2  # It may only be slow.
+                patience *= 2  # It may only be slow.
 
     def _get(self, refs: Any, timeout_s: float | None = None) -> Any:
         self._need_connection()

@@ -186,7 +186,7 @@ class LoopReader:
         how = column, self._loop.lanes, options.shard_of(self._link.split)
         while self._length is None:
             reply = self.timed("get_ref_bundles", self._take)
-            fetched = list(zip(self.timed("get", self._get, reply.spans), reply.spans, strict=True))
+            fetched = self.timed("get", self._get, reply.tickets)
             blocks = [(own_rows(each, span, *how), span.padding) for each, span in fetched]
             self._hashes = {s.shared: whole_hash(each, s) for each, s in fetched if s.shared}
             del fetched
@@ -197,9 +197,9 @@ class LoopReader:
             yield blocks
             del blocks  # Or they would stay in the store while the next ones come.
 
-    def _get(self, spans: list[Span]) -> list[Any]:
+    def _get(self, tickets: list[Any]) -> list[tuple[Any, Span]]:
         try:
-            return self._link.fetch(spans)
+            return self._link.fetch(tickets)
         except ObjectLostError:
             # The coordinator lets go of a loop's blocks when it ends that loop, as for a laggard.
             self._link.ask(Coordinator.check_open, self._loop.id)

@@ -130,7 +130,7 @@ class Coordinator:
         run = self._lifecycle.run_of(split, loop)  # The split may have left while it waited.
         if feeder.stream_length:
             self._alerts.check_length(run.epoch, feeder.dealer, *feeder.stream_length)
-        return Reply(spans, last, self._alerts.take(), feeder.overlap)
+        return Reply([span.ticket for span in spans], last, self._alerts.take(), feeder.overlap)
 
     async def check_open(self, split: int, loop: int) -> None:
         """Raise the reason for which this loop has ended, if it has."""
@@ -317,7 +317,7 @@ class Coordinator:
         find = functools.partial(first_blocks, self._data, ds, epoch, rows)
         spans = []
         for block in await self._peeks.result((epoch, rows), find):
-            # No ticket, since nothing here knows when the split has fetched the block.
+            # It is sent as it is, since nothing here knows when the split has fetched the block.
             spans.append(Span(block.ref, block.rows, block.nbytes, range(block.rows)[:rows]))
             rows -= block.rows
         return spans

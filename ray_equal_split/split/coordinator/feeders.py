@@ -17,6 +17,9 @@ from .lifecycle import Lifecycle, Run
 from .monitor import count_remainder
 from .opening import Opening, Start
 
+# Planning the next epoch holds the interpreter's lock, which would delay this one's first replies.
+_FIRST_REPLIES_S = 0.02
+
 
 class Feeders:
     """Starts a `Feeder` for each run that the lifecycle begins, and frees what that releases.
@@ -155,6 +158,7 @@ class Feeders:
             self.follow()
 
     async def _prefetch_after(self, run: Run, first_cut: int) -> None:
+        await asyncio.sleep(_FIRST_REPLIES_S)
         if run in self.by_run and await self.by_run[run].pipeline_has_run():
             self._lifecycle.begin_early(run.epoch + 1, run.changes, run.origin)
             self.follow(first_cut)

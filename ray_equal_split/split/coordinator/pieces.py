@@ -4,11 +4,12 @@ Ray moves only whole objects. A block of 128 MB of images holds the rows of many
 this every node would fetch every block to use a small part of it.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import ray
 
-from ..._ray import Block, order_hash, pick_rows, ticket_for
+from ..._ray import Block, order_hash, pick_rows
 from ..dealing.lanes import Lanes
 from ..messages import Piece, Span
 
@@ -25,17 +26,15 @@ def pieces_of(span: Span, block: Block, lanes: Lanes) -> dict[int, Span]:
     if shards == 1 or lanes.own_rows * block.nbytes <= least * block.rows:
         return {}
     stop = span.place + len(span.rows)
-    readers = [n for n in range(shards) if lanes.next_row(n, span.place, span.dealt) < stop]
+    readers = [n for n in range(shards) if lanes.finder(n, span.dealt)(span.place) < stop]
     is_wasteful = len(readers) * block.rows > _MOST_WASTE * len(span.rows)
     if not (is_wasteful and block.nbytes > least * len(readers) > 0):
         return {}
     task = _cut.options(num_returns=len(readers))
-    refs: Any = task.remote(block.ref, span._replace(ticket=None), lanes, readers)
-    piece = span._replace(block_bytes=span.nbytes // len(readers), is_piece=True)
-    return {
-        shard: piece._replace(ticket=ticket_for(ref))
-        for shard, ref in zip(readers, refs if len(readers) > 1 else [refs], strict=True)
-    }
+    refs: Any = task.remote(block.ref, replace(span, ref=None), lanes, readers)
+    piece = replace(span, block_bytes=span.nbytes // len(readers), is_piece=True)
+    refs = refs if len(readers) > 1 else [refs]
+    return {shard: replace(piece, ref=ref) for shard, ref in zip(readers, refs, strict=True)}
 
 
 @ray.remote(num_cpus=0)

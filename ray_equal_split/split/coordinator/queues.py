@@ -8,6 +8,7 @@ There are three kinds of queues with the same methods. `EqualQueues` deal whole 
 from bisect import bisect_right
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from ..._ray import Block
 from ..budget import MOST_SPANS, Budget
@@ -15,7 +16,7 @@ from ..dealing.dealer import Deal
 from ..dealing.lanes import Lanes
 from ..messages import Span
 from .pieces import pieces_of
-from .spans import DealtBlocks, whole_span
+from .spans import DealtBlocks
 
 
 class _Queue:
@@ -30,19 +31,20 @@ class _Queue:
         self.cursors = dict.fromkeys(splits, 0)
         self.spans: dict[int, tuple[Span, Mapping[int, Span]]] = {}
         self._at = Counter(self.cursors.values())  # How many cursors lie at each span.
-        self._bytes_before = {0: 0}
+        self.bytes_before = {0: 0}
         self.first = self.end = 0
 
     def add(self, span: Span, pieces: Mapping[int, Span] | None = None) -> None:
         self.spans[self.end] = span, pieces or {}
-        self._bytes_before[self.end + 1] = self._bytes_before[self.end] + span.nbytes
+        self.bytes_before[self.end + 1] = self.bytes_before[self.end] + span.nbytes
         self.end += 1
 
-    def bytes_between(self, start: int, stop: int) -> int:
-        return self._bytes_before[stop] - self._bytes_before[start]
+    @property
+    def nbytes(self) -> int:
+        return self.bytes_before[self.end] - self.bytes_before[self.first]
 
     def backlog(self, split: int) -> int:
-        return self.bytes_between(self.cursors[split], self.end)
+        return self.bytes_before[self.end] - self.bytes_before[self.cursors[split]]
 
     def move(self, split: int, to: int) -> None:
         at, self.cursors[split] = self.cursors[split], to
@@ -55,7 +57,7 @@ class _Queue:
     def _leave(self, at: int) -> None:
         self._at[at] -= 1
         while self.first < self.end and not self._at[self.first]:
-            del self.spans[self.first], self._bytes_before[self.first], self._at[self.first]
+            del self.spans[self.first], self.bytes_before[self.first], self._at[self.first]
             self.first += 1
 
 
@@ -82,7 +84,7 @@ class EqualQueues:
 
     @property
     def largest_backlog(self) -> int:
-        return max((q.bytes_between(q.first, q.end) for q in self._queues.values()), default=0)
+        return max((queue.nbytes for queue in self._queues.values()), default=0)
 
     def add(self, blocks: Iterable[Block], last: bool) -> bool:
         """Deal `blocks`, and say if that was the end of the epoch's rows."""
@@ -152,7 +154,7 @@ class LaneQueues:
 
     @property
     def largest_backlog(self) -> int:
-        return self._queue.bytes_between(self._queue.first, self._queue.end)
+        return self._queue.nbytes
 
     def add(self, blocks: Iterable[Block], last: bool) -> bool:
         """Deal `blocks`, and say if that was the end of the epoch's rows."""
@@ -169,36 +171,36 @@ class LaneQueues:
     def _enqueue(self, deal: Deal) -> None:
         del self._stops[: len(self._stops) - len(self._queue.spans)]
         for span, block in self._blocks.spans(deal):
-            span = span._replace(place=self._queued, dealt=self._dealt)
+            span = replace(span, place=self._queued, dealt=self._dealt)
             pieces = pieces_of(span, block, self._lanes) if self._budget.has_network else None
             self._queue.add(span, pieces)
             self._queued += len(span.rows)
             self._stops.append(self._queued)
 
     def has(self, split: int) -> bool:
-        return self._next_row(split, self.taken[split]) < self._dealt
-
-    def _next_row(self, split: int, row: int) -> int:
-        return self._lanes.next_row(self._shards[split], row, self._dealt)
+        next_row = self._lanes.finder(self._shards[split], self._dealt)
+        return next_row(self.taken[split]) < self._dealt
 
     def _span_at(self, row: int) -> int:
         return self._queue.end - len(self._stops) + bisect_right(self._stops, row)
 
     def take(self, split: int) -> list[Span]:
         """Spans up to the budget for the split's own rows, and up to that for whole blocks."""
-        queue, budget, spans, fetched = self._queue, self._budget, list[Span](), 0
-        start, reach = queue.cursors[split], budget.reply * self._lanes.layout.shards
-        row = self._next_row(split, self.taken[split])
-        while row < self._dealt and len(spans) < MOST_SPANS and fetched < budget.fetch:
+        queue, budget, shard = self._queue, self._budget, self._shards[split]
+        next_row, dealt = self._lanes.finder(shard, self._dealt), self._dealt
+        reach = queue.bytes_before[queue.cursors[split]] + budget.reply * self._lanes.layout.shards
+        row, spans, fetched = next_row(self.taken[split]), list[Span](), 0
+        while row < dealt and len(spans) < MOST_SPANS and fetched < budget.fetch:
             while row >= self._queued:
                 self._enqueue(next(self._padding))
             number = self._span_at(row)
-            if spans and queue.bytes_between(start, number) >= reach:
+            if spans and queue.bytes_before[number] >= reach:
                 break
             span, pieces = queue.spans[number]
-            spans.append(pieces[self._shards[split]] if pieces else span)
-            fetched += spans[-1].block_bytes
-            row = self._next_row(split, span.place + len(span.rows))
+            span = pieces[shard] if pieces else span
+            spans.append(span)
+            fetched += span.block_bytes
+            row = next_row(span.place + len(span.rows))
         self.taken[split] = row
         queue.move(split, self._span_at(row))
         return spans
@@ -239,7 +241,7 @@ class SharedQueue:
         if not self._blocks[node]:
             del self._blocks[node]
         self.taken[split] += block.rows
-        return [whole_span(block)]
+        return [Span(block.ref, block.rows, block.nbytes, range(block.rows))]
 
     def drop(self, split: int) -> None:
         pass  # Nothing is held for one split alone.

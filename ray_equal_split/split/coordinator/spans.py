@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 
 from ..._common.runs import nth_share
-from ..._ray import Block, ticket_for
+from ..._ray import Block
 from ..budget import Budget
 from ..dealing.dealer import Deal, Dealer
 from ..messages import Span
@@ -47,10 +47,7 @@ class DealtBlocks:
                 is_shared = len(rows) < block.rows or self._are_shared
                 may_be_lost = self._budget.losable and block.is_in_store
                 shared = block.ref.binary() if is_shared and may_be_lost else b""
-                yield (
-                    whole_span(block)._replace(rows=rows, padding=deal.padding, shared=shared),
-                    block,
-                )
+                yield Span(block.ref, block.rows, block.nbytes, rows, deal.padding, shared), block
                 rest = rest[len(rows) :]
 
     def forget_released(self) -> None:
@@ -69,7 +66,3 @@ class DealtBlocks:
         """The places in `_held` of the blocks that `rows` may touch."""
         first = bisect_right(self._held, rows[0], key=lambda entry: entry[0] + entry[1].rows)
         return range(first, bisect_right(self._held, rows[-1], key=lambda entry: entry[0]))
-
-
-def whole_span(block: Block) -> Span:
-    return Span(ticket_for(block.ref), block.rows, block.nbytes, range(block.rows))

@@ -9,6 +9,7 @@ The rows of a shard are its *lane*. The dealer sees only one stream, which it re
 rounds, so a position in that stream holds for any number of shards.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -60,14 +61,24 @@ class Lanes:
         """A shard that has no row of a round needs the round's last one as padding."""
         return self._real_rows(shard, size) or range(size - 1, size)
 
-    def next_row(self, shard: int, row: int, dealt: int) -> int:
-        """The first row from `row` on that the shard needs, or `dealt` if there is none."""
+    def finder(self, shard: int, dealt: int) -> Callable[[int], int]:
+        """A function from a row to the first that the shard needs from there on, or to `dealt`."""
         size = self.round_rows
-        for start in range(row - row % size, dealt, size):
-            own = self._needed_rows(shard, min(size, dealt - start))
-            if row <= start + own[-1]:
-                return start + own[max(0, ceil_div(row - start - own.start, own.step))]
-        return dealt
+        short = dealt - dealt % size  # Where the short round begins, if there is one.
+        usual, last = self._needed_rows(shard, size), self._needed_rows(shard, dealt - short)
+
+        def next_row(row: int) -> int:
+            start = row - row % size
+            while start < dealt:
+                own = usual if start < short else last
+                if row <= start + own.start:
+                    return start + own.start
+                if row <= start + own[-1]:
+                    return start + own[ceil_div(row - start - own.start, own.step)]
+                start += size
+            return dealt
+
+        return next_row
 
     def pick(self, shard: int, rows: range, dealt: int) -> tuple[np.ndarray, np.ndarray]:
         """The shard's places among these consecutive `rows`, and which of them are padding."""
