@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 _KEPT_STATS = 5000
 _INTERRUPT_S = 1
+_FIRST_LOOKS_S = 0.01
 
 
 @internals()
@@ -153,6 +155,7 @@ class Execution:
             executor.set_external_consumer_bytes(0)
             self._held = _HeldBytes(executor)
             self.steering = _steering_for(executor)
+            _ask_for_resources_soon(executor)
             self.source_blocks = _source_blocks(executor) or ()
             for op in self._executor._topology:
                 _kill_when_forced(op)
@@ -257,6 +260,28 @@ class Execution:
                 self._executor = self._bundles = self.steering = None
             elif force:
                 self._kept = None
+
+
+@advice("using all free CPUs from an epoch's start")
+def _ask_for_resources_soon(executor: Any) -> None:
+    """Until Ray's executor has been told which resources it may use, it runs one task at a time.
+
+    The answer takes milliseconds, but the executor looks for it only once a second. So it now looks
+    often, until it has the answer or that second is over.
+    """
+    manager, interval = executor._resource_manager, "GLOBAL_LIMITS_UPDATE_INTERVAL_S"
+    usual_s, began = getattr(manager, interval), time.monotonic()
+
+    rays_own = manager._get_total_resources
+
+    def ask() -> Any:
+        found = rays_own()
+        if not found.is_zero() or time.monotonic() - began > usual_s:
+            setattr(manager, interval, usual_s)
+        return found
+
+    setattr(manager, interval, _FIRST_LOOKS_S)
+    manager._get_total_resources = ask
 
 
 @advice("a bound on the statistics of a long run")

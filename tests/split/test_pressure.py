@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import re
 import sys
 import threading
@@ -105,6 +106,26 @@ def test_a_pipeline_that_is_held_back_sleeps_in_each_turn():
         return rests
 
     assert min(in_pipeline(split, turns_with_a_rest)) > 0
+
+
+def test_an_epoch_learns_which_cpus_it_may_use_without_waiting_a_second():
+    """With Ray's interval as good as endless, a second task would never start."""
+
+    def look_every(seconds):
+        module = importlib.import_module("ray.data._internal.execution.resource_manager")
+        module.ResourceManager.GLOBAL_LIMITS_UPDATE_INTERVAL_S = seconds
+
+    def limits(execution):
+        manager = execution._executor._resource_manager
+        return manager._global_limits.cpu > 1, manager.GLOBAL_LIMITS_UPDATE_INTERVAL_S
+
+    (split,) = streaming_split(heavy(400), 1)
+    in_coordinator(split, lambda: look_every(3600))
+    try:
+        _held = start(split, prefetch_batches=0)
+        eventually(lambda: in_pipeline(split, limits) == (True, 3600), seconds=20)
+    finally:
+        in_coordinator(split, lambda: look_every(1))
 
 
 def test_only_the_coordinators_process_looks_at_its_tasks_more_often():
