@@ -1,8 +1,10 @@
-"""Our splitter beside `ds.streaming_split(n, equal=True)`, in one run on one cluster.
+"""Our splitter beside Ray's two with `equal=True`, in one run on one cluster.
+
+One of those is `ds.streaming_split`. The other pushes its blocks, and is meant to replace it.
 
 Four consumers in actors read each epoch at the same time. A time runs from the driver's call until
-the last consumer answers. The two splitters take turns, epoch by epoch, after one warm-up epoch
-each, so neither pays for starting its coordinator. Every figure is a median.
+the last consumer answers. The splitters take turns, epoch by epoch, after one warm-up epoch
+each, so none pays for starting its coordinator. Every figure is a median.
 """
 
 import statistics
@@ -16,13 +18,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from local_ray import local_ray
+from ray.data._internal.iterator import push_split_iterator as push
 
 from release_tests.report import Table, show
 
 N = 4
 
 
-class Consumer:
+class Consumer(push.PushSplitReceiverMixin):
     def hold(self, splits: dict[str, Any]) -> None:
         self.splits = splits
 
@@ -39,18 +42,23 @@ class Consumer:
 
 def compare(
     ds: Any, batch_size: int, epochs: int, until_first: bool = False, step_s: float = 0, **options
-) -> tuple[float, float]:
-    """Ray's median time and ours, for a whole epoch or until every consumer has a batch."""
+) -> list[float]:
+    """Each splitter's median time, for a whole epoch or until every consumer has a batch."""
     import ray
 
     from ray_equal_split import streaming_split
 
-    consumers = [ray.remote(num_cpus=0)(Consumer).remote() for _ in range(N)]
-    pairs = zip(ds.streaming_split(N, equal=True), streaming_split(ds, N, **options), strict=True)
-    for consumer, (theirs, ours) in zip(consumers, pairs, strict=True):
-        ray.get(consumer.hold.remote({"ray": theirs, "ours": ours}))
+    # The pushed blocks arrive through calls, beside the call that reads.
+    consumers = [ray.remote(num_cpus=0, max_concurrency=4)(Consumer).remote() for _ in range(N)]
+    splits = {
+        "ray": ds.streaming_split(N, equal=True),
+        "pushed": push.streaming_split_push_based(ds, N, equal=True),
+        "ours": streaming_split(ds, N, **options),
+    }
+    for number, consumer in enumerate(consumers):
+        ray.get(consumer.hold.remote({name: each[number] for name, each in splits.items()}))
 
-    times: dict[str, list[float]] = {"ray": [], "ours": []}
+    times: dict[str, list[float]] = {name: [] for name in splits}
     # A prefetched pipeline would run during Ray's turn, so there each has its epochs in a row.
     turns = list(times) * (epochs + 1)
     counts = set()
@@ -60,7 +68,7 @@ def compare(
         times[name].append(max(result[1 if until_first else 2] for result in results) - began)
         counts |= {rows for rows, _, _ in results}
     assert len(counts) == 1, f"the splitters disagree on the rows: {counts}"
-    return statistics.median(times["ray"][1:]), statistics.median(times["ours"][1:])
+    return [statistics.median(own[1:]) for own in times.values()]
 
 
 def stored(blocks: int, rows: int) -> Any:
@@ -69,7 +77,7 @@ def stored(blocks: int, rows: int) -> Any:
     return ray.data.range(blocks * rows, override_num_blocks=blocks).materialize()
 
 
-def slow_blocks() -> tuple[float, float]:
+def slow_blocks() -> list[float]:
     import ray
 
     def make(batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -82,7 +90,7 @@ def slow_blocks() -> tuple[float, float]:
     return compare(ds, 32, epochs=3, until_first=True)
 
 
-def parquet() -> tuple[float, float]:
+def parquet() -> list[float]:
     import ray
 
     with tempfile.TemporaryDirectory() as folder:
@@ -97,7 +105,7 @@ def parquet() -> tuple[float, float]:
         return compare(ds, 4096, epochs=5)
 
 
-def actor_pool() -> tuple[float, float]:
+def actor_pool() -> list[float]:
     import ray
 
     class Model:
@@ -109,7 +117,7 @@ def actor_pool() -> tuple[float, float]:
     return compare(ds, 32, epochs=3, until_first=True, step_s=0.08, prefetch_next_epoch=True)
 
 
-CASES: dict[str, tuple[str, Callable[[], tuple[float, float]]]] = {
+CASES: dict[str, tuple[str, Callable[[], list[float]]]] = {
     "many small blocks": (
         "an epoch of 1,500 materialized blocks of 128 rows, batches of 512",
         lambda: compare(stored(1500, 128), 512, epochs=5),
@@ -135,13 +143,13 @@ CASES: dict[str, tuple[str, Callable[[], tuple[float, float]]]] = {
 
 
 def run(lengths: Path | None = None) -> list[Table]:
-    table = Table("splitting", ["work", "Ray", "ours", "speed-up"], [])
+    header = ["work", "Ray", "Ray, push-based", "ours", "speed-up over the faster"]
+    table = Table("splitting", header, [])
     with local_ray(log_to_driver=False):
         for work, measure in CASES.values():
-            theirs, ours = measure()
-            table.rows.append(
-                [work, f"{theirs * 1e3:,.0f} ms", f"{ours * 1e3:,.0f} ms", f"{theirs / ours:.1f} x"]
-            )
+            *theirs, ours = times = measure()
+            cells = (f"{seconds * 1e3:,.0f} ms" for seconds in times)
+            table.rows.append([work, *cells, f"{min(theirs) / ours:.1f} x"])
     return [table]
 
 

@@ -18,6 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_equal_split import EqualSplitConfig, SplitError, pack, streaming_split
 from ray_equal_split.split.coordinator import nodes
+from release_tests.bench_ranks import fetched_over_used
 from tests.helpers import (
     blocks_of,
     coordinator_of,
@@ -179,6 +180,42 @@ def test_a_node_lost_under_an_unseeded_shuffle_gives_the_right_rows_or_an_error(
     try:
         if shuffle == "of the dataset":
             assert sorted(rows + ids(second)) == list(range(1200))
+        else:
+            with pytest.raises(SplitError, match="lost and rebuilt with other rows"):
+                ids(second)
+    finally:
+        cluster.remove_node(replacement)
+
+
+@pytest.mark.quick
+def test_a_node_fetches_only_its_own_heavy_rows(cluster):
+    readers = [cluster.add_node(num_cpus=0, **STORE) for _ in range(2)]
+    try:
+        ratio = fetched_over_used([each.node_id for each in readers], 40, 4, global_batch=16)
+    finally:
+        for reader in readers:
+            cluster.remove_node(reader)
+    assert 1 <= ratio < 1.1
+
+
+@pytest.mark.parametrize("is_seeded", [True, False])
+def test_pieces_that_are_lost_with_a_node_give_the_right_rows_or_an_error(cluster, is_seeded):
+    def shuffled(table):
+        return table.take(np.random.default_rng(0 if is_seeded else None).permutation(len(table)))
+
+    special = {"num_cpus": 2, "resources": {"special": 1}, **STORE}
+    doomed, there = cluster.add_node(**special), {"resources": {"special": 0.25}}
+    ds = payload(numbered(8), **there).map_batches(
+        lambda batch: batch | {"data": np.zeros((100, 8000), np.uint8)}, batch_size=None, **there
+    )
+    ds = ds.map_batches(shuffled, batch_size=None, batch_format="pyarrow", **there)
+    first, second = streaming_split(ds, 2, global_batch=100)
+    rows = ids(first)
+    cluster.remove_node(doomed, allow_graceful=False)
+    replacement = cluster.add_node(**special)
+    try:
+        if is_seeded:
+            assert sorted(rows + ids(second)) == list(range(800))
         else:
             with pytest.raises(SplitError, match="lost and rebuilt with other rows"):
                 ids(second)

@@ -218,6 +218,10 @@ class ExampleTokenizer:
             logger.info("Tokenizing with fastokens.")
 
     @functools.cached_property
+    def _added_tokens(self) -> tuple[str, ...]:
+        return tuple(self.model.added.values())
+
+    @functools.cached_property
     def _encoder(self) -> Encoder:
         return Encoder(self.model, self._splits)
 
@@ -295,7 +299,7 @@ class ExampleTokenizer:
 
     def _note_seam(self, text: Text, row: int) -> None:
         """A prompt that runs straight into its answer was more likely meant as a user's message."""
-        prompt, answer, tokens = text.prompt, text.answer, tuple(self.model.added.values())
+        prompt, answer, tokens = text.prompt, text.answer, self._added_tokens
         is_marked = prompt.endswith(tokens) or answer.startswith(tokens)
         if prompt[-1].isspace() or answer[0].isspace() or is_marked:
             self.leftovers.has_joined_prompt = True

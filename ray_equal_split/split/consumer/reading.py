@@ -87,7 +87,7 @@ class LoopReader:
         if self._options.global_batch:
             batching.check_keeps_steps()
         size = batching.batch_size or 1
-        self._loop = link.ask(Coordinator.claim, size, plan)
+        self._loop, self._first_reply = link.ask(Coordinator.begin, size, plan)
         self._layout = self._loop.lanes.layout if self._loop.lanes else self._options.layout
         self._warnings = list(self._loop.warnings)
         self._rows = self._rows_before = self._items = 0  # The second lacks the latest item.
@@ -207,7 +207,8 @@ class LoopReader:
 
     def _take(self) -> Reply:
         hashes, self._hashes = self._hashes, {}
-        reply = self._link.ask(Coordinator.take, self._loop.id, hashes, self._may_be_look)
+        reply, self._first_reply = self._first_reply, None
+        reply = reply or self._link.ask(Coordinator.take, self._loop.id, hashes, self._may_be_look)
         self._overlap = reply.overlap
         self._warnings += reply.warnings
         return reply

@@ -99,6 +99,7 @@ def start_splits(
         options = replace(options, interleave=True)
     # The caller owns the actor, so on the caller's node it adds no new way for the job to fail.
     actor_options |= _ray.on_this_node() | new_name()
+    actor_options["enable_task_events"] = False  # Or Ray would keep a record of every request.
     actor = _CoordinatorActor.options(**actor_options, max_concurrency=4 * options.n + 1000)
     coordinator = actor.remote(ds, options)
     for stream in _ray.streams_in(ds):

@@ -1,6 +1,7 @@
 """The coordinator: the actor that every split of a job calls."""
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -103,6 +104,14 @@ class Coordinator:
             self._feeders.expect(0)
 
     # Reading an epoch: claim, take until the last reply, then finish or leave.
+
+    async def begin(self, split: int, batch_size: int, plan: LoopPlan) -> tuple[Loop, Reply | None]:
+        """`claim`, and the first `take` on stored blocks, to save a short epoch one call."""
+        loop = await self.claim(split, batch_size, plan)
+        if self._data.stored is not None:
+            with contextlib.suppress(Exception):  # The split's own `take` raises it again.
+                return loop, await self.take(split, loop.id, None, not plan.continues)
+        return loop, None
 
     async def claim(self, split: int, batch_size: int, plan: LoopPlan = NEXT_EPOCH) -> Loop:
         left_at = await self._unfinished(split) if plan.continues else None

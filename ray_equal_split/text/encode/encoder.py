@@ -9,7 +9,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, filterfalse
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,7 +87,7 @@ class Encoder:
         if not (fast and self._fast):
             return _joined(self._slowly(texts))
         self._compare(texts)
-        return self._quickly(texts) or _joined([self._either_way(text) for text in texts])
+        return self._either_way(texts)
 
     def offsets(self, texts: Sequence[str]) -> Iterator[tuple[list[int], np.ndarray]]:
         """Each text's ids, and the characters at which each token starts and stops."""
@@ -144,17 +144,25 @@ class Encoder:
 
     def _quickly(self, texts: Sequence[str]) -> Encoded | None:
         """None if `fastokens` does not suit one of the texts."""
-        if any(trap in text for trap in self._traps for text in texts):
-            return None
+        wide = list(filterfalse(str.isascii, texts))
+        for trap in self._traps:
+            if any(trap in text for text in (texts if trap.isascii() else wide)):
+                return None
         try:
             ids, offsets = self._fast.encode_batch_flat(texts, split_special_tokens=self.splits)
         except ValueError:  # Such as for a byte that the vocabulary lacks.
             return None
         return Encoded(np.frombuffer(ids, np.int32), np.diff(np.frombuffer(offsets, np.int64)))
 
-    def _either_way(self, text: str) -> np.ndarray:
-        encoded = self._quickly([text])
-        return encoded.ids if encoded else self._slowly([text])[0]
+    def _either_way(self, texts: Sequence[str]) -> Encoded:
+        """A batch with a text for Transformers is halved, so that its other texts stay quick."""
+        if encoded := self._quickly(texts):
+            return encoded
+        if len(texts) == 1:
+            return _joined(self._slowly(texts))
+        half = len(texts) // 2
+        parts = self._either_way(texts[:half]), self._either_way(texts[half:])
+        return Encoded(*map(np.concatenate, zip(*parts, strict=True)))
 
     def _slowly(self, texts: Sequence[str]) -> list[np.ndarray]:
         encodings = chain.from_iterable(map(self._encodings, _batches(texts)))
@@ -171,7 +179,7 @@ class Encoder:
     def _compare(self, texts: Sequence[str]) -> None:
         samples = [text[:_SAMPLE_CHARS] for text in texts[:: ceil_div(len(texts), _SAMPLES) or 1]]
         for sample, expected in zip(samples, self._slowly(samples), strict=True):
-            if not np.array_equal(self._either_way(sample), expected):
+            if not np.array_equal(self._either_way([sample]).ids, expected):
                 raise Disagreement(sample)
 
 
