@@ -47,18 +47,19 @@ class EqualSplitConfig(DataConfig):
     def for_training(
         cls, batch_size: int, grad_accum: int = 1, **options: Any
     ) -> "EqualSplitConfig":
-        """The options for rows that are too heavy for every node to fetch, as under `global_batch`.
+        """A config that deals whole blocks, for a job with a fixed batch size on each rank.
 
-        Each rank gets a whole number of optimizer steps and knows how many. No row is left out, no
-        repeat is scored, and a checkpoint can resume mid-epoch.
+        Prefer `global_batch`, under which a run does not depend on the number of ranks. With this
+        config, each rank gets a whole number of optimizer steps and knows how many. No row is left
+        out, padding rows stay out of the loss, and a checkpoint can resume mid-epoch.
 
         >>> config = EqualSplitConfig.for_training(batch_size=2, grad_accum=4)
 
         Args:
             batch_size: The rows in one rank's batch.
             grad_accum: The batches in an optimizer step.
-            **options: As for `EqualSplitConfig`. They override ours. Pass a number as `epoch_rows`
-                for a corpus that is too large to be counted by a pass of its own.
+            **options: As for `EqualSplitConfig`. They override this method's choices. Pass a number
+                as `epoch_rows` if the Dataset is too large to be counted by an extra pass.
         """
         step = whole_number("batch_size", batch_size) * whole_number("grad_accum", grad_accum)
 

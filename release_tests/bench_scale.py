@@ -58,7 +58,7 @@ def read_epoch(splits: list[Any]) -> tuple[int, int, set[int]]:
     """Requests made, spans received, and the row counts that the splits got."""
     from ray_equal_split._ray import redeemed
     from ray_equal_split.split.coordinator.actor import Coordinator
-    from ray_equal_split.split.messages import Activity, Outcome
+    from ray_equal_split.split.messages import Activity, LoopEnd
 
     async def read(link: Any) -> tuple[int, int, int]:
         loop = (await link.send(Coordinator.claim, link.split, 1)).id
@@ -67,7 +67,7 @@ def read_epoch(splits: list[Any]) -> tuple[int, int, set[int]]:
             dealt, last, *_ = await link.send(Coordinator.take, link.split, loop, None, False)
             requests, spans = requests + 1, spans + len(dealt)
             rows += sum(len(redeemed(ticket).rows) for ticket in dealt)
-        await link.send(Coordinator.finish, link.split, loop, Outcome(Activity()))
+        await link.send(Coordinator.finish, link.split, loop, LoopEnd(Activity()))
         return requests, spans, rows
 
     async def read_all() -> list[tuple[int, int, int]]:

@@ -86,7 +86,7 @@ def test_the_tutorials_run_from_a_wheel(tmp_path):
     )
     for page, result in (
         ("fine-tuning", "the adapter is in"),
-        ("pretraining", "mixture: counting"),
+        ("pretraining", "trained to step 140"),
     ):
         page = ROOT / f"docs/tutorial-{page}.md"
         script = ["import ray; ray.init(num_cpus=8)", *blocks(page, "python")]

@@ -199,14 +199,14 @@ def test_a_node_fetches_only_its_own_heavy_rows(cluster):
 
 
 @pytest.mark.parametrize("is_seeded", [True, False])
-def test_pieces_that_are_lost_with_a_node_give_the_right_rows_or_an_error(cluster, is_seeded):
+def test_cutouts_that_are_lost_with_a_node_give_the_right_rows_or_an_error(cluster, is_seeded):
     def shuffled(table):
         return table.take(np.random.default_rng(0 if is_seeded else None).permutation(len(table)))
 
     special = {"num_cpus": 2, "resources": {"special": 1}, **STORE}
     doomed, there = cluster.add_node(**special), {"resources": {"special": 0.25}}
     ds = payload(numbered(8), **there).map_batches(
-        lambda batch: batch | {"data": np.zeros((100, 8000), np.uint8)}, batch_size=None, **there
+        lambda batch: batch | {"data": np.zeros((100, 20_000), np.uint8)}, batch_size=None, **there
     )
     ds = ds.map_batches(shuffled, batch_size=None, batch_format="pyarrow", **there)
     first, second = streaming_split(ds, 2, global_batch=100)

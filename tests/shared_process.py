@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import ray
 
-from ray_equal_split.split.coordinator import opening
+from ray_equal_split.split.coordinator import early_chunk
 from ray_equal_split.split.coordinator.actor import Coordinator
 
 _keys = itertools.count()
@@ -20,7 +20,7 @@ _keys = itertools.count()
 class Host:
     def __init__(self):
         self.coordinators = {}
-        opening._GRACE_S = 3600  # Whether a chunk is begun early would depend on timing.
+        early_chunk._GRACE_S = 3600  # Whether a chunk is begun early would depend on timing.
 
     async def start(self, key, ds, options):
         self.coordinators[key] = Coordinator(ds, options), options.n

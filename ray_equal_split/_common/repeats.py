@@ -1,7 +1,8 @@
 """How a batch says which of its rows are padding. `repeats_in` is the one way to ask.
 
-The splitter marks them in a boolean column. If the user has asked for no such column, a table that
-is handed out keeps only their number, in the metadata of its schema. Padding rows come last.
+A padding row is a copy of a real row, which is why the code calls it a *repeat*. The splitter marks
+these rows in a boolean column. If the user has asked for no such column, a table that is handed out
+keeps only their number, in the metadata of its schema. Padding rows come last.
 """
 
 from typing import Any
@@ -41,7 +42,8 @@ def repeats_in(table: pa.Table) -> np.ndarray:
     count, rows = map(int, note.split(b" of ")) if note else (0, len(table))
     if rows != len(table) and count < rows:
         raise ValueError(
-            "the batch holds repeats, and has been cut or joined since the split marked them; pass "
-            'padding_column="repeat" to the split, which marks each row'
+            "this batch has padding rows, but it has been cut or joined since the split marked "
+            'them, so they can no longer be found. Pass padding_column="repeat" to the split, '
+            "which marks each row in a column"
         )
     return np.arange(len(table)) >= rows - count

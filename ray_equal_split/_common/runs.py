@@ -1,4 +1,4 @@
-"""Arithmetic for runs of values laid end to end, and for equal shares of a count."""
+"""Arithmetic for values that lie end to end in one array, and for dividing a count equally."""
 
 from typing import Any
 

@@ -1,8 +1,8 @@
-"""The entries of a collated batch that Ray's and torch's transfers to a device must not get.
+"""Keeps some entries of a collated batch on the host when the batch moves to a device.
 
-A model reads the scalars on the host, in every layer. On a GPU each such read would wait for the
-device, so no transfer of ours moves them. A mask that is no tensor would make Ray move nothing at
-all, so it follows the other entries by itself.
+A model reads scalars such as `max_length_q` on the host, in every layer. If they were on a GPU,
+each read would wait for the device, so we never move them. An attention mask that is not a tensor
+would make Ray move nothing at all, so it is taken out too, and moved by itself.
 """
 
 from collections.abc import Callable, Iterator, Mapping

@@ -1,4 +1,8 @@
-"""What the splitter needs to know of a stream that can start in the middle."""
+"""The interface between the splitter and a corpus.
+
+A corpus is a *seekable* stream: it can start at any of its chunks, without computing those before.
+This file has all that the splitter knows of it.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol

@@ -1,7 +1,7 @@
-"""How a column of token ids says which tokenizer made it.
+"""Records which tokenizer made a column of token ids, so that two tokenizers are never mixed.
 
-The tokenizer's name, a hash of its vocabulary and the tokens that were added to that lie in the
-metadata of the column's Arrow field, which Parquet and Arrow files keep.
+The metadata of the column's Arrow field holds the tokenizer's name, a hash of its vocabulary, and
+its added tokens. Parquet and Arrow files keep that metadata.
 """
 
 import json
@@ -58,7 +58,7 @@ def _listed(added: Mapping[int, str]) -> Metadata:
 def _two_meanings(field: pa.Field, own: str, other: str) -> ValueError:
     return ValueError(
         f"its column {field.name!r} was made by {own}, and other tokens by {other}, so the same "
-        "id would mean two things; tokenize all of the text with one"
+        "id would mean two things. Tokenize all of the text with one tokenizer"
     )
 
 

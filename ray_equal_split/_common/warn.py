@@ -1,4 +1,4 @@
-"""The one channel for warnings. They are Python's, in the user's own process."""
+"""The one way in which the package warns: a Python warning, in the user's own process."""
 
 import warnings
 from collections import deque

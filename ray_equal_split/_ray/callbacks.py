@@ -1,4 +1,4 @@
-"""The base class of objects that an executor tells of its start, its steps and its end."""
+"""The base class for callbacks of Ray's executor, which differs between Ray versions."""
 
 from .fit import internals
 

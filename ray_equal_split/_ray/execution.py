@@ -1,4 +1,4 @@
-"""Running a dataset from an actor."""
+"""Runs one epoch of a Dataset inside the coordinator, and pulls its blocks one by one."""
 
 import contextlib
 import threading

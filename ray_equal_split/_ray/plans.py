@@ -1,4 +1,4 @@
-"""Datasets, and what their plans say without being run."""
+"""Reads what a Dataset's logical plan says without running it, such as its row count and files."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -1,7 +1,7 @@
-"""Gives up an executor's resources without cancelling a task.
+"""Makes a running pipeline release its CPUs and actors, without cancelling a task.
 
-The blocks of a cancelled task, or of a killed actor, can never be rebuilt after a node is lost. So
-tasks are always let finish: no new ones start, and the output of the running ones is taken.
+Ray can never rebuild the blocks of a cancelled task, or of a killed actor, after a node is lost. So
+running tasks are always allowed to finish, and their output is collected. No new ones start.
 """
 
 import logging

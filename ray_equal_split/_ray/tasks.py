@@ -1,4 +1,4 @@
-"""The tasks of an execution."""
+"""What a running task of Ray Data can learn about itself, and which options such a task takes."""
 
 import inspect
 from typing import Any

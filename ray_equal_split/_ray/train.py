@@ -1,4 +1,4 @@
-"""Ray Train's data configuration."""
+"""The private parts of Ray Train that `EqualSplitConfig` needs."""
 
 import copy
 from typing import Any

@@ -1,4 +1,4 @@
-"""The advice of the library's errors, in the command's terms."""
+"""Rewrites the advice in the library's errors, so that it names flags and not Python arguments."""
 
 import ast
 import re

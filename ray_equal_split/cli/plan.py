@@ -14,7 +14,7 @@ from ..corpus.corpus import Corpus
 from ..corpus.description import describe
 from ..packing.options import PackOptions
 from ..packing.planning.steps import Job
-from ..text.stage import look_at_corpus, step_for
+from ..text.stage import look_at_corpus, stage_for
 from ..text.tokenizer import ExampleTokenizer
 from .report import packing_report
 from .show import show
@@ -32,8 +32,8 @@ def run(args: argparse.Namespace) -> None:
     options = corpus_options(args, tokens)
     corpus = new_corpus(options, Recipe.of(options))
     if examples:
-        look_at_corpus(corpus, step := step_for(examples), examples)
-        corpus = extended(corpus, step, corpus.options)
+        look_at_corpus(corpus, stage := stage_for(examples), examples)
+        corpus = extended(corpus, stage, corpus.options)
     if examples and args.show:
         show(corpus, examples, args.show, sys.stderr if args.json else sys.stdout)
     if args.source:

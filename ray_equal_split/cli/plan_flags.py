@@ -17,7 +17,7 @@ def add_parser(commands: Any) -> None:
     plan.add_argument(
         "--column",
         action="append",
-        help="of token ids (default: input_ids), or with --tokenizer of the examples",
+        help="the column of token ids (default: input_ids), or with --tokenizer of the examples",
     )
     plan.add_argument(
         "--damaged", choices=("error", "skip"), default="error", help="as in read_corpus()"
@@ -35,7 +35,13 @@ def add_parser(commands: Any) -> None:
     add("--ignore", action="append", metavar="NAME", help="a column or key to leave out")
     add("--split-special-tokens", action="store_true", help="their spellings are plain text")
     add("--join-prompt", action="store_true", help="an answer continues its prompt as it stands")
-    add("--show", type=int, default=0, metavar="N", help="print N examples, and what is scored")
+    add(
+        "--show",
+        type=int,
+        default=0,
+        metavar="N",
+        help="print N examples, and mark the tokens in the loss",
+    )
 
     add = plan.add_argument_group("packing, as in pack()").add_argument
     add("--max-length", type=int, metavar="N", help="positions in a pack")
@@ -44,11 +50,22 @@ def add_parser(commands: Any) -> None:
     add("--window", type=int, default=PackOptions.window, metavar="N", help="default: %(default)s")
     add("--align", type=int, default=1, metavar="N", help="round each length up to a multiple")
     add("--max-sequences", type=int, metavar="N", help="the most sequences in a pack")
-    add("--balance", type=int, metavar="N", help="packs in a run of like cost")
+    add(
+        "--balance",
+        type=int,
+        metavar="N",
+        help="give each run of this many packs a similar attention cost",
+    )
     add("--budget", type=_budget, action="append", metavar="COLUMN=N", help="the most in a pack")
     add("--unpad", action="store_true", help="remove tokens whose attention_mask is 0")
     add("--share-prefix", action="store_true", help="store a group's common beginning once")
-    add("--seed", type=int, default=0, metavar="N", help="of the order of rows and of packs")
+    add(
+        "--seed",
+        type=int,
+        default=0,
+        metavar="N",
+        help="the seed of the order of rows and of packs",
+    )
 
     add = plan.add_argument_group("training").add_argument
     add("--global-batch", type=int, metavar="N", help="packs in an optimizer step, on all ranks")

@@ -11,7 +11,7 @@ from .._common.arrow import is_list, values_of
 from .._common.names import IGNORED, LABELS
 from .._common.runs import ceil_div
 from ..corpus.chunk.making import make_chunk
-from ..corpus.chunk.steps import Ending
+from ..corpus.chunk.stages import Ending
 from ..corpus.corpus import Corpus
 from ..corpus.options import UNNAMED
 from ..corpus.parallel import with_progress

@@ -1,4 +1,4 @@
-"""Prints examples as a model sees them, with the scored tokens set apart."""
+"""Prints examples as a model sees them, and marks the tokens that are in the loss."""
 
 import os
 import unicodedata

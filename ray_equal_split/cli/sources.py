@@ -35,7 +35,12 @@ def add_source_flags(plan: argparse.ArgumentParser) -> None:
     add("--weight", action="append", metavar="NAME=SHARE", help="of the tokens")
     add("--tokens", type=_count, metavar="N", help="in an epoch, such as 1e12")
     add("--max-passes", action="append", metavar="NAME=N", help="the most passes over a source")
-    add("--holdout", type=float, metavar="SHARE", help="of the rows, kept out of training")
+    add(
+        "--holdout",
+        type=float,
+        metavar="SHARE",
+        help="the share of rows that is kept out of training",
+    )
 
 
 def corpus_options(args: argparse.Namespace, column: str) -> CorpusOptions:

@@ -30,8 +30,8 @@ def layout_warnings(indexes: dict[str, SourceIndex], options: CorpusOptions) -> 
         if options.shuffle and unit * _LEAST_PIECES_PER_CHUNK > chunk_bytes:
             found.append(
                 f"source {name!r} mixes poorly: its row groups or files take about {_mb(unit)} "
-                f"when decoded, so chunks of chunk_bytes={_mb(chunk_bytes)} draw on only a few. "
-                f"Unless its rows are in random order already, {_way_out(unit)}"
+                f"when decoded, so chunks of chunk_bytes={_mb(chunk_bytes)} draw on only a few of "
+                f"them. Unless its rows are in random order already, {_way_out(unit)}"
             )
     if read > _MOST_BYTES_READ:
         found.append(
@@ -55,8 +55,8 @@ def repeat_warnings(era: Era, unit: str = "tokens") -> dict[str, str]:
         for epoch in many[:1]:
             passes = epochs[epoch][name]
             found[f"source {name}"] = (
-                f"source {name!r} is read {passes:,.1f} times in epoch {epoch}, so its rows repeat "
-                "that often. To limit that, or to say that it is meant, pass it as "
+                f"source {name!r} is read {passes:,.1f} times in epoch {epoch}, so its rows "
+                "repeat that often. To set a limit, or to confirm that you want this, pass it as "
                 "Source(paths, max_passes=...)"
             )
     if (last := era.ends_after) is not None:

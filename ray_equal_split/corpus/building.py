@@ -1,4 +1,4 @@
-"""Builds a corpus from its options, with the checks and warnings that belong to the user's call."""
+"""Builds a corpus from its options, and runs the checks that come before training starts."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,7 +7,7 @@ from .._common.seekable import Change
 from .._common.warn import warn
 from .advice import layout_warnings, repeat_warnings
 from .chunk.recipe import Recipe
-from .chunk.steps import Ending, Step
+from .chunk.stages import Ending, Stage
 from .corpus import Corpus
 from .formats.base import Wanted
 from .formats.types import merge_schemas
@@ -71,26 +71,26 @@ def assemble_corpus(
     era = Era.first(sizes, options.weights, options.tokens, options.chunk_bytes, options.max_passes)
     identities = {name: _identity(index, options) for name, index in indexes.items()}
     corpus = Corpus(options, indexes, recipe, sizing, measured, samples, era, [era], identities)
-    merge_schemas([] if recipe.steps else corpus.schemas)  # A conflict is an error now.
+    merge_schemas([] if recipe.stages else corpus.schemas)  # A conflict is an error now.
     return corpus
 
 
 def new_corpus(options: CorpusOptions, recipe: Recipe) -> Corpus:
-    options, indexes = index_sources(options, has_transform=bool(recipe.steps))
+    options, indexes = index_sources(options, has_transform=bool(recipe.stages))
     warn(*layout_warnings(indexes, options))
     corpus = build(options, indexes, recipe)
     warn(*_mixture_warnings(corpus).values())
     return corpus
 
 
-def extended(corpus: Corpus, work: Step | Ending, options: CorpusOptions) -> Corpus:
-    """The corpus with more work for its tasks. After a step, its tokens are counted anew."""
+def extended(corpus: Corpus, work: Stage | Ending, options: CorpusOptions) -> Corpus:
+    """The corpus with more work for its tasks. After a stage, its tokens are counted anew."""
     if isinstance(work, Ending):
         if work.check:
             work.check(corpus)
         return replace(corpus, options=options, recipe=replace(corpus.recipe, ending=work))
     recipe = reading_for(work, corpus)
-    recipe = replace(recipe, steps=(*recipe.steps, work))
+    recipe = replace(recipe, stages=(*recipe.stages, work))
     new = build(options, corpus.indexes, recipe, corpus.samples)
     said = _mixture_warnings(corpus)
     warn(*(text for topic, text in _mixture_warnings(new).items() if topic not in said))
@@ -122,17 +122,17 @@ def with_change(corpus: Corpus, change: Change, is_past: bool) -> Corpus:
     )
 
 
-def reading_for(step: Step, corpus: Corpus) -> Recipe:
-    """The corpus's recipe, reading values in the form that `step` wants.
+def reading_for(stage: Stage, corpus: Corpus) -> Recipe:
+    """The corpus's recipe, reading values in the form that `stage` wants.
 
     A transform before it gets them as usual, except numbers whose spelling would be lost.
     """
     recipe = corpus.recipe
-    if recipe.steps:
+    if recipe.stages:
         respelled = (name.lower() for index in corpus.indexes.values() for name in index.respelled)
-        wanted = recipe.wanted._replace(as_written=step.as_written.intersection(respelled))
+        wanted = recipe.wanted._replace(as_written=stage.as_written.intersection(respelled))
     else:
-        wanted = recipe.wanted._replace(verbatim=step.verbatim, as_written=step.as_written)
+        wanted = recipe.wanted._replace(verbatim=stage.verbatim, as_written=stage.as_written)
     return replace(recipe, wanted=wanted)
 
 

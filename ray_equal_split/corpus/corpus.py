@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from .._common.chance import random_key
 from .chunk.recipe import Recipe
-from .chunk.steps import Ending, Step
+from .chunk.stages import Ending, Stage
 from .formats.base import Wanted
 from .index.source_index import SourceIndex
 from .options import CorpusOptions
@@ -27,7 +27,7 @@ class Corpus:
     Attributes:
         sizing: The reading by which pieces are cut, and in it the rules of the order.
         measured: Each source's columns and tokens, if a mixture needs them.
-        samples: What those were measured on, which a further step can use again.
+        samples: What those were measured on, which a further stage can use again.
         first_era: The mixture that its options ask for, from the start of training.
         eras: The mixtures that are in force, one after the other.
         identities: What a state holds of each source. Those that a remix has removed stay, so that
@@ -122,5 +122,5 @@ class Corpus:
         return any(stage.name == owner and stage.allows(name, saved) for stage in self._stages)
 
     @property
-    def _stages(self) -> list[Step | Ending]:
-        return [*self.recipe.steps, *([self.recipe.ending] if self.recipe.ending else [])]
+    def _stages(self) -> list[Stage | Ending]:
+        return [*self.recipe.stages, *([self.recipe.ending] if self.recipe.ending else [])]

@@ -18,7 +18,7 @@ class SourceDescription:
         bytes: Their size as stored.
         tokens: In one pass, after `transform` and `tokenize`. None if its rows have no tokens.
         share: Its share of the epoch's tokens. If some source has no tokens, of the bytes.
-        tokens_drawn: How many of its tokens the epoch has, repeats included.
+        tokens_drawn: How many of its tokens the epoch has, over all passes.
         passes: How often the epoch reads it.
         estimated: Whether `tokens` comes from a sample or is scaled to a holdout. What follows
             from it is then an estimate too.

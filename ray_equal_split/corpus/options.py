@@ -63,7 +63,10 @@ class CorpusOptions:
         one_of("damaged", self.damaged, ("error", "skip"))
         if one_of("part", self.part, ("train", "holdout")) == "holdout":
             if self.holdout is None:
-                raise ValueError('part="holdout" needs the share that training leaves: holdout=')
+                raise ValueError(
+                    'part="holdout" needs the share of rows that is kept out of training, such '
+                    "as holdout=0.01"
+                )
             vars(self).update(weights=None, tokens=None)
         if self.tokens and not self.weights:
             raise ValueError(
@@ -162,7 +165,10 @@ def _shares(weights: Mapping[str, Any], names: list[str], complete: bool) -> dic
     if unknown := [name for name in weights if name not in names]:
         raise ValueError(f"weights names {unknown}, but the sources are {names}")
     if complete and (missing := [name for name in names if name not in weights]):
-        raise ValueError(f"weights has no share for the sources {missing}; 0 leaves one out")
+        raise ValueError(
+            f"weights has no share for the sources {missing}. To leave a source out, give it the "
+            "weight 0"
+        )
     for name, share in weights.items():
         is_number = isinstance(share, numbers.Real) and not isinstance(share, bool)
         if not (is_number and math.isfinite(share) and share >= 0):

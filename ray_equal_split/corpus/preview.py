@@ -1,4 +1,4 @@
-"""A few rows of a corpus at the time of the call, so that a stage can refuse them before a job."""
+"""Samples a few rows when `tokenize` or `pack` is called, so that errors come before the job."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ class Glimpse(NamedTuple):
 
     table: pa.Table
     file: str
-    rows: np.ndarray | None  # Their numbers in the file, unless a step may have moved them.
+    rows: np.ndarray | None  # Their numbers in the file, unless a stage may have moved them.
 
     def place_of(self, row: int) -> str:
         moved = f"{self.file}, after transform"
@@ -38,16 +38,16 @@ class Glimpse(NamedTuple):
 def preview(
     indexes: Sequence[SourceIndex], recipe: Recipe, options: CorpusOptions, longest: bool = False
 ) -> Iterator[Glimpse]:
-    """Rows of each source after the recipe's steps. Any error is left for the job to raise."""
+    """Rows of each source after the recipe's stages. Any error is left for the job to raise."""
     for start in range(0, len(indexes), _SOURCES_AT_ONCE):
         some = indexes[start : start + _SOURCES_AT_ONCE]
         found = side_by_side(lambda i: list(_glimpses(i, recipe, longest)), some, len(some) == 1)
         glimpses = [glimpse for own in found for glimpse in own]
-        if not (recipe.steps and glimpses):
+        if not (recipe.stages and glimpses):
             yield from glimpses
             continue
         with contextlib.suppress(ValueError, ray.exceptions.RayError):
-            run = functools.partial(_run_steps, recipe)
+            run = functools.partial(_run_stages, recipe)
             yield from on_cluster(run, [glimpses], options, "Looking at rows", lambda _: ())[0]
 
 
@@ -55,7 +55,8 @@ def longest_rows(
     indexes: Sequence[SourceIndex], recipe: Recipe, options: CorpusOptions
 ) -> Iterator[Glimpse]:
     """Like `preview`, for the largest of the first rows of each source."""
-    is_ours = all(step.by_row for step in recipe.steps)  # A transform may need a task's resources.
+    # A transform may need a task's resources, so only our own stages run in this process.
+    is_ours = all(stage.by_row for stage in recipe.stages)
     return preview(
         indexes, recipe, options.changed(task_options=None) if is_ours else options, True
     )
@@ -82,7 +83,7 @@ def _telling_rows(table: pa.Table, first: int) -> np.ndarray:
     return np.unique(np.concatenate(rows))
 
 
-def _run_steps(recipe: Recipe, glimpses: list[Glimpse]) -> list[Glimpse]:
+def _run_stages(recipe: Recipe, glimpses: list[Glimpse]) -> list[Glimpse]:
     return [
-        Glimpse(recipe.run_steps(g.table, "", str, recipe.steps), g.file, None) for g in glimpses
+        Glimpse(recipe.run_stages(g.table, "", str, recipe.stages), g.file, None) for g in glimpses
     ]

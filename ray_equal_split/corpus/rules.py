@@ -1,4 +1,4 @@
-"""What the versions of a corpus's order do differently. A state keeps its own."""
+"""The differences between the versions of a corpus's row order. A state names its version."""
 
 from typing import NamedTuple
 

@@ -19,7 +19,7 @@ Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 @dataclass(frozen=True, repr=False)
 class Source:
-    """Files, with what `read_corpus` must be told about them. It stands wherever paths do.
+    """Files together with how to read them. Pass it to `read_corpus` in place of the paths.
 
     >>> Source("train.bin", dtype="uint16", end_token=50256)
     Source(['train.bin'], dtype='uint16', end_token=50256)

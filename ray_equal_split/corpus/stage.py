@@ -13,7 +13,7 @@ from .._common.checks import known_options
 from .building import extended, new_corpus
 from .chunk.making import make_chunk
 from .chunk.recipe import Recipe, Reports
-from .chunk.steps import Ending, Step
+from .chunk.stages import Ending, Stage
 from .corpus import Corpus
 from .description import CorpusDescription, describe
 from .formats.types import merge_schemas
@@ -98,10 +98,10 @@ def read_corpus(
         unit,
     )
     make = transform if inspect.isclass(transform) else lambda: transform
-    steps = [] if transform is None else [Step("transform", make)]
+    stages = [] if transform is None else [Stage("transform", make)]
     totals, passes, damage = SourceTotals(), Passes(), Damage()
     reports = Reports(totals.add, passes.send, damage.tell, totals.attempt)
-    corpus = new_corpus(options, Recipe.of(options, *steps))
+    corpus = new_corpus(options, Recipe.of(options, *stages))
     connect()
     context = DataContext.get_current().copy()
     for counter in (totals, passes, damage) if options.wanted.skips else (totals, passes):
@@ -141,12 +141,12 @@ def is_corpus(ds: Dataset) -> bool:
 
 
 def source_schemas(ds: Dataset) -> dict[str, pa.Schema]:
-    """The columns of each source after all steps, if `ds` is a corpus that mixes several."""
+    """The columns of each source after all stages, if `ds` is a corpus that mixes several."""
     measured = corpus_in(ds).measured if is_corpus(ds) else {}
     return {name: found.schema for name, found in measured.items() if found.schema is not None}
 
 
-def extend(ds: Dataset, work: Step | Ending, task_options: dict[str, Any]) -> Dataset:
+def extend(ds: Dataset, work: Stage | Ending, task_options: dict[str, Any]) -> Dataset:
     """A corpus whose reading tasks do `work` too."""
     corpus = corpus_in(ds)
     options = corpus.options.changed(
@@ -165,7 +165,7 @@ def corpus_in(ds: Dataset) -> Corpus:
 
 def _dataset(corpus: Corpus, context: DataContext) -> Dataset:
     recipe, options = corpus.recipe, corpus.options
-    has_transform = any(step.name == "transform" for step in recipe.steps)
+    has_transform = any(stage.name == "transform" for stage in recipe.stages)
 
     def read_chunks(blocks: Iterable[pa.Table]) -> Iterator[pa.Table]:
         for chunk in _ray.chunks_in(blocks):
@@ -175,7 +175,7 @@ def _dataset(corpus: Corpus, context: DataContext) -> Dataset:
 
     schemas = [recipe.before_steps(name, index.schema) for name, index in corpus.indexes.items()]
     schema = rows = None
-    if not (recipe.steps or recipe.ending):
+    if not (recipe.stages or recipe.ending):
         counts = [index.rows for index in corpus.indexes.values()]
         if None not in counts:  # Then every file was read to its end, or has a schema.
             schema = merge_schemas(schemas)

@@ -53,7 +53,7 @@ class CorpusStream(Corpus):
 
     def warm_up(self) -> None:
         recipe = self.recipe
-        loaders: list[Callable[[], object]] = [s.preload for s in recipe.steps if s.preloads]
+        loaders: list[Callable[[], object]] = [s.preload for s in recipe.stages if s.preloads]
         if recipe.ending and recipe.ending.preload:
             loaders.append(recipe.ending.preload)
         # With other options, such as a `runtime_env`, the reading tasks may get other workers.
@@ -93,7 +93,7 @@ class CorpusStream(Corpus):
             "verbatim": list(self.sizing.verbatim),
             "sources": self.identities,
             "eras": [each.to_json() for each in (era, *later)],
-            "transform": any(step.name == "transform" for step in self.recipe.steps),
+            "transform": any(stage.name == "transform" for stage in self.recipe.stages),
         } | ({"kept": self.recipe.kept} if self.recipe.kept else {})
 
     def changed(self, change: Change, is_past: bool = False) -> "CorpusStream":
@@ -130,7 +130,8 @@ class CorpusStream(Corpus):
             advice = "Use the same transform; given the same rows, it must give the same result"
         if "tokenize's tokenizer" in saved["options"]:
             advice += (
-                ". If nothing has changed, a release since then has corrected the tokens of some "
-                "examples, or the chat template writes the date and needs the saved job's as today="
+                ". If nothing has changed, there are two possible causes. A release since then "
+                "has corrected the tokens of some examples, or the chat template writes the "
+                "date, and needs the saved job's date as today="
             )
         return advice

@@ -1,4 +1,4 @@
-"""What the reading tasks of a run report: the mixture so far, damage, and their own deaths."""
+"""What a corpus's tasks report to the coordinator: tokens read, damaged rows, and their retries."""
 
 import contextlib
 import uuid

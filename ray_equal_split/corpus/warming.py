@@ -1,6 +1,6 @@
-"""Has workers load a corpus's tokenizer and packer while its coordinator is still starting.
+"""Has workers load a corpus's tokenizer and packer while the coordinator is still starting.
 
-Both take a process seconds, which the first batch would otherwise wait for one after the other.
+Each of the two takes seconds. Without this, the first batch would wait for one after the other.
 """
 
 import contextlib

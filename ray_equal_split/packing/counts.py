@@ -40,7 +40,7 @@ class Counts(NamedTuple):
         if options.share_prefix and self.packs and not self.shared_tokens:
             found.append(
                 "share_prefix=True has shared no token; it needs rows with part_lengths whose "
-                "sequences begin alike, and labels that leave that beginning unscored"
+                "sequences begin alike, and labels that keep that beginning out of the loss"
             )
         if self.empty:
             found.append(f"left out {self.empty:,} of {self.rows:,} sequences as empty")
@@ -79,8 +79,8 @@ class Counts(NamedTuple):
         if self.short_runs > 1:  # The stream's last window may end as it likes.
             found.append(
                 f"{self.short_runs:,} windows had too few sequences to end on a whole run of "
-                f"balance={options.balance}, so later runs straddle steps; make window a multiple "
-                "of balance"
+                f"balance={options.balance} packs, so later runs straddle steps and those steps "
+                "are less balanced; make window a multiple of balance"
             )
         return found
 

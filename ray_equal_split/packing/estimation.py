@@ -9,7 +9,7 @@ import pyarrow as pa
 from ray.data import Dataset
 
 from .. import _ray
-from ..corpus.chunk.steps import Ending
+from ..corpus.chunk.stages import Ending
 from ..corpus.stage import extend, is_corpus
 from .arrow.packer import Packer
 from .planning.steps import Estimate, Job, estimate_windows

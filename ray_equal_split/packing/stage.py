@@ -12,7 +12,7 @@ from ray.data import Dataset
 from .. import _ray
 from .._common.arrow import empty_table
 from .._common.checks import known_options
-from ..corpus.chunk.steps import Ending
+from ..corpus.chunk.stages import Ending
 from ..corpus.corpus import Corpus
 from ..corpus.formats.sizes import token_counts
 from ..corpus.preview import longest_rows
@@ -70,7 +70,7 @@ def pack(
         per_sequence: List columns that describe a whole sequence, and not each of its tokens.
         budgets: For per-sequence columns, such as a count of images: the most in one pack.
         unpad: Remove the tokens whose `attention_mask` is 0.
-        share_prefix: The sequences of a group store their common, unscored beginning once. Such
+        share_prefix: The sequences of a group store a common prompt only once. Such
             packs need `PackedCollator.for_model`.
         **map_batches_options: For the packing tasks, such as `num_cpus` or `memory`.
     """

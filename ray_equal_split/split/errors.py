@@ -1,10 +1,13 @@
 """The splitter's own errors. An error of the pipeline arrives as Ray raised it."""
 
-SUPERSEDED = "this iteration was given up: the split has begun another, or loaded a state"
+SUPERSEDED = (
+    "this loop over the split can no longer be used, because the split has begun another loop, "
+    "or loaded a state"
+)
 
 
 class SplitError(RuntimeError):
-    """A split cannot go on with the rows that it was promised."""
+    """Raised if a split cannot give the rows that it promised, as when its coordinator has died."""
 
 
 class StateError(SplitError, ValueError):

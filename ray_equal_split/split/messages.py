@@ -31,7 +31,7 @@ class Span:
         shared: The block's id, if other splits read it too and Ray may have to rebuild it.
         place: Under `Lanes`, where these rows begin in the stream. The split picks its own of them.
         dealt: Under `Lanes`, how many rows of the stream had been released with these.
-        is_piece: The reference is to a `Piece`, which holds only the split's own rows of these.
+        is_cutout: The reference is to a `Cutout`, which holds only the split's own rows of these.
     """
 
     ref: Any
@@ -42,7 +42,7 @@ class Span:
     shared: bytes = b""
     place: int = 0
     dealt: int = 0
-    is_piece: bool = False
+    is_cutout: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Span, tuple(getattr(self, each.name) for each in fields(self))
@@ -65,7 +65,7 @@ class Span:
         return self.rows.start + places, is_padding | self.padding
 
 
-class Piece(NamedTuple):
+class Cutout(NamedTuple):
     """One shard's rows of a block, cut out on the node that holds the block."""
 
     block: Any
@@ -140,7 +140,7 @@ class Activity(NamedTuple):
     seconds: tuple[tuple[str, float], ...] = ()  # Spent on each kind of work, by Ray's names.
 
 
-class Outcome(NamedTuple):
+class LoopEnd(NamedTuple):
     """How a split's loop ended."""
 
     activity: Activity
@@ -151,10 +151,18 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class EpochSummary:
-    """An epoch that a split has read to its end."""
+    """What `SplitIterator.summary()` returns about an epoch that the split has read to its end.
+
+    Attributes:
+        epoch: Its number, from 0.
+        rows_per_split: The rows that this split got, including padding rows.
+        total_dropped: The rows of the Dataset that no split got.
+        total_padded: The padding rows of all shards.
+        waited_s: How long this split's loop waited for batches.
+    """
 
     epoch: int
-    rows_per_split: int  # Rows dealt to this split, padding included.
-    total_dropped: int  # Rows of the stream that no split got.
-    total_padded: int  # Repeats, over all shards.
-    waited_s: float  # How long this split's caller waited for batches.
+    rows_per_split: int
+    total_dropped: int
+    total_padded: int
+    waited_s: float

@@ -73,7 +73,10 @@ class SplitOptions:
         one_of("remainder", self.remainder, ("drop", "pad"))
         check_fields(self, column_name, "padding_column")
         if self.padding_column and self.remainder != "pad":
-            raise ValueError('padding_column marks repeated rows; pass remainder="pad" too')
+            raise ValueError(
+                "padding_column marks the padding rows, and there are none unless you pass "
+                'remainder="pad" too'
+            )
         if not isinstance(self.epoch_rows, str):
             check_fields(self, whole_number, "epoch_rows")
         elif self.epoch_rows != "count":

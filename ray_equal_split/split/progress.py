@@ -1,4 +1,4 @@
-"""A job's splits at one moment, and what that says of the job. Pure."""
+"""What `progress()` returns: how far each split is, and a verdict on who is waiting for whom."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -14,7 +14,7 @@ _SHOWN_OF_MANY = 3  # For each way of standing out.
 
 @dataclass(frozen=True)
 class SplitProgress:
-    """One split. With up to 1,024 splits, the figures are at most two seconds old."""
+    """How far one split is. docs/monitoring.md describes each field."""
 
     split: int
     state: str  # "waiting" for a batch, "reading", "new", "finished", "left", "closed" and so on.

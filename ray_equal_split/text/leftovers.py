@@ -1,4 +1,4 @@
-"""Gathers what only the user can decide about some rows, and words one refusal for all of it."""
+"""Collects the unused columns and keys that may matter, and words one error for all of them."""
 
 import re
 from collections.abc import Iterable
@@ -92,4 +92,7 @@ class Leftovers:
         if name := next(thoughts, None):
             rename = {**(self._options.rename or {}), name: "reasoning"}
             return f"{text}. If {name!r} is the reasoning behind the answer, pass {rename=}"
-        return f"{text}. Or read a name as one of ours with rename=, or pass a column on with keep="
+        return (
+            f"{text}. Or read it under a name that tokenize knows, with rename=, or pass a column "
+            "on with keep="
+        )

@@ -58,6 +58,7 @@ def _checked_rename(given: Mapping[str, str] | None) -> dict[str, str]:
         if column_name(f"rename[{theirs!r}]", ours).lower() not in OUR_NAMES:
             raise ValueError(
                 f"rename reads {theirs!r} as {ours!r}, which is none of our names: "
-                f"{', '.join(OUR_NAMES)}. The file's name comes first, and ours second"
+                f"{', '.join(OUR_NAMES)}. Each entry is {{name in your data: name that tokenize "
+                "knows}"
             )
     return dict(given or {})

@@ -14,7 +14,7 @@ from .. import _ray
 from .._common.chance import hex_digest
 from .._common.checks import column_names, known_options
 from ..corpus.building import reading_for
-from ..corpus.chunk.steps import Step
+from ..corpus.chunk.stages import Stage
 from ..corpus.corpus import Corpus
 from ..corpus.formats.types import RowError
 from ..corpus.preview import preview
@@ -42,7 +42,7 @@ def tokenize(
     join_prompt: bool = False,
     **task_options: Any,
 ) -> Dataset:
-    """A lazy Dataset of `input_ids`, and `labels` that score only what should be learned.
+    """A lazy Dataset of `input_ids`, and `labels` for only the tokens that should be learned.
 
     The kind of each example follows from its columns: a document, a conversation, a prompt with its
     answer, or a preference pair. A row that has `input_ids` instead is passed on, so one mixture
@@ -52,7 +52,7 @@ def tokenize(
         tokenizer: A Hugging Face name or folder, or a tokenizer.
         column: Settles which kind is meant, or names any column of text or of messages.
         chat_template: Jinja text, in place of the tokenizer's own.
-        train_on: Score each `"assistant"` turn, only the `"last"`, or `"all"` tokens. `"each"`
+        train_on: Learn each `"assistant"` turn, only the `"last"`, or `"all"` tokens. `"each"`
             gives a sequence for each turn, as the model saw the conversation when it wrote that.
             `"chosen"` gives only that side of a pair. It must be given if the template drops the
             reasoning of earlier turns.
@@ -60,7 +60,7 @@ def tokenize(
         invalid: A bad example is an `"error"`, or `"drop"` leaves it out with a warning.
         today: The date for a template that writes one. By default, that of this call, which a
             corpus keeps over its resumes.
-        rename: `{their name: ours}`, to read a column, a message's key or a role as one of ours.
+        rename: `{name in your data: known name}`, for a column, a message's key or a role.
         ignore: Columns and keys to leave out on purpose. Any other that matters and is not used
             is an error.
         split_special_tokens: A special token's spelling in a document is plain text.
@@ -84,16 +84,16 @@ def tokenize(
         split_special_tokens=split_special_tokens,
         join_prompt=join_prompt,
     )
-    step = step_for(examples)
+    stage = stage_for(examples)
     if is_corpus(ds):
-        look_at_corpus(corpus_in(ds), step, examples)
+        look_at_corpus(corpus_in(ds), stage, examples)
     # As bytes, so that a task unpickles the tokenizer only if its process has not yet.
-    step = replace(step, make=functools.partial(_unpickled, pickle.dumps(examples)))
+    stage = replace(stage, make=functools.partial(_unpickled, pickle.dumps(examples)))
     if is_corpus(ds):
-        return extend(ds, step, task_options)
+        return extend(ds, stage, task_options)
 
     def tokenize(table: pa.Table) -> pa.Table:
-        return step(table)
+        return stage(table)
 
     return ds.map_batches(
         tokenize,
@@ -104,7 +104,7 @@ def tokenize(
     )
 
 
-def step_for(examples: ExampleTokenizer) -> Step:
+def stage_for(examples: ExampleTokenizer) -> Stage:
     given = examples.options
     template = str(given.chat_template or examples.tokenizer.chat_template)
     examples.log_encoder()
@@ -121,7 +121,7 @@ def step_for(examples: ExampleTokenizer) -> Step:
         "end token": examples.model.end_text,
     }
     is_dated = "strftime_now" in template and given.today is None
-    return Step(
+    return Stage(
         "tokenize",
         lambda **kept: examples,
         options,
@@ -146,9 +146,9 @@ def _may_be_added(options: dict[str, Any], name: str, saved: Any) -> bool:
     return saved is None and name in ("column", "today", "start token", "end token")
 
 
-def look_at_corpus(read: Corpus, step: Step, examples: ExampleTokenizer) -> None:
+def look_at_corpus(read: Corpus, stage: Stage, examples: ExampleTokenizer) -> None:
     """Refuse now what some first rows show, so that nobody learns it in the middle of a job."""
-    parser, has_transform = examples.parser, bool(read.recipe.steps)
+    parser, has_transform = examples.parser, bool(read.recipe.stages)
     for name, index in read.indexes.items():
         if _has_only_tokens(parser.columns, index.schema) and not has_transform:
             try:
@@ -161,7 +161,7 @@ def look_at_corpus(read: Corpus, step: Step, examples: ExampleTokenizer) -> None
     plain = {name for name, each in known.items() if each.schema and _is_plain(each.schema)}
     indexes = [index for name, index in read.indexes.items() if name not in plain]
     place = ""
-    for glimpse in preview(indexes, reading_for(step, read), read.options):
+    for glimpse in preview(indexes, reading_for(stage, read), read.options):
         if has_transform and respelled:
             _check_spelling(glimpse.table.schema, examples)
         try:

@@ -54,8 +54,8 @@ def passed_on(table: pa.Table, model: Model) -> pa.Table:
             raise RowError(
                 int(offsets.searchsorted(places[0], "right")) - 1,
                 f"its token id {number} is {spelling!r}, which this tokenizer has as "
-                f"{model.tokenizer.convert_ids_to_tokens(number)!r}, so the same id would mean two "
-                "things; tokenize all of the text with one",
+                f"{model.tokenizer.convert_ids_to_tokens(number)!r}, so the same id would mean "
+                "two things. Tokenize all of the text with one tokenizer",
             )
     labels = ids = ids.astype(np.int32, copy=False)
     for name in (name for name in (LABELS, *LOSS_MASKS) if name in table.column_names):

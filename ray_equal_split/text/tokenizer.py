@@ -325,7 +325,7 @@ class ExampleTokenizer:
     def _render_one(self, sequence: Text | Chat, row: int) -> list[Rendered]:
         if isinstance(sequence, Text):
             if not (sequence.answer or (sequence.prompt and self.model.ends)):
-                raise BadExample("it has nothing to score")
+                raise BadExample("it has nothing to train on")
             rendered = [render_text(sequence, self.options.train_on)]
         elif self._splits:
             raise ValueError(

@@ -42,10 +42,10 @@ class PackedCollator(ArrowBatchCollateFn):
         pad_to: The width of every row. By default, that of the batch's longest.
         flatten: Lay all packs end to end in one row, so that there is no padding.
         column: The column of token ids. It becomes `input_ids`.
-        mask_column: A per-token column that is 0 or false where a token must not be scored,
+        mask_column: A per-token column that is 0 or false where a token is not in the loss,
             or a list of them. By default, the known masks that the packs have.
-        padding_column: A boolean column of your own that marks packs which are not scored. The
-            splitter's repeats need none.
+        padding_column: A boolean column of your own that keeps whole packs out of the loss. The
+            splitter's padding rows need none.
         extra_columns: Per-token columns to add to the batch, padded with zeros.
         sequence_columns: Per-sequence columns to add, in the order of the sequences. Entries that
             are arrays, such as a row's `pixel_values`, are concatenated along their first axis.
@@ -102,7 +102,8 @@ class PackedCollator(ArrowBatchCollateFn):
         self._streak: Streak | None = Streak("batches")
         if self.unpack and self.flatten:
             raise ValueError(
-                "unpack=True gives each sequence a row, and flatten=True all one; pick one"
+                "unpack=True gives each sequence its own row, and flatten=True puts all "
+                "sequences into one row; pick one"
             )
 
     @classmethod
@@ -192,8 +193,9 @@ class PackedCollator(ArrowBatchCollateFn):
             if self.unpack or self.seq_idx or self.mrope or not (self.causal and self.mask_form):
                 raise ValueError(
                     "the packs come from share_prefix=True, which this collator cannot honour. "
-                    "That takes PackedCollator.for_model(model), and a causal text model with only "
-                    "eager attention, SDPA or FlexAttention; for any other, pack without it"
+                    "They need PackedCollator.for_model(model), and a causal text model with "
+                    "only eager attention, SDPA or FlexAttention. For any other model, pack "
+                    "without share_prefix"
                 )
             mask = for_shared_prefixes(grid, self.mask_form, self.plain_scalars)
             return {POSITION_IDS: grid.position_ids()} | mask

@@ -1,6 +1,7 @@
-"""Labels that carry what the collator knows of their loss, to wherever that is computed.
+"""Labels that carry facts about their loss, such as "these are preference pairs".
 
-A batch goes to the model whole, so it has no room for a key of ours. The marks ride on its labels.
+The whole batch is passed to the model, so we cannot add a key to it. The facts are therefore
+attached to its labels tensor as *marks*, and are read wherever the loss is weighted.
 """
 
 from collections.abc import Callable, Mapping

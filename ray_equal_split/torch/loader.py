@@ -28,8 +28,9 @@ from .weighting import weighted_steps
 from .workers import Workers
 
 NO_PLACE = (
-    "the checkpoint was saved mid-epoch and does not say which rows were trained on, which needs "
-    "deterministic=True; resume from one that was saved after an epoch"
+    "the checkpoint was saved mid-epoch and does not say which rows were trained on, because its "
+    "split had neither global_batch nor deterministic=True. Resume from a checkpoint that was "
+    "saved after an epoch"
 )
 _RAYS_WRAPPER = "ray.train.torch.train_loop_utils:_WrappedDataLoader.__iter__"
 _ACCELERATES_CHECKPOINTS = (
@@ -225,7 +226,8 @@ class SplitLoader(DataLoader[Any]):
                 return self._epoch_state if name == "state_dict" else self._load_epoch_state
             raise _NoState(
                 f"{name}() needs deterministic=True, and this loader's split has "
-                "deterministic=False: another run would deal other rows"
+                "deterministic=False: a resumed job could give each rank other rows. Pass "
+                "global_batch= or deterministic=True to the split"
             )
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 

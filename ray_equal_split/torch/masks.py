@@ -37,7 +37,8 @@ def _unshared_segments(position_ids: torch.Tensor) -> torch.Tensor:
     if (segments.diff().bool() & (counting(position_ids)[..., 1:] != 0)).any():
         raise ValueError(
             "some sequences do not start at position 0, as after share_prefix=True, so their "
-            "positions do not say whom they see; use the batch's own attention_mask"
+            "positions do not say which tokens they may attend to; use the batch's own "
+            "attention_mask"
         )
     return segments
 

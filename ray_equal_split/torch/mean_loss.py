@@ -11,7 +11,10 @@ from .breakdown import Values
 from .ranks import CPU, device_for, ranks_in
 from .tensors import on_device
 
-NOT_KNOWN = "step.loss is known after the loop over its batches, if that calls step.track(loss)"
+NOT_KNOWN = (
+    "step.loss is known after the loop over its batches has ended, and only if that loop calls "
+    "step.track(loss)"
+)
 
 
 class MeanLoss:

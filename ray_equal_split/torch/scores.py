@@ -1,4 +1,4 @@
-"""What a collated batch scores."""
+"""Counts the targets of a collated batch, and sums the log-probability of each sequence."""
 
 from collections.abc import Mapping
 
@@ -17,14 +17,14 @@ def scored_tokens(batch: Mapping[str, torch.Tensor], per_sequence: bool = False)
     tensor(3)
 
     Args:
-        per_sequence: Give one count for each entry of `sequence_logprobs`. It is 0 for a repeat.
+        per_sequence: Give one count for each entry of `sequence_logprobs`. A padding row has 0.
     """
     is_scored = batch[LABELS] != IGNORED
     return _by_sequence(is_scored.long(), batch) if per_sequence else is_scored.sum()
 
 
 def sequence_logprobs(logits: torch.Tensor, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    """The summed log-probability of each sequence's scored tokens, in order, with gradients.
+    """The summed log-probability of each sequence's targets, in order, with gradients.
 
     For packed pairs, `.view(-1, 2)` has a row of chosen and rejected for each.
 

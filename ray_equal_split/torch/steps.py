@@ -63,7 +63,7 @@ class Steps:
         max_steps: The run ends after exactly so many steps, counted over all resumes.
         phases: `{step: changes}`. From that step on, the run has another `global_batch`, other
             `weights` of its corpus, or another `max_length` of its packs.
-        by: A per-sequence column, such as `source`, for `step.loss_by` and its kin.
+        by: A per-sequence column, such as `source`, for `step.loss_by` and `tokens_by`.
         collate_fn: By default packs get `PackedCollator.for_model(model)`. Under `own_loss`, other
             rows get a tensor for each column, as in `data_loader`.
         group: The ranks whose gradients are averaged. By default all.

@@ -20,8 +20,8 @@ _PREPARATION = {
     "packing": "pack()",
     "eval_packing": "pack()",
     "padding_free": "PackedCollator(flatten=True)",
-    "assistant_only_loss": "tokenize(), which scores only the assistant by default",
-    "completion_only_loss": "tokenize(), which scores only the answer by default",
+    "assistant_only_loss": "tokenize(), which trains only on the assistant by default",
+    "completion_only_loss": "tokenize(), which trains only on the answer by default",
     "chat_template_path": "tokenize(chat_template=)",
 }
 _TOKEN_MEANS = ("entropy", "mean_token_accuracy")

@@ -72,7 +72,9 @@ def validation_loss(
     sums = summed([number for value in names for number in totals[value].tolist()], group, device)
     pairs = zip(names, sums[::2], sums[1::2], strict=True)
     if not (means := {value: total / items for value, total, items in pairs if items}):
-        raise ValueError("the validation data scores no token; look at its labels and masks")
+        raise ValueError(
+            "the validation data has no token in the loss; look at its labels and masks"
+        )
     return means if by else means[None]
 
 

@@ -117,8 +117,8 @@ def as_dict(batch: Any) -> dict[str, Any]:
 def check_scored(steps: int, targets: int) -> None:
     if steps > 1 and not targets:  # One alone may be a resumed epoch's last, of padding rows.
         raise ValueError(
-            f"none of these {steps:,} steps scored a token, so the model has learned nothing; look "
-            "at the labels and masks of the data"
+            f"none of these {steps:,} steps had a token in the loss, so the model has learned "
+            "nothing; look at the labels and masks of the data"
         )
 
 

@@ -10,7 +10,7 @@ from ray_equal_split.corpus.chunk.recipe import Recipe
 from ray_equal_split.corpus.options import CorpusOptions
 from ray_equal_split.corpus.stream import CorpusStream
 from ray_equal_split.text import ExampleTokenizer
-from ray_equal_split.text.stage import step_for
+from ray_equal_split.text.stage import stage_for
 
 
 def sequences(first, rows, longest=40, kind=None):
@@ -54,5 +54,5 @@ def ids_of(corpus, epoch=0, first=0):
 
 def tokenized(corpus, tokenizer, **options):
     """The corpus as `tokenize` extends it."""
-    step = step_for(ExampleTokenizer(tokenizer, **options))
+    step = stage_for(ExampleTokenizer(tokenizer, **options))
     return CorpusStream.of(extended(corpus, step, corpus.options))

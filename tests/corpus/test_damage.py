@@ -155,7 +155,7 @@ def test_a_remix_takes_any_change_and_repeats_no_row_of_an_unchanged_source(
         assert (caught, set(real(more))) == ([], set(rest) - {dropped})
     else:
         (warning,) = caught
-        given_up = int(re.search(r"gives up .* of (\d+) rows", str(warning.message))[1])
+        given_up = int(re.search(r"skips .* of (\d+) rows", str(warning.message))[1])
         assert 0 < len({row for row in rest if row < 300} - set(uses)) < given_up < 175
     for step in (0, 3):
         assert record(splits_of(changed, 3, later[step], **PAD), 2)[0] == more[step:]

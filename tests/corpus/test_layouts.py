@@ -91,7 +91,7 @@ REFUSED = {
     "an unknown split": ("both, pass", f"+data/train{SHARD}", f"+data/extra{SHARD}",
         f"data/test{SHARD}"),
     "two formats": ("pass", "+a.jsonl", "a.ndjson"),
-    "Delta": ("was, pass", "+part-0.jsonl", "_delta_log/0.json"),
+    "Delta": ("rewritten, pass", "+part-0.jsonl", "_delta_log/0.json"),
 }  # fmt: skip
 
 

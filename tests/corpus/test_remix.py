@@ -128,7 +128,7 @@ def test_unread_rows_that_a_new_transform_changes_are_given_up_by_count(cluster,
     state = record(splits_of(rows(a=1, b=1), 1), 50)[1][1]
     load(splits := splits_of(rows(a=1, b=0), 1), state, remix=True)
     state, splits = record(splits, 50)[1][1], splits_of(rows(fewer_of_b, a=0, b=1), 1)
-    with pytest.warns(match=r"gives up at most \d+ rows that an earlier remix left unread"):
+    with pytest.warns(match=r"skips at most \d+ rows that an earlier remix left unread"):
         load(splits, state, remix=True)
     assert min(row["id"] for row in flat(flat(record(splits, 50)[0]))) >= 10_000
 

@@ -12,7 +12,7 @@ import pytest
 
 from ray_equal_split import Packer
 from ray_equal_split.corpus.chunk.making import make_chunk
-from ray_equal_split.corpus.chunk.steps import Ending
+from ray_equal_split.corpus.chunk.stages import Ending
 from release_tests.bench_index import entries, first_chunk
 from tests.corpus.files import corpus_of, write_source
 
@@ -45,7 +45,7 @@ from pathlib import Path
 import numpy as np, pyarrow as pa, pyarrow.parquet as pq
 from ray_equal_split import Source
 from ray_equal_split.corpus.chunk.making import make_chunk
-from ray_equal_split.corpus.chunk.steps import Step
+from ray_equal_split.corpus.chunk.stages import Stage
 from ray_equal_split.corpus.tokens import sample
 from ray_equal_split.corpus.building import extended
 from tests.corpus.files import corpus_of, rows_of
@@ -76,7 +76,7 @@ sample._ALL_SAMPLES_BYTES = 16 << 20
 sources = {f"s{n}": Source(folder, dtype="uint16", end_token=0) for n in range(300)}
 corpus = corpus_of(sources, weights=dict.fromkeys(sources, 1))
 cap(450)  # All samples take 600 MB, and each of 16 threads has a stack and a source in hand.
-corpus = extended(corpus, Step("transform", lambda: lambda table: table), corpus.options)
+corpus = extended(corpus, Stage("transform", lambda: lambda table: table), corpus.options)
 assert len(corpus.measured) == 300
 """,
     "a document that is too large": """

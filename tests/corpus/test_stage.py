@@ -14,7 +14,7 @@ from moto.server import ThreadedMotoServer
 
 from ray_equal_split import Packer, estimate, pack, read_corpus, streaming_split
 from ray_equal_split.corpus import parallel
-from ray_equal_split.corpus.chunk.steps import Ending
+from ray_equal_split.corpus.chunk.stages import Ending
 from ray_equal_split.corpus.index import source_index
 from ray_equal_split.corpus.stage import extend
 from tests.corpus.files import chunks_of, corpus_of, ids_of, sequences, write_source

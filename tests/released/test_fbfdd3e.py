@@ -69,6 +69,6 @@ def test_a_state_whose_tokens_were_corrected_says_so_and_goes_on_by_a_remix(clus
     with pytest.raises(StateError, match=r"corrected the tokens.*remix=True"):
         record(splits_of(dataset(**case["dataset"]), 2, case["state"]), 4)
     splits = splits_of(dataset(**case["dataset"]), 2)
-    with pytest.warns(UserWarning, match="gives up the unread part"):
+    with pytest.warns(UserWarning, match="skips the unread part"):
         load(splits, case["state"], remix=True)
     assert flat(two_epochs(splits))

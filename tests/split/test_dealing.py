@@ -153,8 +153,8 @@ def test_all_shards_start_after_one_block():
     ]
 
 
-def test_the_opening_lasts_until_every_shard_has_a_batch():
-    dealer = Dealer(Layout(4), opening=32)
+def test_blocks_are_cut_until_every_shard_has_a_batch():
+    dealer = Dealer(Layout(4), first_batch=32)
     dealer.add(100)
     assert dealer.level < 32
     dealer.add(28)

@@ -101,7 +101,7 @@ def test_set_epoch_skips_ahead_but_repeats_no_released_epoch():
         split.set_epoch(5)
     assert distinct(ids(split) for split in splits) == 1002
     assert splits[0].summary().epoch == 5
-    with pytest.raises(SplitError, match=r"epoch 5 is already released.*deterministic=True"):
+    with pytest.raises(SplitError, match=r"cannot read epoch 5.*deterministic=True"):
         splits[0].set_epoch(5)
     with pytest.raises(ValueError, match="epoch must be at least 0"):
         splits[0].set_epoch(-1)

@@ -12,7 +12,7 @@ from ray_equal_split import pack, streaming_split
 from ray_equal_split._ray import Block, redeemed
 from ray_equal_split.split.budget import Budget
 from ray_equal_split.split.consumer.link import Link
-from ray_equal_split.split.coordinator import pieces, spans
+from ray_equal_split.split.coordinator import cutouts, spans
 from ray_equal_split.split.coordinator.queues import LaneQueues
 from ray_equal_split.split.dealing.dealer import Dealer
 from ray_equal_split.split.dealing.lanes import Lanes
@@ -106,7 +106,7 @@ def as_if_on_several_nodes(splits):
     return splits
 
 
-def test_heavy_rows_come_in_pieces_through_resumes_replicas_and_a_short_step(cluster, fetched):
+def test_heavy_rows_come_in_cutouts_through_resumes_replicas_and_a_short_step(cluster, fetched):
     ds, state, found = heavy([19, 3, 30, 9]), None, []
     for n, replicas in ((3, 1), (4, 2), (4, 1)):
         splits = as_if_on_several_nodes(streaming_split(ds, n, global_batch=11, replicas=replicas))
@@ -119,14 +119,14 @@ def test_heavy_rows_come_in_pieces_through_resumes_replicas_and_a_short_step(clu
                 found.append(flat(b["id"][~b["repeat"]].tolist() for b in step[::replicas]))
                 state = splits[0].state_dict()
     assert found == [list(range(61))[first : first + 11] for first in range(0, 61, 11)]
-    assert all(span.is_piece for span in fetched if span.block_rows > 9)
+    assert all(span.is_cutout for span in fetched if span.block_rows > 9)
 
 
 def test_light_rows_are_not_cut_and_neither_is_a_block_that_one_rank_uses_whole():
     lanes = Lanes(Layout(4, remainder="pad", interleave=True, global_batch=64))
     for rows, row_bytes in ((4096, 4096), (16, 2**20)):
         span = spans.Span(None, rows, rows * row_bytes, range(rows), dealt=4096)
-        assert not pieces.pieces_of(span, Block(None, rows, rows * row_bytes), lanes)
+        assert not cutouts.cutouts_of(span, Block(None, rows, rows * row_bytes), lanes)
 
 
 @pytest.mark.parametrize("balance", [4, 8, 16, 32])

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from ray_equal_split import SplitError, StateError
-from ray_equal_split.split.coordinator.lifecycle import TRANSITIONS, Event, Lifecycle, Phase
+from ray_equal_split.split.coordinator.lifecycle import TRANSITIONS, Event, Lifecycle, Mode
 from ray_equal_split.split.dealing.layout import Layout
 from ray_equal_split.split.dealing.position import Position
 from ray_equal_split.split.resume.state import State
@@ -22,7 +22,7 @@ SPLITS = st.integers(0, 2)
 
 @dataclass
 class Rank:
-    phase: Phase = Phase.NEW
+    mode: Mode = Mode.NEW
     next_epoch: int = 0
     state: State | None = None  # Loaded, and its epoch neither finished nor passed.
     loop: int | None = None
@@ -31,7 +31,7 @@ class Rank:
 
     @property
     def ended(self):
-        return self.phase in (Phase.CLOSED, Phase.CUT_OFF)
+        return self.mode in (Mode.CLOSED, Mode.CUT_OFF)
 
 
 @seed(0)
@@ -50,10 +50,10 @@ class AgainstTheManual(RuleBasedStateMachine):
         return split % len(self.ranks), self.ranks[split % len(self.ranks)]
 
     def refused(self, error, message, event, *args):
-        before = copy.deepcopy([(s.phase, s.next_epoch) for s in self.real.splits])
+        before = copy.deepcopy([(s.mode, s.next_epoch) for s in self.real.splits])
         with pytest.raises(error, match=message):
             event(*args)
-        assert [(s.phase, s.next_epoch) for s in self.real.splits] == before
+        assert [(s.mode, s.next_epoch) for s in self.real.splits] == before
         assert self.real.take_released() == []
 
     def held_for(self, split, epoch):
@@ -73,7 +73,7 @@ class AgainstTheManual(RuleBasedStateMachine):
         if self.state and (not rank.loaded or (without and not rank.loop)):
             return self.refused(StateError, "without it", self.real.claim, split)
         if self.released(split, epoch):
-            return self.refused(SplitError, "already released", self.real.claim, split)
+            return self.refused(SplitError, "handed out", self.real.claim, split)
         run = self.real.claim(split)
         resume = rank.state if rank.state and rank.state.epoch == epoch else None
         assert (run.epoch, run.resume) == (epoch, resume)
@@ -84,7 +84,7 @@ class AgainstTheManual(RuleBasedStateMachine):
             coming = {i for i, r in enumerate(self.ranks) if not r.ended and r.next_epoch <= epoch}
             assert run.claims > 1 or self.went_back or coming <= run.members
         self.begun[epoch][split] = run
-        rank.phase, rank.epoch, rank.next_epoch = Phase.READING, epoch, epoch + 1
+        rank.mode, rank.epoch, rank.next_epoch = Mode.READING, epoch, epoch + 1
         rank.loop = self.real.splits[split].loop.id
         if rank.state and rank.state.epoch < epoch:
             rank.state = None
@@ -95,12 +95,12 @@ class AgainstTheManual(RuleBasedStateMachine):
     def end_loop(self, split, finishes):
         split, rank = self.rank(split)
         event = self.real.finish if finishes else self.real.leave
-        if rank.phase is not Phase.READING:
-            return self.refused(SplitError, "given up|closed|cut off", event, split, rank.loop)
-        self.refused(SplitError, "given up", event, split, rank.loop + 1)
+        if rank.mode is not Mode.READING:
+            return self.refused(SplitError, "no longer|closed|cut off", event, split, rank.loop)
+        self.refused(SplitError, "can no longer be used", event, split, rank.loop + 1)
         resumed = self.real.run_of(split, rank.loop).resume
         event(split, rank.loop)
-        rank.phase = Phase.FINISHED if finishes else Phase.LEFT
+        rank.mode = Mode.FINISHED if finishes else Mode.LEFT
         if finishes:
             self.finished.add(rank.epoch)
             rank.state = None if resumed else rank.state
@@ -115,15 +115,15 @@ class AgainstTheManual(RuleBasedStateMachine):
             return list(self.begun[number]) == [split] and number not in self.finished
 
         if self.released(split, epoch) and not only_looked(epoch):
-            return self.refused(SplitError, "already released", self.real.set_epoch, split, epoch)
-        reading = rank.epoch if rank.phase is Phase.READING else None
+            return self.refused(SplitError, "handed out", self.real.set_epoch, split, epoch)
+        reading = rank.epoch if rank.mode is Mode.READING else None
         alone = reading == epoch and self.real.splits[split].run.only_reader == split
         self.real.set_epoch(split, epoch)
         for number in list(self.begun):
             if only_looked(number) and (number == epoch or epoch < number != reading):
                 self.begun[number].clear()
         self.went_back |= epoch < rank.next_epoch
-        rank.next_epoch, rank.phase = epoch, Phase.LEFT if alone else rank.phase
+        rank.next_epoch, rank.mode = epoch, Mode.LEFT if alone else rank.mode
 
     @precondition(lambda self: self.resumes)
     @rule(split=SPLITS, state=st.sampled_from(STATES))
@@ -137,7 +137,7 @@ class AgainstTheManual(RuleBasedStateMachine):
         for peer in self.ranks:
             peer.loaded &= state == self.state
         self.state = rank.state = state
-        rank.phase, rank.next_epoch, rank.loaded = Phase.LOADED, state.epoch, True
+        rank.mode, rank.next_epoch, rank.loaded = Mode.LOADED, state.epoch, True
 
     @precondition(lambda self: any(self.begun.values()))
     @rule(split=SPLITS, cut=st.booleans())
@@ -145,10 +145,10 @@ class AgainstTheManual(RuleBasedStateMachine):
         split, rank = self.rank(split)
         if cut and not rank.ended:
             self.real.cut_off(split, "cut off")
-            rank.phase = Phase.CUT_OFF
+            rank.mode = Mode.CUT_OFF
         else:
             self.real.close(split)
-            rank.phase = rank.phase if rank.ended else Phase.CLOSED
+            rank.mode = rank.mode if rank.ended else Mode.CLOSED
 
     @precondition(lambda self: self.deterministic)
     @rule(split=SPLITS)
@@ -162,9 +162,9 @@ class AgainstTheManual(RuleBasedStateMachine):
     @invariant()
     def the_model_agrees(self):
         for split, (rank, status) in enumerate(zip(self.ranks, self.real.splits, strict=True)):
-            assert (status.phase, status.next_epoch) == (rank.phase, rank.next_epoch)
+            assert (status.mode, status.next_epoch) == (rank.mode, rank.next_epoch)
             reads = [run.epoch for run in self.real.runs if split in run.readers]
-            assert reads == ([rank.epoch] if rank.phase is Phase.READING else [])
+            assert reads == ([rank.epoch] if rank.mode is Mode.READING else [])
             assert not (rank.ended and any(split in run.members for run in self.real.runs))
             ahead = [run.epoch for run in self.real.owed(split) if split not in run.readers]
             assert len(set(ahead)) == len(ahead) and min(ahead, default=9e9) >= rank.next_epoch
@@ -185,7 +185,7 @@ TestAgainstTheManual.settings = settings(
 
 def test_the_manual_shows_the_table():
     page = (Path(__file__).parents[2] / "docs/design.md").read_text()
-    assert f"| phase | {' | '.join(event.value for event in Event)} |" in page
-    for phase, row in TRANSITIONS.items():
+    assert f"| mode | {' | '.join(event.value for event in Event)} |" in page
+    for mode, row in TRANSITIONS.items():
         cells = (row[event].value if event in row else "-" for event in Event)
-        assert f"| **{phase.value}** | {' | '.join(cells)} |" in page
+        assert f"| **{mode.value}** | {' | '.join(cells)} |" in page

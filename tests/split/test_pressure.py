@@ -19,7 +19,7 @@ import ray
 
 from ray_equal_split import SplitError, _ray, streaming_split
 from ray_equal_split.split.coordinator.actor import Coordinator
-from ray_equal_split.split.messages import Activity, Outcome
+from ray_equal_split.split.messages import Activity, LoopEnd
 from tests.helpers import (
     CPUS,
     blocks_of,
@@ -350,7 +350,7 @@ def test_sending_stored_blocks_again_and_again_costs_the_coordinator_no_memory()
             loop = link.call(Coordinator.claim, link.split, 1).id
             reply = link.call(Coordinator.take, link.split, loop, None, False)
             assert reply.last and len(reply.tickets) == 200
-            link.call(Coordinator.finish, link.split, loop, Outcome(Activity()))
+            link.call(Coordinator.finish, link.split, loop, LoopEnd(Activity()))
 
     splits = streaming_split(blocks_of([50] * 200), 50, interleave=True)
     deal_an_epoch()

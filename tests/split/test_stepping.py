@@ -179,7 +179,7 @@ def test_a_reader_whose_split_was_read_by_another_loop_says_so(cluster):
     (split,) = streaming_split(blocks_of([6]), 1, global_batch=2)
     next(reader := reader_of(split))
     next(iter(split.iter_batches()))
-    with pytest.raises(SplitError, match="given up"):
+    with pytest.raises(SplitError, match="can no longer be used"):
         next(reader)
 
 

@@ -141,7 +141,7 @@ def test_the_date_and_the_options_of_a_template():
 
 IMAGE = user([{"type": "image"}, {"type": "text", "text": "q"}])
 BAD = [
-    ({"messages": CHAT[:1]}, {}, "no assistant turn to score.*train_on"),
+    ({"messages": CHAT[:1]}, {}, "no assistant turn to train on.*train_on"),
     ({"messages": []}, {}, "conversation is empty"),
     (
         {"messages": [{"role": "narrator", "content": "x"}]},

@@ -11,7 +11,7 @@ import pytest
 
 from ray_equal_split import pack, read_corpus
 from ray_equal_split.text import ExampleTokenizer, tokenize
-from ray_equal_split.text.stage import look_at_corpus, step_for
+from ray_equal_split.text.stage import look_at_corpus, stage_for
 from tests.corpus.files import corpus_of, rows_of
 from tests.text.public import ADVISED, GOOD, PROSE, READ, USER, row_of
 from tests.text.scoring import scored, table_of
@@ -33,7 +33,7 @@ def looked_at(path, **options):
     """What `tokenize` does at its call."""
     examples = ExampleTokenizer(TOKENIZER, **options)
     examples._encoder = ENCODER
-    look_at_corpus(corpus_of(path), step_for(examples), examples)
+    look_at_corpus(corpus_of(path), stage_for(examples), examples)
     return examples
 
 

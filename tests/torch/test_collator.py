@@ -115,7 +115,7 @@ def test_batch_after_batch_with_nothing_to_score_is_refused():
     collator, empty = PackedCollator(), with_columns(labels=[[X] * 5, [X] * 2])
     for packs in [*[empty] * 4, PACKS, *[with_repeats(PACKS, 2)] * 9, *[empty] * 4]:
         collator(packs)
-    with pytest.raises(ValueError, match="5 batches in a row score no token"):
+    with pytest.raises(ValueError, match="5 batches in a row have no token in the loss"):
         collator(empty)
 
 

@@ -132,7 +132,7 @@ def test_an_epoch_left_early_leaks_nothing_into_the_next(whole, persistent):
     held = iter(loader)
     next(held)
     assert ids(loader) == [list(range(103))[start : start + 50] for start in (0, 50, 100)]
-    with pytest.raises(SplitError, match="given up"):
+    with pytest.raises(SplitError, match="can no longer be used"):
         next(held)
 
 

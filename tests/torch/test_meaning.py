@@ -161,7 +161,7 @@ def test_an_encoder_needs_labels():
 
 def test_a_run_that_scores_nothing_is_refused():
     batch = {"labels": torch.full((1, 3), -100)}
-    with pytest.raises(ValueError, match="none of these 2 steps scored"):
+    with pytest.raises(ValueError, match="none of these 2 steps had a token"):
         list(optimizer_steps([batch, batch]))
 
 

@@ -98,7 +98,7 @@ def test_the_mask_that_sharing_went_by_must_be_applied():
     }
     packs, model = Packer(8, share_prefix=True)(pa.table(rows)), tiny("llama")
     assert scored_tokens(PackedCollator.for_model(model, mask_column="loss_mask")(packs)) == 2
-    with pytest.raises(ValueError, match="share prefixes that were not to be scored"):
+    with pytest.raises(ValueError, match="share prefixes that a mask kept out"):
         PackedCollator.for_model(model, mask_column=[])(packs)
 
 

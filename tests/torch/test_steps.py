@@ -150,7 +150,7 @@ def test_the_batch_size_does_not_change_what_is_refused(size):
         return [step.tokens for step in Steps(split, tiny("llama"), size)]
 
     assert steps_over(7) == [1]
-    with pytest.raises(ValueError, match="5 steps in a row score no token"):
+    with pytest.raises(ValueError, match="5 steps in a row have no token in the loss"):
         steps_over(40)
 
 

@@ -1,4 +1,4 @@
-"""The work of one task: read a chunk's pieces, run the steps, shuffle, and cut blocks."""
+"""The work of one task: read a chunk's pieces, run the stages, shuffle, and cut blocks."""
 
 import functools
 from collections import Counter
@@ -21,10 +21,10 @@ from ..parallel import side_by_side
 from .reading import Allowance, StretchReader
 from .recipe import Recipe
 from .scoring import filled, mixed_schema
-from .steps import Ending, Step
+from .stages import Ending, Stage
 from .summary import note_on, order_digest
 
-ORIGIN = "__origin__"  # A column that the steps do not see, and that stays with its rows.
+ORIGIN = "__origin__"  # A column that the stages do not see, and that stays with its rows.
 
 NumberedBlock = tuple[int, Callable[[], pa.Table]]  # It is copied out only if it is needed.
 
@@ -67,10 +67,10 @@ class ChunkWork:
         self._origins, self.parts = list[np.ndarray](), Parts.joined()
         self._ending = recipe.ending and recipe.ending.under(dict(chunk.packing))
         self._recipe, self._chunk, rules = recipe, chunk, chunk.sizing.rules
-        steps = recipe.keeping(chunk.kept).steps
-        is_late = rules.shuffles_first and steps and steps[-1].by_row
-        self._early = steps[:-1] if is_late else steps
-        self._late = steps[-1] if is_late else None
+        stages = recipe.keeping(chunk.kept).stages
+        is_late = rules.shuffles_first and stages and stages[-1].by_row
+        self._early = stages[:-1] if is_late else stages
+        self._late = stages[-1] if is_late else None
         wanted = recipe.wanted._replace(rules=rules)
         allowance = Allowance(chunk.sizing.chunk_bytes // 2)
         self._readers = [
@@ -79,7 +79,7 @@ class ChunkWork:
         ]
 
     def read(self) -> list[pa.Table]:
-        """The rows that it takes of each stretch, after the steps that precede the shuffle."""
+        """The rows that it takes of each stretch, after the stages that precede the shuffle."""
         recipe, sources = self._recipe, self._chunk.sources
         read: Iterator[pa.Table] = map(StretchReader.table, self._readers)
         # Of a remnant's stretch few rows may be kept, so only one of them is held at a time.
@@ -88,7 +88,7 @@ class ChunkWork:
             read = _drained(side_by_side(StretchReader.table, self._readers, is_local))
         tables, first = [], 0
         for reader, source in zip(self._readers, sources, strict=True):
-            table = recipe.run_steps(next(read), source.name, reader.place_of, self._early)
+            table = recipe.run_stages(next(read), source.name, reader.place_of, self._early)
             check_one_split(source.name, [table])
             self.lengths += [recipe.lengths_of(table)] if self._traces else []
             rows = source.rows_among(len(table))
@@ -116,9 +116,9 @@ class ChunkWork:
         )
 
     def _in_rounds(
-        self, step: Step, tables: list[pa.Table], order: np.ndarray | None
+        self, stage: Stage, tables: list[pa.Table], order: np.ndarray | None
     ) -> Iterator[NumberedBlock]:
-        """Shuffle first, and then run `step` and the ending on a few windows at a time.
+        """Shuffle first, and then run `stage` and the ending on a few windows at a time.
 
         Each round has its own share of the block numbers, so a resume can pass over whole rounds.
         """
@@ -140,7 +140,7 @@ class ChunkWork:
             for owner in np.unique(owners).tolist():
                 own = np.flatnonzero(owners == owner)
                 made[owner], left = self._by_row(
-                    step, owner, tables[owner], rows[own] - firsts[owner]
+                    stage, owner, tables[owner], rows[own] - firsts[owner]
                 )
                 places.append(own[left])
             turns = np.concatenate(places).argsort() if len(made) > 1 else None
@@ -148,20 +148,20 @@ class ChunkWork:
             yield from ((first + number, block) for number, block in cut)
 
     def _by_row(
-        self, step: Step, owner: int, table: pa.Table, rows: np.ndarray
+        self, stage: Stage, owner: int, table: pa.Table, rows: np.ndarray
     ) -> tuple[pa.Table, np.ndarray]:
-        """The step's result for some rows of one stretch, and which of those are left."""
+        """The stage's result for some rows of one stretch, and which of those are left."""
         table, origins = take_rows(table, rows), None
         if ORIGIN in table.column_names:
             table, origins = table.drop_columns(ORIGIN), table[ORIGIN]
         try:
-            made, left = step.with_rows(table)
+            made, left = stage.with_rows(table)
         except RowError as error:
             reader, row = self._readers[owner], int(rows[error.row])
             if remnant := reader.source.remnant:
                 row = int(reader.source.rows_among(remnant.rows)[row])
             place = functools.partial(reader.place_of, row)
-            raise self._recipe.located(error, step, reader.source.name, place) from None
+            raise self._recipe.located(error, stage, reader.source.name, place) from None
         return made if origins is None else made.append_column(ORIGIN, origins.take(left)), left
 
     def _joined(self, tables: dict[int, pa.Table]) -> pa.Table:

@@ -1,4 +1,4 @@
-"""What every chunk of a corpus is made by, and how its steps run on some rows."""
+"""A `Recipe` holds what all chunks of a corpus share: the columns to read, and the stages."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ from ..formats.types import RowError
 from ..options import CorpusOptions
 from ..order.chunks import Chunk, Stretch
 from .reading import StretchReader, with_provenance
-from .steps import Ending, Step
+from .stages import Ending, Stage
 
 _BLOCK_BYTES, _MOST_BLOCKS = 16 << 20, 16  # A chunk leaves its task as blocks of about this size.
 
@@ -48,26 +48,26 @@ class Recipe:
     wanted: Wanted
     provenance: tuple[str, ...]  # The columns that say where a row is from.
     blocks: int
-    steps: tuple[Step, ...] = ()
+    stages: tuple[Stage, ...] = ()
     ending: Ending | None = None
     reports: Reports = Reports()  # noqa: RUF009 (frozen)
 
     @classmethod
-    def of(cls, options: CorpusOptions, *steps: Step) -> "Recipe":
+    def of(cls, options: CorpusOptions, *stages: Stage) -> "Recipe":
         blocks = min(max(1, options.chunk_bytes // _BLOCK_BYTES), _MOST_BLOCKS)
-        return cls(options.wanted, options.provenance_columns, blocks, steps)
+        return cls(options.wanted, options.provenance_columns, blocks, stages)
 
     @property
     def kept(self) -> dict[str, str]:
-        return {name: value for step in self.steps for name, value in step.kept.items()}
+        return {name: value for stage in self.stages for name, value in stage.kept.items()}
 
     def keeping(self, kept: dict[str, str]) -> "Recipe":
-        """This recipe, with those values in the steps that have such."""
-        steps = (
-            replace(step, kept={name: kept.get(name, own) for name, own in step.kept.items()})
-            for step in self.steps
+        """This recipe, with those values in the stages that have such."""
+        stages = (
+            replace(stage, kept={name: kept.get(name, own) for name, own in stage.kept.items()})
+            for stage in self.stages
         )
-        return replace(self, steps=tuple(steps))
+        return replace(self, stages=tuple(stages))
 
     def lengths_of(self, table: pa.Table) -> np.ndarray:
         """Each row's tokens, or its bytes if it has none."""
@@ -83,34 +83,34 @@ class Recipe:
         return StretchReader(stretch, self.wanted, self.wanted, self.provenance)
 
     def before_steps(self, source: str, schema: pa.Schema) -> pa.Schema:
-        """The columns that the first step gets for files of this schema."""
+        """The columns that the first stage gets for files of this schema."""
         if not self.provenance:
             return schema
         return with_provenance(
             empty_table(schema), self.provenance, source, "", np.arange(0)
         ).schema
 
-    def run_steps(
-        self, table: pa.Table, source: str, place_of: Callable[[int], str], steps: Sequence[Step]
+    def run_stages(
+        self, table: pa.Table, source: str, place_of: Callable[[int], str], stages: Sequence[Stage]
     ) -> pa.Table:
-        """The result of some first `steps` for rows of a source. `place_of` names such a row."""
-        for step in steps:
+        """The result of some first `stages` for rows of a source. `place_of` names such a row."""
+        for stage in stages:
             if len(table):
                 try:
-                    table = step(table)
+                    table = stage(table)
                 except RowError as error:
                     place = functools.partial(place_of, error.row)
-                    raise self.located(error, step, source, place) from None
+                    raise self.located(error, stage, source, place) from None
                 if not set(self.provenance) <= set(table.column_names):
                     raise ValueError(
-                        f"{step.name} dropped the columns {self.provenance}, which provenance= "
+                        f"{stage.name} dropped the columns {self.provenance}, which provenance= "
                         "adds; keep them in its result"
                     )
         return table
 
     def located(
-        self, error: RowError, step: Step, source: str, place: Callable[[], str]
+        self, error: RowError, stage: Stage, source: str, place: Callable[[], str]
     ) -> ValueError:
-        if step.id != self.steps[0].id:  # A step before it may have moved the rows.
+        if stage.id != self.stages[0].id:  # A stage before it may have moved the rows.
             return ValueError(f"source {source!r}, after transform: {error}")
         return ValueError(f"{place()}: {error.cause}")

@@ -1,4 +1,7 @@
-"""In a mixture, a source that lacks the labels or a mask which others have is scored in full."""
+"""Fills in labels and masks for a source of a mixture that lacks them.
+
+If other sources have such columns, all tokens of this source must count in the loss.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""What a state holds of a chunk, to tell whether it comes out the same again."""
+"""Hashes a chunk for a state, so that a resume can tell whether it comes out the same again."""
 
 import hashlib
 import json

@@ -18,7 +18,7 @@ _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)^---", re.S | re.M)
 Splits = dict[str, list[str]]  # The files of each split.
 
 
-class Choice(NamedTuple):
+class CardChoice(NamedTuple):
     """The files that a card leaves to be read."""
 
     files: list[str]
@@ -31,7 +31,7 @@ class _Config(NamedTuple):
     names_splits: bool
 
 
-def training_files(card: str, folder: str, paths: Sequence[str]) -> Choice | None:
+def training_files(card: str, folder: str, paths: Sequence[str]) -> CardChoice | None:
     """Those of the `paths` that `datasets.load_dataset` would train on. None if it names none.
 
     A configuration counts only if some of its files are there, since people download parts.
@@ -57,7 +57,7 @@ def training_files(card: str, folder: str, paths: Sequence[str]) -> Choice | Non
         if split == "train" or "train" not in config.splits
     }
     if len(options) == 1:
-        return Choice(*options.popitem()[1])
+        return CardChoice(*options.popitem()[1])
     shown = [f"for {n!r} pass {naming(folder, o[0], paths)}" for n, o in list(options.items())[:40]]
     more = f"; and {len(options) - len(shown):,} more" if len(options) > len(shown) else ""
     raise ValueError(

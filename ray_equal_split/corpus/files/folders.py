@@ -1,8 +1,8 @@
-"""Which files of a folder hold its training rows. Pure: it goes by their names.
+"""Decides from their names which files of a folder hold its training rows. It does no I/O.
 
-Each file is data, unless it is known to be about the data. If all of the data names its split, the
-training split is read. That must be of one kind, and there once. If it is not, only the user can
-say what is meant, with a glob or a list.
+Each file counts as data, unless it is known to describe the data, as a README does. If every data
+file names its split, only the training split is read. The files must be of one format, and must not
+hold the same rows twice. Otherwise the user has to choose, with a glob or a list.
 """
 
 import glob
@@ -123,7 +123,8 @@ def data_among(
             raise ValueError(
                 f"{folder} holds a table in the {kind} format, whose log says which of its files "
                 f"were removed or rewritten. Pass the list of its current files, which {kind}'s "
-                f"own library gives. If none ever was, pass {naming(folder, data, paths)}"
+                "own library gives. If no file was ever removed or rewritten, pass "
+                f"{naming(folder, data, paths)}"
             )
     if causes:
         more = f". The others are {naming(folder, others, paths)}" if others else ""

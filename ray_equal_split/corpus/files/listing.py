@@ -18,7 +18,7 @@ from . import cards, folders
 from .file import UNDECLARED, Declared, File
 from .names import index_path, label_paths, text_to_write
 from .stores import retried
-from .urls import Place, resolve
+from .urls import Location, resolve
 
 _WILDCARD = re.compile(r"[*?[]")
 
@@ -95,7 +95,7 @@ class _Lister:
         named_by_index: Megatron's `.bin` files of which only the `.idx` was named.
     """
 
-    def __init__(self, place: Place, declared: Declared, rules: Rules) -> None:
+    def __init__(self, place: Location, declared: Declared, rules: Rules) -> None:
         self.named_by_index: list[File] = []
         self._place, self._declared, self._rules = place, declared, rules
         self._seen: list[str] = []  # Every path that it came across, hidden ones too.

@@ -1,4 +1,4 @@
-"""Calls to storage. Each is tried again if it fails, and a fault is never taken for an answer."""
+"""Calls to storage. A call that fails is tried again, and is never read as "no such file"."""
 
 import re
 import sys

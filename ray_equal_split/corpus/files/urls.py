@@ -17,7 +17,7 @@ _NO_SECRETS = ("endpoint_override", "region", "scheme", "anonymous")  # Of Arrow
 _SERVER = re.compile(r"(?:[^/@:]*:(?!\d+/)[^@]*@)?[^/]*")  # A key may hold a slash.
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """A path, and the file system in which it lies."""
 
     filesystem: pafs.FileSystem
@@ -39,7 +39,7 @@ def location(path: str, filesystem: Any = None) -> str:
     return without_secrets(path) + (f"?{urlencode(options)}" if options else "")
 
 
-def resolve(paths: Sequence[str], given: Any) -> list[Place]:
+def resolve(paths: Sequence[str], given: Any) -> list[Location]:
     """Where each path lies: in the `given` file system, or else in the one that it names."""
     if not (given is None or isinstance(given, pafs.FileSystem) or hasattr(given, "ls")):
         raise TypeError(f"filesystem must be one of Arrow's or fsspec's, not {given!r}")
@@ -47,17 +47,17 @@ def resolve(paths: Sequence[str], given: Any) -> list[Place]:
     return [_resolve(path, given, servers) for path in paths]
 
 
-def _resolve(url: str, given: Any, servers: dict[str, Any]) -> Place:
+def _resolve(url: str, given: Any, servers: dict[str, Any]) -> Location:
     protocol, rest = split_protocol(url)
     if isinstance(given, pafs.FileSystem):
         if store := fsspec_behind(given):
             given = _wrapped(store, servers)
-        return Place(given, rest.rstrip("/"), f"{protocol}://" if protocol else "")
+        return Location(given, rest.rstrip("/"), f"{protocol}://" if protocol else "")
     if given is not None:
         return _in_fsspec(given, given._strip_protocol(url), protocol, servers)
     if protocol in (None, "file"):
         path = url2pathname(rest) if protocol and not os.path.exists(rest) else rest
-        return Place(pafs.LocalFileSystem(), location(path).replace(os.sep, "/"), "")
+        return Location(pafs.LocalFileSystem(), location(path).replace(os.sep, "/"), "")
     if protocol in _ARROWS_OWN:
         return _in_arrow(protocol, rest, servers)
     try:
@@ -69,7 +69,7 @@ def _resolve(url: str, given: Any, servers: dict[str, Any]) -> Place:
     raise ValueError(f"{cause}; pass filesystem=")
 
 
-def _in_arrow(protocol: str, rest: str, servers: dict[str, Any]) -> Place:
+def _in_arrow(protocol: str, rest: str, servers: dict[str, Any]) -> Location:
     """Arrow gets only the server and its options. In a key, "#", "?" and "%" mean themselves."""
     query = "".join(QUERY.findall(rest))
     rest = rest.removesuffix(query)
@@ -83,15 +83,15 @@ def _in_arrow(protocol: str, rest: str, servers: dict[str, Any]) -> Place:
     filesystem, root = servers[server]
     path = root.rstrip("/") + rest[len(authority) :].rstrip("/")
     # Where the host is an Azure account, the path begins with the container.
-    return Place(filesystem, path.lstrip("/") if "abfs" in protocol else path, f"{protocol}://")
+    return Location(filesystem, path.lstrip("/") if "abfs" in protocol else path, f"{protocol}://")
 
 
-def _in_fsspec(store: Any, path: str, protocol: str | None, servers: dict[str, Any]) -> Place:
+def _in_fsspec(store: Any, path: str, protocol: str | None, servers: dict[str, Any]) -> Location:
     filesystem = _wrapped(store, servers)
     if "hf" in store.protocol and hasattr(store, "resolve_path"):
         path = _at_one_commit(store, path, servers)
     scheme = f"{protocol}://" if protocol and "://" not in path else ""
-    return Place(filesystem, path.rstrip("/"), scheme)
+    return Location(filesystem, path.rstrip("/"), scheme)
 
 
 def _wrapped(store: Any, servers: dict[str, Any]) -> pafs.FileSystem:

@@ -1,4 +1,4 @@
-"""CSV with a header. Python's reader serves here: Arrow's takes an unclosed quote for a cell."""
+"""Reads CSV with a header. It uses Python's reader, since Arrow's accepts an unclosed quote."""
 
 import csv
 import io
@@ -176,8 +176,9 @@ class _Records:
             raise self._maker.refused(
                 self._line,
                 f"a quote opens here and closes in line {self._read}, and each of these lines "
-                "could be a row. If they are, save the file as JSON Lines, or with such cells in "
-                f"quotes. If they are one, read it as Source({self._file.name!r}, format='csv')",
+                "could be a row. If they are separate rows, save the file as JSON Lines, or put "
+                "the cells that hold a quote in quotes. If they are one row, read the file as "
+                f"Source({self._file.name!r}, format='csv')",
             )
 
 

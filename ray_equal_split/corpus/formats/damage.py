@@ -1,7 +1,8 @@
-"""Rows that cannot be read: an error, or under `damaged="skip"` a placeholder.
+"""Rows that cannot be read are an error, or become placeholders under `damaged="skip"`.
 
-A placeholder is a row of nulls that says what is wrong in a hidden column. It keeps every other
-row at its number, so that cuts and provenance are the same as in an undamaged file.
+A placeholder is a row of nulls, with a hidden column that says what is wrong. It is removed late.
+Until then every other row keeps its number, so it lands in the same chunk and has the same
+provenance as in an undamaged file.
 """
 
 from collections.abc import Iterable

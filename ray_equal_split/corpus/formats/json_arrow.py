@@ -1,4 +1,4 @@
-"""The quick way through JSON Lines: Arrow's reader, wherever it gives what Python would."""
+"""The fast path for JSON Lines: Arrow's reader, for input on which it agrees with Python's."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""What the formats share in which a row can be found from any byte: lines, and flat tokens."""
+"""Reads by byte ranges the formats in which any byte leads to a row: lines, and flat tokens."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence

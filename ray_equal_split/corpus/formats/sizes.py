@@ -1,4 +1,8 @@
-"""How large rows are. These numbers decide where chunks are cut, so they use no library's own."""
+"""Measures the size of rows.
+
+These sizes decide where chunks are cut, and stored states point into chunks. So they are computed
+here, and never taken from a library whose next version might count differently.
+"""
 
 import numpy as np
 import pyarrow as pa

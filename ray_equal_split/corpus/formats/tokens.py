@@ -49,7 +49,8 @@ class TokenReader(Reader):
         if not (is_mask or file.size == self._count * _LABEL.itemsize):
             raise FileError(
                 f"{file.name} does not fit {self.file.name}: its {file.size:,} bytes are no mask "
-                f"and no labels for {self._count:,} tokens. One is cut short, or from another run"
+                f"and no labels for {self._count:,} tokens. One of the files is cut short, or "
+                "they are from different runs"
             )
         kind = np.dtype("u1") if is_mask else _LABEL
         values = self._numbers(file, 0, kind, first, first + len(tokens))

@@ -1,7 +1,7 @@
 """Notices that a file has changed, by one rule for every format and file system.
 
-While its store says the same of a file, it is the same. Otherwise its content decides, so a file
-that was only touched, or a node's own copy, is the same too.
+A file is unchanged if its size, times and ETag are. If those differ, its content is compared. So a
+file that was only touched, or a node's own copy of it, also counts as unchanged.
 """
 
 import time

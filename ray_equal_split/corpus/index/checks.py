@@ -1,4 +1,4 @@
-"""What a corpus refuses at the call, once its sources are indexed."""
+"""The checks that `read_corpus` runs on its sources once they are indexed."""
 
 from collections import defaultdict
 

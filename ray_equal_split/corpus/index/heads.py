@@ -1,4 +1,4 @@
-"""The first rows of a source's files, by which a call can refuse what a job would fail on."""
+"""Reads the first rows of a source's files, so that bad data is refused before training starts."""
 
 import contextlib
 from collections.abc import Iterator, Sequence

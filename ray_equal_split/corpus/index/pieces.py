@@ -1,4 +1,4 @@
-"""The pieces of files that an index names, and the cuts of those that a chunk may take."""
+"""A *piece* is the least part of a file that is read by itself. A *cut* is some of its rows."""
 
 from collections import defaultdict
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""What one chunk holds: a stretch of each source's line."""
+"""Says which pieces one chunk holds: a *stretch*, or run of consecutive pieces, of each source."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ class Stretch(NamedTuple):
             raise ValueError(
                 f"some rows of source {self.name!r} that a remix left unread were "
                 f"{self.remnant.rows:,}, and now come out as {count:,}. Use the saved job's "
-                "transform, or pass remix=True to load_state_dict() to give them up"
+                "transform, or pass remix=True to load_state_dict() to skip those rows"
             )
         return self.remnant.rows_in(self.cut)
 
@@ -48,12 +48,12 @@ class Chunk(NamedTuple):
     """All that a task needs to make one chunk: the pieces to read, and how to order their rows."""
 
     sources: list[Stretch]
-    schemas: list[pa.Schema]  # Of all sources after the steps, also those with no piece here.
+    schemas: list[pa.Schema]  # Of all sources after the stages, also those with no piece here.
     key: int | None  # Of the rows' order. None keeps each source's.
     first_block: int  # Blocks between the very first and this one are not needed.
     sizing: Wanted  # As for `StretchReader`. It also has the rules of the order.
     passes: dict[str, float]  # How far each source has come at the chunk's end.
-    kept: dict[str, str]  # See `Step.kept`.
+    kept: dict[str, str]  # See `Stage.kept`.
     packing: Mapping[str, Any] = {}  # The options of its ending, which a phase may have changed.
 
     @property

@@ -1,7 +1,8 @@
-"""The order of a source's pieces.
+"""The order in which a source's pieces are read.
 
-A source's pieces lie end to end on a *line*, in a new order in each pass, and the passes lie end
-to end too. A position on that line says exactly what has been read.
+Picture the pieces end to end on a *line*: first one pass over the source in a random order, then a
+second pass in another, and so on. One number, a position on that line, then says exactly what has
+been read of the source.
 """
 
 import base64

@@ -1,7 +1,8 @@
-"""Which stretch of each source's line a chunk holds. Pure, exact, and part of the stored format.
+"""Computes which part of each source a chunk holds. It is pure, and part of the stored format.
 
-An `Era` is a mixture, and where each source stood when it came into force. Every position follows
-from that by arithmetic, so any chunk can be found at once. A remix starts a new era.
+An `Era` is a mixture, together with each source's position when that mixture began. Every later
+position follows from it by exact arithmetic, so any chunk can be found without computing those
+before it. A change of the weights starts a new era.
 """
 
 import functools
@@ -30,7 +31,7 @@ class PassSize(NamedTuple):
 
     length: int  # On its line.
     nbytes: int
-    tokens: int  # After every step of the corpus. Only weights need it.
+    tokens: int  # After every stage of the corpus. Only weights need it.
 
 
 class _Phase(NamedTuple):

@@ -49,7 +49,10 @@ def plan_resume(
     is_only_remixed = remix and all(c.mixes_anew and not c.repeats for c in changes)
     if changes and not (is_within or check or is_only_remixed):
         return None
-    between = ". The state lies between two epochs, so check_stream=False would start its epoch"
+    between = (
+        ". The state lies between two epochs, so check_stream=False would start its epoch on the "
+        "new data"
+    )
     way_out = "" if is_within else f"{between} as a new corpus"
     _check_holdout(saved, corpus, way_out)
     if changes and not remix:

@@ -1,6 +1,7 @@
-"""Carries out a change of a corpus: it decides the fate of the begun chunks, and starts an era.
+"""Carries out a change of a corpus, for a resume with `remix=True` or for a phase of `Steps`.
 
-A resume with `remix=True` and a phase of `Steps` both come here.
+The chunks that were being read at that point are finished, mixed anew or discarded. After them a
+new `Era` starts.
 """
 
 import math
@@ -179,10 +180,11 @@ class Remix:
             if is_ended and round(before[name] / length, 3) < era.max_passes[name]:
                 passes = math.ceil(era.starts[name] / era.sizes[name].length)
                 raise ValueError(
-                    f"source {name!r} would give no more rows, since the remix ends its pass "
-                    f"early, and that counts toward max_passes={era.max_passes[name]}. To read it "
-                    f"again, with the rows that it has given, pass max_passes={passes + 1}. To go "
-                    "on without it, give it the weight 0"
+                    f"source {name!r} would give no more rows, because this change ends its "
+                    "current pass early, and that pass counts toward "
+                    f"max_passes={era.max_passes[name]}. To read it again, including the rows "
+                    f"that were trained on already, pass max_passes={passes + 1}. To go on "
+                    "without it, give it the weight 0"
                 )
 
     def _warning(self) -> str:
@@ -192,7 +194,7 @@ class Remix:
         repeats = "No row repeats"
         if repeating:
             repeats = f"The sources {repeating} start a new pass, so rows that they gave may repeat"
-        return f"remix=True gives up {', and '.join(self.losses) or 'nothing'}. {repeats}"
+        return f"remix=True skips {', and '.join(self.losses) or 'nothing'}. {repeats}"
 
 
 def _with_counts_of(eras: list[Era], new: Era, restarted: dict[str, int]) -> Era:

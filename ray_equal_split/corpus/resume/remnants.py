@@ -1,6 +1,7 @@
-"""Finds the tokens that a state has left unread in its begun chunks, for a remix to mix anew.
+"""Finds the *remnants*: the tokens that were still unread in the current chunks at a change.
 
-The chunks are made once more, with the origin of each sequence in a column of its own.
+Those chunks are made once more, with a column that says where each sequence came from. The new
+mixture then reads the unread ones first, so no token is lost.
 """
 
 import functools

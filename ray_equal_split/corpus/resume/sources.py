@@ -1,4 +1,4 @@
-"""Gives a corpus the saved mixtures, and the removed sources that those still draw on."""
+"""Gives a resumed corpus the mixtures in its state, and any removed source that they need."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Counts a source's tokens on whole pieces, where a sample of rows leaves its share in doubt."""
+"""Counts a source's tokens on whole pieces, if a sample of single rows was not accurate enough."""
 
 import functools
 
@@ -58,5 +58,5 @@ def count(index: SourceIndex, recipe: Recipe, options: CorpusOptions) -> tuple[i
 
 def _tokens_in(recipe: Recipe, source: Stretch, piece: Piece, table: pa.Table) -> int:
     place_of = recipe.reader(source._replace(pieces=[piece])).place_of
-    made = recipe.run_steps(table, source.name, place_of, recipe.steps)
+    made = recipe.run_stages(table, source.name, place_of, recipe.stages)
     return int(lengths_of(made[recipe.wanted.tokens]).sum()) if len(made) else 0

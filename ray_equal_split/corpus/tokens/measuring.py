@@ -1,4 +1,4 @@
-"""Finds each source's columns and tokens in the cheapest way that is good enough."""
+"""Finds each source's columns and token count, from its files' records or else from a sample."""
 
 import functools
 
@@ -36,9 +36,9 @@ def _measure(
 ) -> Measured:
     stated = int(index.sizes.sum()) if index.counts_tokens else None
     is_uncounted = stated is None and has_tokens(index.schema, options.column)
-    if not (recipe.steps or (options.weights and is_uncounted)):
+    if not (recipe.stages or (options.weights and is_uncounted)):
         return Measured(recipe.before_steps(index.name, index.schema), stated, is_exact=True)
-    if stated is None or not all(step.keeps_tokens(index.schema) for step in recipe.steps):
+    if stated is None or not all(stage.keeps_tokens(index.schema) for stage in recipe.stages):
         return measure(samples.of(index, recipe, options), recipe, options)
     small = options.changed(weights=None)  # The files' count holds, so only columns are needed.
     schema = measure(samples.of(index, recipe, small), recipe, small).schema

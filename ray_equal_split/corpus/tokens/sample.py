@@ -1,7 +1,7 @@
-"""Runs a corpus's steps on a seeded sample, to learn each source's columns and tokens.
+"""Runs a corpus's stages on a seeded sample, to learn each source's columns and tokens.
 
 Pieces from all over a source are read once. They show how its bytes are spread over rows of each
-size, and give a sample of those rows. The steps run on ever more of the sample, until the tokens
+size, and give a sample of those rows. The stages run on ever more of the sample, until the tokens
 for each byte are known well enough for each size. A filter on length then costs little accuracy.
 """
 
@@ -32,23 +32,23 @@ T = TypeVar("T")
 
 _LEAST_PIECES, _MOST_PIECES, _READ_BYTES = 64, 512, 128 << 20  # Of each source.
 _SLICE_BYTES, _MOST_SLICES = 1 << 20, 32  # The sample is in slices, each of all sizes of rows.
-_ROUNDS = 4, 16, 32  # After so many slices, the steps stop if the result is good enough.
+_ROUNDS = 4, 16, 32  # After so many slices, the stages stop if the result is good enough.
 _ALL_SAMPLES_BYTES = 256 << 20
 _GOOD_ERROR = 0.008
 _CLASSES = 40  # Class `n` has the rows of 2**n bytes up to twice that.
 
 
 class Measured(NamedTuple):
-    """A source's columns and its number of tokens, after the corpus's steps."""
+    """A source's columns and its number of tokens, after the corpus's stages."""
 
-    schema: pa.Schema | None  # After the steps.
+    schema: pa.Schema | None  # After the stages.
     tokens: int | None  # In one pass, if the rows have tokens by then.
     error: float = 0.0  # The standard error of `tokens`, as a share of it.
     is_exact: bool = False  # Whether `tokens` comes from the files' own records, and no sample.
 
 
 class Sample(NamedTuple):
-    """Rows of a source before any step, from the smallest to the largest."""
+    """Rows of a source before any stage, from the smallest to the largest."""
 
     table: pa.Table
     origins: np.ndarray  # For each row, its piece and its place in that.
@@ -58,7 +58,7 @@ class Sample(NamedTuple):
 
 
 class Samples:
-    """The samples of a corpus's sources, kept so that a further step need not read them again."""
+    """The samples of a corpus's sources, kept so that a further stage need not read them again."""
 
     def __init__(self) -> None:
         self._kept: dict[tuple[str, Wanted, bool], Sample] = {}
@@ -191,7 +191,7 @@ def measure(sample: Sample, recipe: Recipe, options: CorpusOptions) -> Measured:
 def _count_tokens(
     recipe: Recipe, source: Stretch, job: tuple[pa.Table, np.ndarray, np.ndarray]
 ) -> tuple[list[pa.Schema], np.ndarray]:
-    """For one slice: the columns that the steps give, and the tokens in each class."""
+    """For one slice: the columns that the stages give, and the tokens in each class."""
 
     def place_of(origins: np.ndarray, row: int) -> str:
         piece, within = origins[row].tolist()
@@ -201,7 +201,7 @@ def _count_tokens(
     for number in np.unique(classes):
         rows = np.flatnonzero(classes == number)
         places = functools.partial(place_of, origins[rows])
-        made = recipe.run_steps(take_rows(table, rows), source.name, places, recipe.steps)
+        made = recipe.run_stages(take_rows(table, rows), source.name, places, recipe.stages)
         if len(made):
             schemas.append(made.schema.remove_metadata())
             if has_tokens(made.schema, recipe.wanted.tokens):
@@ -229,6 +229,6 @@ def estimate(
     unknown = float((rates * in_source)[sampled == 0].sum()) / 2
     row_variance = float(residuals @ residuals) * len(tokens) / max(1, len(tokens) - 1) + unknown**2
     # Neighbouring pieces stand for a stretch of the files, so their differences show the error.
-    steps = np.diff(spread @ rates)
-    piece_variance = float(steps @ steps) / 2 * (1 - read)
+    stages = np.diff(spread @ rates)
+    piece_variance = float(stages @ stages) / 2 * (1 - read)
     return round(total), row_variance**0.5 / total, piece_variance**0.5 / total

@@ -84,9 +84,9 @@ def check_all_rows_scored(name: str, column: pa.ChunkedArray) -> None:
     if column.null_count and (name == LABELS or is_mask(name)):
         fill = "a copy of their tokens" if name == LABELS else "a 1 for each token"
         raise ValueError(
-            f"some rows have no {name!r}, as after a union of data with and without it. To score "
-            f"those in full, give them {fill} as {name!r} before the union, or read both as "
-            "sources of read_corpus, which does that"
+            f"some rows have no {name!r}, as after a union of data with and without it. To train "
+            f"on all of their tokens, give them {fill} as {name!r} before the union, or read both "
+            "as sources of read_corpus, which does that"
         )
 
 

@@ -1,7 +1,7 @@
-"""Finds how many tokens each sequence of a group can take from the one before it.
+"""Finds how many tokens each sequence of a group can share with the one before it.
 
-That is their common beginning, up to one token before the sequence's own first scored token. The
-sequence keeps that one, whose output predicts its first label. So every label stays with its own
+That is their common beginning, up to one token before the sequence's first target. The sequence
+keeps that token, because its output predicts the first target. So every label stays with its own
 sequence, and the loss needs no weights.
 """
 

@@ -1,4 +1,4 @@
-"""Shares out the samples of one step among ranks, as reinforcement learning needs it."""
+"""Divides the samples of one step among the ranks, for reinforcement learning."""
 
 import numpy as np
 from numpy.typing import ArrayLike

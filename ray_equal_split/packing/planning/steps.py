@@ -46,7 +46,10 @@ class Job:
 
 @dataclass(frozen=True)
 class Estimate:
-    """What `pack` will make of a Dataset, and how many steps that is."""
+    """What `estimate` returns: the packs that `pack` will make of a Dataset, and the steps.
+
+    It prints as a table. docs/packing.md describes each field.
+    """
 
     sequences: int  # In the packs. Each piece of a split sequence counts.
     tokens: int  # In the packs.

@@ -1,4 +1,4 @@
-"""Everything about one window that follows from its lengths. `Packer` and `estimate` share it."""
+"""Plans the packs of one window from its lengths. `Packer` and `estimate` both use this."""
 
 import functools
 import hashlib

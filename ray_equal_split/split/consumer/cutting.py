@@ -26,16 +26,18 @@ def own_rows(
     fetched: Any, span: Span, padding_column: str | None, lanes: Lanes | None = None, shard: int = 0
 ) -> Any:
     """A shard's rows of a span, as a block. `fetched` is what the span refers to."""
-    block, found = (fetched.block, fetched.whole_rows) if span.is_piece else (fetched, len(fetched))
+    block = fetched.block if span.is_cutout else fetched
+    found = fetched.whole_rows if span.is_cutout else len(fetched)
     if found != span.block_rows:
         raise SplitError(
-            f"a block of {span.block_rows:,} rows was lost and rebuilt with {found:,}; "
-            "equal splits need stages that give the same rows when Ray runs them again"
+            f"a block of {span.block_rows:,} rows was lost and rebuilt with {found:,}; the stages "
+            "of the Dataset must give the same rows when Ray runs them again, so seed any that "
+            "are random"
         )
     is_padding: np.ndarray | bool = span.padding
     if lanes and lanes.layout.shards > 1:
         rows, is_padding = span.pick(lanes, shard)
-        block = block if span.is_piece else _rows_of(block, rows, span)
+        block = block if span.is_cutout else _rows_of(block, rows, span)
     elif span.rows.step > 1:
         block = pick_rows(block, np.asarray(span.rows))
     elif len(span.rows) < len(block):
@@ -54,7 +56,7 @@ def _rows_of(block: Any, rows: np.ndarray, span: Span) -> Any:
 
 def whole_hash(fetched: Any, span: Span) -> int:
     """Splits that share a block compare this, to notice if Ray has rebuilt it in another order."""
-    return fetched.whole_hash if span.is_piece else order_hash(fetched)
+    return fetched.whole_hash if span.is_cutout else order_hash(fetched)
 
 
 def _marked(block: Any, name: str, repeats: np.ndarray | bool) -> Any:

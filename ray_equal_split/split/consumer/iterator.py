@@ -32,7 +32,11 @@ T = TypeVar("T")
 
 
 class SplitIterator(DataIterator):
-    """One split of a dataset. An iteration claims its next epoch at the first `next()`."""
+    """One rank's share of a Dataset, as `streaming_split` and `get_dataset_shard` return it.
+
+    It is a `ray.data.DataIterator`, so it has `iter_batches`, `iter_torch_batches` and `iter_rows`.
+    Each loop over one of those reads the next epoch.
+    """
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -80,11 +84,14 @@ class SplitIterator(DataIterator):
     # Epochs
 
     def set_epoch(self, epoch: int) -> None:
-        """Name the epoch that the next iteration reads. A loaded state's keeps its position."""
+        """Choose the epoch that the next loop reads.
+
+        If a state of that epoch has been loaded, the loop still begins at the saved place.
+        """
         self._link.ask(Coordinator.set_epoch, whole_number("epoch", epoch, least=0))
 
     def close(self) -> None:
-        """Read no more, so that nothing is held for this split."""
+        """Stop reading for good, so that the coordinator holds no more blocks for this split."""
         if self._reading:
             self._reading.give_up(f"split {self._link.split} was closed during this iteration")
         self._link.ask(Coordinator.close)
@@ -113,7 +120,7 @@ class SplitIterator(DataIterator):
         return self._link.ask(Coordinator.next_epoch)
 
     def next_rows(self) -> int | None:
-        """Like `num_rows`, for the next iteration. After a resume it is what the epoch has left."""
+        """The rows that the next loop will give. After a resume, those that its epoch has left."""
         return self._link.ask(Coordinator.next_rows) if self.options.equal else None
 
     def progress(self) -> Progress:
@@ -129,7 +136,7 @@ class SplitIterator(DataIterator):
         return self._link.call(Coordinator.progress)
 
     def peek(self, rows: int = 1) -> list[dict[str, Any]]:
-        """The first rows of the stream, as `Dataset.take` gives them. They are not one split's."""
+        """The first rows of the whole Dataset, like `Dataset.take`. It uses up no epoch."""
         spans = self._link.ask(Coordinator.peek, whole_number("rows", rows))
         fetched, column = self._link.fetch(spans), self.options.padding_column
         return list(_ray.iter_rows(own_rows(block, span, column) for block, span in fetched))
@@ -155,7 +162,9 @@ class SplitIterator(DataIterator):
     # Resume
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the job is if every split has consumed as many rows as this one has handed out.
+        """The place in the data after the batches that this split has handed out, as plain JSON.
+
+        Ranks that take their steps together all get the same state, so it is enough to save one.
 
         >>> (split,) = streaming_split(ray.data.range(10), 1, deterministic=True)
         >>> for batch in split.iter_batches(batch_size=4):
@@ -175,11 +184,12 @@ class SplitIterator(DataIterator):
     def load_state_dict(
         self, state: Mapping[str, Any], *, check_stream: bool = True, remix: bool = False
     ) -> None:
-        """Go on from `state`, at any world size. Every rank loads the same one before it iterates.
+        """Go on from `state`, on any number of ranks. Every rank must load it before it iterates.
 
-        `check_stream=False` accepts a stream whose rows do not look like the saved one's.
-        `remix=True` accepts any change of a corpus: its weights, sources, files, transform or
-        options. A warning says what that gives up, and what may repeat.
+        Args:
+            check_stream: If false, accept rows that differ from those of the saved job.
+            remix: Accept a corpus whose weights, sources, files, transform or options have changed.
+                A warning says if rows are skipped or may repeat.
         """
         self._need_determinism("load_state_dict()")
         how = true_or_false("check_stream", check_stream), true_or_false("remix", remix)
@@ -193,8 +203,9 @@ class SplitIterator(DataIterator):
     def _need_determinism(self, call: str) -> None:
         if not self.options.deterministic:
             raise StateError(
-                f"{call} needs deterministic=True, and these splits have deterministic=False: "
-                "another run would deal other rows"
+                f"{call} needs deterministic=True, and these splits have deterministic=False: a "
+                "resumed job could give each rank other rows. Pass global_batch= or "
+                "deterministic=True to the split"
             )
 
     # Iteration. Ray's `iter_batches`, `iter_torch_batches` and the like all call `_iter_batches`.

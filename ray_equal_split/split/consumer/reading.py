@@ -1,4 +1,4 @@
-"""One split's pass over one epoch."""
+"""One split's loop over one epoch: it asks for spans, fetches their blocks, and cuts batches."""
 
 import itertools
 import time
@@ -18,9 +18,9 @@ from ..errors import SplitError, StateError
 from ..messages import (
     REPORT_EVERY_S,
     Activity,
+    LoopEnd,
     LoopPlan,
     OpenLoop,
-    Outcome,
     Overlap,
     Reply,
     Span,
@@ -227,8 +227,8 @@ class LoopReader:
                 raise SplitError(self._given_up)
             self._waiting_since = time.perf_counter()
         self._count(0)
-        outcome = Outcome(self._activity())
-        warnings = self._link.ask(Coordinator.finish, self._loop.id, outcome)
+        end = LoopEnd(self._activity())
+        warnings = self._link.ask(Coordinator.finish, self._loop.id, end)
         self.open = False
         warn(*warnings)
 
@@ -252,8 +252,8 @@ class LoopReader:
                 activity = self._activity()._replace(rows=self._used_rows)
                 is_look = self._may_be_look and self._items > 0
                 read_all = self.read_all and not self.is_read_ahead
-                outcome = Outcome(activity, read_all, is_look, self._why_stateless())
-                self._link.tell(Coordinator.leave, self._link.split, self._loop.id, outcome)
+                end = LoopEnd(activity, read_all, is_look, self._why_stateless())
+                self._link.tell(Coordinator.leave, self._link.split, self._loop.id, end)
 
     def state(self) -> State:
         if cause := self._why_stateless():

@@ -1,6 +1,7 @@
-"""Notices a rank that has called `streaming_split` for itself, and keeps only its own split.
+"""Notices if each rank has called `streaming_split` for itself, and kept only its own split.
 
-Each such rank runs a pipeline of its own, so some rows reach several ranks and others none.
+Each rank would then run a pipeline of its own, so some rows would reach several ranks and other
+rows none. That is refused.
 """
 
 import os

@@ -44,21 +44,21 @@ def streaming_split(
     [3, 3, 3, 3]
 
     Args:
-        global_batch: The rows of an optimizer step, over all shards. Step `k` then has the same
-            rows on any number of them, no row is dropped, and a job can resume.
+        global_batch: The rows of an optimizer step, over all ranks. Step `k` then has the same
+            rows on any number of ranks, no row is dropped, and a job can resume.
         equal: If false, blocks go first come, first served, and no row is dropped.
         locality_hints: Each split's node id. Blocks stay on their node where equality allows.
-        remainder: Rows that do not divide are dropped by default. `"pad"` fills them up.
-        padding_column: The name of an added boolean column that is true on the repeats.
+        remainder: Rows that do not divide are dropped by default. `"pad"` adds padding rows.
+        padding_column: The name of an added boolean column that is true on the padding rows.
         multiple_of: Each split's row count is a multiple of this.
         replicas: Each run of this many iterators gets the same rows in the same order. Or
             lists of the iterators that do, such as `[[0, 2], [1, 3]]`.
         rows_per_split: A fixed epoch length. A longer stream is cut off.
-        deterministic: Deal the same on every run. Needed for `state_dict`; overrides locality.
+        deterministic: Give each split the same rows in every job. `state_dict` needs this.
         interleave: Deal row `j` to shard `j % shards`, in place of whole blocks. Packs from
             `pack(balance=)` are always dealt in this way.
         prefetch_next_epoch: Start the next epoch's pipeline as soon as this one's has finished.
-        max_lag_bytes: Cut off a split that falls further behind than this.
+        max_lag_bytes: A split that falls further behind than this gets an error, and is closed.
         epoch_rows: A fixed epoch length over all shards, so it suits every world size. With
             `"count"`, each epoch keeps its own length, which a pass finds when it is asked for.
     """
@@ -95,7 +95,9 @@ def start_splits(
         stream.check()
     if balance_of(ds.context) > 1 and options.layout.shards > 1:
         if not options.equal:
-            raise ValueError("pack's balance has no effect under equal=False; leave out either")
+            raise ValueError(
+                "pack's balance has no effect under equal=False; leave out one of the two"
+            )
         options = replace(options, interleave=True)
     # The caller owns the actor, so on the caller's node it adds no new way for the job to fail.
     actor_options |= _ray.on_this_node() | new_name()

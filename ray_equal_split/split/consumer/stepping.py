@@ -72,7 +72,10 @@ class StepReader(Generic[T]):
 
     def __next__(self) -> Numbered:
         if self._has_failed:
-            raise SplitError("these steps have ended with an error; load a state to go on")
+            raise SplitError(
+                "these steps have ended with an error, and going on would skip a step. To "
+                "continue, load a state with load_state_dict()"
+            )
         self._has_failed = True  # A generator that has raised would look like an ended epoch.
         item = self._next_item() if self.taken < self._max_steps else None
         self._has_failed = False

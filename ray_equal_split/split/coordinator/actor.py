@@ -18,9 +18,9 @@ from ..messages import (
     Changes,
     EpochSummary,
     Loop,
+    LoopEnd,
     LoopPlan,
     OpenLoop,
-    Outcome,
     Reply,
     Span,
 )
@@ -37,13 +37,13 @@ from .counting import steps_left
 from .feeders import Feeders
 from .jobs import follow_jobs
 from .lag import backlog_of
-from .lifecycle import Lifecycle, Phase
+from .lifecycle import Lifecycle, Mode
 from .monitor import Monitor
 from .nodes import NodeWatch
 from .pipeline import count_rows, first_blocks
 
 _MOST_COPIED_BYTES = 2**30
-_HAS_READ = (Phase.READING, Phase.FINISHED, Phase.LEFT)
+_HAS_READ = (Mode.READING, Mode.FINISHED, Mode.LEFT)
 
 
 class Coordinator:
@@ -100,7 +100,7 @@ class Coordinator:
 
     async def open_early(self) -> None:
         """Nobody waits for the answer, so a rank may have begun or loaded a state by now."""
-        if all(status.phase is Phase.NEW for status in self._lifecycle.splits):
+        if all(status.mode is Mode.NEW for status in self._lifecycle.splits):
             self._feeders.expect(0)
 
     # Reading an epoch: claim, take until the last reply, then finish or leave.
@@ -154,22 +154,22 @@ class Coordinator:
             execution = feeder.execution
             self._monitor.record(split, activity, execution.id if execution else self._own_id)
 
-    async def finish(self, split: int, loop: int, outcome: Outcome) -> list[str]:
-        await self.report(split, loop, outcome.activity)
+    async def finish(self, split: int, loop: int, end: LoopEnd) -> list[str]:
+        await self.report(split, loop, end.activity)
         run = self._lifecycle.run_of(split, loop)
         overlap = self._feeders.of(split, loop).overlap
-        self._feeders.end_loop(split, loop, outcome)
-        if overlap and outcome.activity.rows > overlap.rows:
+        self._feeders.end_loop(split, loop, end)
+        if overlap and end.activity.rows > overlap.rows:
             raise SplitError(overlap.error)
         if not run.members:
             await self._nodes.look()
         return self._alerts.take()
 
-    async def leave(self, split: int, loop: int, outcome: Outcome) -> None:
+    async def leave(self, split: int, loop: int, end: LoopEnd) -> None:
         """The loop was left. Nobody waits for the answer, and the split may have moved on."""
-        await self.report(split, loop, outcome.activity)
+        await self.report(split, loop, end.activity)
         if self._lifecycle.is_current(split, loop):
-            self._feeders.end_loop(split, loop, outcome)
+            self._feeders.end_loop(split, loop, end)
 
     async def set_epoch(self, split: int, epoch: int) -> None:
         self._lifecycle.set_epoch(split, epoch)
@@ -221,7 +221,7 @@ class Coordinator:
         return status.next_resume or await origin.resumption.state_before(epoch, layout)
 
     def _check_no_copy_reads(self, split: int) -> None:
-        if self._lifecycle.splits[split].phase is Phase.READING:
+        if self._lifecycle.splits[split].mode is Mode.READING:
             raise StateError(
                 f"another copy of split {split} is in the middle of an epoch, and only that copy "
                 "knows how many rows it has handed out; call state_dict() on the one that iterates"
@@ -230,9 +230,9 @@ class Coordinator:
     def _check_reads_too(self, split: int) -> None:
         """A replica that does not read knows no place, and its state may be the saved one."""
         options, splits = self._options, self._lifecycle.splits
-        if options.copies == 1 or splits[split].has_named or splits[split].phase in _HAS_READ:
+        if options.copies == 1 or splits[split].has_named or splits[split].mode in _HAS_READ:
             return
-        for peer in (peer for peer, status in enumerate(splits) if status.phase in _HAS_READ):
+        for peer in (peer for peer, status in enumerate(splits) if status.mode in _HAS_READ):
             if options.shard_of(peer) == options.shard_of(split):
                 raise StateError(
                     f"split {split} has not read, and its replica {peer} has, so its state would "

@@ -1,4 +1,4 @@
-"""Warnings about jobs that run, but not as their author thinks."""
+"""Warnings about a job that runs, but probably not as intended, as when it drops most rows."""
 
 from collections.abc import Hashable
 

@@ -1,4 +1,8 @@
-"""Feeds the splits of one run: it pulls blocks whenever one runs dry, and wakes those that wait."""
+"""Feeds the splits that read one epoch.
+
+Whenever a split has no rows left, the feeder pulls more blocks from the pipeline, deals them, and
+wakes the splits that wait.
+"""
 
 import asyncio
 import secrets
@@ -17,16 +21,16 @@ from ..messages import EpochSummary, Overlap, Span
 from ..resume.origin import Origin
 from ..resume.state import State
 from ..threads import in_thread
+from .early_chunk import Start
 from .horizon import Horizon
-from .lifecycle import Run
-from .opening import Start
+from .lifecycle import EpochRun
 from .pipeline import StoredBlocks
 from .queues import EqualQueues, LaneQueues, SharedQueue
 from .spans import DealtBlocks
 
 
 class Feeder:
-    """Deals the blocks of one `Run` to its splits.
+    """Deals the blocks of one `EpochRun` to its splits.
 
     All of it runs on the coordinator's event loop, so it needs no locks. Blocks are cut until each
     shard has `first_cut` rows, and `before_pull` is called whenever some split has run dry.
@@ -36,7 +40,7 @@ class Feeder:
         self,
         data: SplitDataset,
         origin: Origin,
-        run: Run,
+        run: EpochRun,
         first_cut: int,
         before_pull: Callable[[], None],
         blocks_of: Callable[[Start], StoredBlocks],
@@ -76,7 +80,7 @@ class Feeder:
             lanes.merged if lanes else layout,
             lanes.merge(start) if lanes else start,
             homes=((options.shard_of(split), node) for split, node in enumerate(options.nodes)),
-            opening=1 if options.deterministic else first_cut,
+            first_batch=1 if options.deterministic else first_cut,
             history=self._history if options.deterministic else None,
             first_row=self._first_row,
         )
@@ -168,8 +172,9 @@ class Feeder:
         if lost:
             raise SplitError(
                 "a block that several splits share was lost and rebuilt with other rows, or in "
-                "another order; equal splits need stages that give the same rows when Ray runs "
-                "them again, so seed them"
+                "another order; some rows would be repeated and others lost. The stages of the "
+                "Dataset must give the same rows when Ray runs them again, so seed any that are "
+                "random"
             )
 
     def release(self, split: int) -> None:

@@ -1,21 +1,21 @@
-"""Keeps a `Feeder` for each run that is under way."""
+"""Keeps a `Feeder` for each epoch that some split is reading, or is about to read."""
 
 import asyncio
 
 from ... import _ray
 from ..dataset import SplitDataset
 from ..errors import StateError
-from ..messages import EpochSummary, LoopPlan, Outcome, Overlap
+from ..messages import EpochSummary, LoopEnd, LoopPlan, Overlap
 from ..phases import Phase
 from ..resume.origin import Origin
 from ..resume.state import State
 from ..threads import in_background
 from .alerts import Alerts
+from .early_chunk import EarlyChunk, Start
 from .feeder import Feeder
 from .lag import limit_lag
-from .lifecycle import Lifecycle, Run
+from .lifecycle import EpochRun, Lifecycle
 from .monitor import count_remainder
-from .opening import Opening, Start
 
 # Planning the next epoch holds the interpreter's lock, which would delay this one's first replies.
 _FIRST_REPLIES_S = 0.02
@@ -37,19 +37,21 @@ class Feeders:
     ) -> None:
         self._data, self._lifecycle, self._alerts = data, lifecycle, alerts
         self.origins = [origin] * data.options.n
-        self.by_run: dict[Run, Feeder] = {}
+        self.by_run: dict[EpochRun, Feeder] = {}
         self.summaries: dict[int, EpochSummary] = {}
         self.left_at: dict[int, asyncio.Task[State]] = {}
         self.latest: _ray.Execution | None = None
         self._prefetch: asyncio.Task[None] | None = None
-        self._opening = Opening(data)
+        self._early_chunk = EarlyChunk(data)
 
     def expect(self, split: int) -> None:
         """Begin the first chunk of the split's next epoch, unless some run is under way."""
         status, ordered = self._lifecycle.splits[split], self._data.options.is_ordered
         if not (self.by_run or status.end):
             resumption = self.origins[split].resumption
-            self._opening.expect(Start(resumption, status.next_epoch, status.next_resume, ordered))
+            self._early_chunk.expect(
+                Start(resumption, status.next_epoch, status.next_resume, ordered)
+            )
 
     def of(self, split: int, loop: int) -> Feeder:
         return self.by_run[self._lifecycle.run_of(split, loop)]
@@ -87,29 +89,29 @@ class Feeders:
             origin = await feeder.origin.after(state.where, phase, state)
             start = origin.start_after(phase, state)
             if feeder.origin in self.origins:  # Or every split has got there already.
-                self._opening.expect(Start(origin.resumption, start.epoch, start, True))
+                self._early_chunk.expect(Start(origin.resumption, start.epoch, start, True))
 
-    def end_loop(self, split: int, loop: int, outcome: Outcome) -> None:
+    def end_loop(self, split: int, loop: int, end: LoopEnd) -> None:
         run = self._lifecycle.run_of(split, loop)
         feeder = self.of(split, loop)
-        rows = outcome.activity.rows
-        if outcome.read_all:
-            summary = self.summaries[split] = feeder.summary(split, outcome.activity.waited_s)
+        rows = end.activity.rows
+        if end.read_all:
+            summary = self.summaries[split] = feeder.summary(split, end.activity.waited_s)
             if not feeder.summarized:
                 feeder.summarized = True
                 count_remainder(self._data.name, summary)
         is_named = self._lifecycle.splits[split].has_named
-        if self._data.options.deterministic and not (outcome.read_all or is_named or run.changes):
-            self.left_at[split] = in_background(_state_of(feeder, outcome))
-        if outcome.only_looked and self._lifecycle.undo_look(split, loop):
+        if self._data.options.deterministic and not (end.read_all or is_named or run.changes):
+            self.left_at[split] = in_background(_state_of(feeder, end))
+        if end.only_looked and self._lifecycle.undo_look(split, loop):
             feeder.rewind(split)
-        elif outcome.read_all:
+        elif end.read_all:
             self._lifecycle.finish(split, loop)
         else:
             feeder.left_alone = (split, rows) if run.claims == 1 else None
             self._lifecycle.leave(split, loop)
         self.follow()
-        if outcome.read_all:
+        if end.read_all:
             self._limit_lag()
 
     def _find_overlaps(self) -> None:
@@ -144,27 +146,27 @@ class Feeders:
                     run,
                     first_cut,
                     self._limit_lag,
-                    self._opening.blocks_of,
+                    self._early_chunk.blocks_of,
                 )
 
     def close(self, split: int) -> None:
         self._lifecycle.close(split)
         self.follow()
         if all(status.end for status in self._lifecycle.splits):
-            self._opening.drop()
+            self._early_chunk.drop()
 
     def _limit_lag(self) -> None:
         if limit_lag(self._data, self._lifecycle, self.by_run, self._alerts):
             self.follow()
 
-    async def _prefetch_after(self, run: Run, first_cut: int) -> None:
+    async def _prefetch_after(self, run: EpochRun, first_cut: int) -> None:
         await asyncio.sleep(_FIRST_REPLIES_S)
         if run in self.by_run and await self.by_run[run].pipeline_has_run():
             self._lifecycle.begin_early(run.epoch + 1, run.changes, run.origin)
             self.follow(first_cut)
 
 
-async def _state_of(feeder: Feeder, outcome: Outcome) -> State:
-    if outcome.stateless:
-        raise StateError(outcome.stateless)
-    return await feeder.state(outcome.activity.rows)
+async def _state_of(feeder: Feeder, end: LoopEnd) -> State:
+    if end.stateless:
+        raise StateError(end.stateless)
+    return await feeder.state(end.activity.rows)

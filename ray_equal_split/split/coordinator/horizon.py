@@ -1,4 +1,8 @@
-"""Says when an epoch may forget its oldest blocks, or its memory would follow its length."""
+"""Says when the coordinator may forget an epoch's oldest blocks.
+
+It keeps a record of each block, so that it can make a state for any step. Without forgetting, its
+memory would grow with the length of the epoch.
+"""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Ties a detached coordinator to the Ray jobs of its ranks."""
+"""Ends a coordinator that belongs to no rank, as under `torchrun`, when all ranks have left Ray."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence

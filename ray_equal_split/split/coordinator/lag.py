@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from ..dataset import SplitDataset
 from .alerts import Alerts
 from .feeder import Feeder
-from .lifecycle import Lifecycle, Run
+from .lifecycle import EpochRun, Lifecycle
 
 
-def backlog_of(runs: Mapping[Run, Feeder]) -> Counter[int]:
+def backlog_of(runs: Mapping[EpochRun, Feeder]) -> Counter[int]:
     """The bytes that are queued for each split, over all epochs."""
     backlog = Counter[int]()
     for feeder in runs.values():
@@ -19,7 +19,7 @@ def backlog_of(runs: Mapping[Run, Feeder]) -> Counter[int]:
 
 
 def limit_lag(
-    data: SplitDataset, lifecycle: Lifecycle, runs: Mapping[Run, Feeder], alerts: Alerts
+    data: SplitDataset, lifecycle: Lifecycle, runs: Mapping[EpochRun, Feeder], alerts: Alerts
 ) -> bool:
     """Warn of each laggard or cut it off, and return whether the lifecycle may have changed.
 

@@ -1,12 +1,15 @@
 """Which split reads which epoch, as a state machine with no Ray, no asyncio and no clock.
 
-Each split is in one `Phase`, and `TRANSITIONS` says where each `Event` takes it. An event that is
+Each split is in one `Mode`, and `TRANSITIONS` says where each `Event` takes it. An event that is
 missing from the table is an error. Splits move on by themselves, so several epochs can be live.
 
-A `Run` is one pass over an epoch, and holds rows for its `members`. A split stops being a member
-when it finishes the run, leaves it after more than a look, claims the same or a later epoch
-elsewhere, or is closed. The actor learns of that from `take_released`, and stops a run that has no
-member left.
+An `EpochRun` is one execution of the pipeline for an epoch, and holds rows for its `members`. In
+this folder, "run" always means that, and never a training job. A split stops being a member when it
+finishes the epoch, leaves it, claims the same or a later epoch elsewhere, or is closed. The actor
+learns of that from `take_released`, and stops a run that has no member left.
+
+A loop that is left after one batch is a *look*: the user has only peeked. It is undone, so the next
+loop begins with the same batch.
 """
 
 import itertools
@@ -18,7 +21,7 @@ from ..messages import Changes, Loop
 from ..resume.state import State
 
 
-class Phase(Enum):
+class Mode(Enum):
     """What a split is doing, or did last."""
 
     NEW = "new"  # It has neither read nor loaded anything.
@@ -42,33 +45,33 @@ class Event(Enum):
     CUT_OFF = "cut off"
 
 
-def _while_open(phase: Phase) -> dict[Event, Phase]:
+def _while_open(mode: Mode) -> dict[Event, Mode]:
     return {
-        Event.CLAIM: Phase.READING,
-        Event.SET_EPOCH: phase,
-        Event.LOAD: Phase.LOADED,
-        Event.CLOSE: Phase.CLOSED,
-        Event.CUT_OFF: Phase.CUT_OFF,
+        Event.CLAIM: Mode.READING,
+        Event.SET_EPOCH: mode,
+        Event.LOAD: Mode.LOADED,
+        Event.CLOSE: Mode.CLOSED,
+        Event.CUT_OFF: Mode.CUT_OFF,
     }
 
 
-TRANSITIONS: dict[Phase, dict[Event, Phase]] = {
-    Phase.NEW: _while_open(Phase.NEW),
-    Phase.LOADED: _while_open(Phase.LOADED),
-    Phase.READING: {
-        **_while_open(Phase.READING),
-        Event.FINISH: Phase.FINISHED,
-        Event.LEAVE: Phase.LEFT,
+TRANSITIONS: dict[Mode, dict[Event, Mode]] = {
+    Mode.NEW: _while_open(Mode.NEW),
+    Mode.LOADED: _while_open(Mode.LOADED),
+    Mode.READING: {
+        **_while_open(Mode.READING),
+        Event.FINISH: Mode.FINISHED,
+        Event.LEAVE: Mode.LEFT,
     },
-    Phase.FINISHED: _while_open(Phase.FINISHED),
-    Phase.LEFT: _while_open(Phase.LEFT),
-    Phase.CLOSED: {Event.CLOSE: Phase.CLOSED},
-    Phase.CUT_OFF: {Event.CLOSE: Phase.CUT_OFF},
+    Mode.FINISHED: _while_open(Mode.FINISHED),
+    Mode.LEFT: _while_open(Mode.LEFT),
+    Mode.CLOSED: {Event.CLOSE: Mode.CLOSED},
+    Mode.CUT_OFF: {Event.CLOSE: Mode.CUT_OFF},
 }
 
 
 @dataclass(eq=False)
-class Run:
+class EpochRun:
     """One pass of the pipeline over an epoch, from its start or from the state `resume`."""
 
     epoch: int
@@ -85,11 +88,11 @@ class Run:
 class SplitStatus:
     """Where one split stands. The coordinator keeps it, so that all copies of an iterator agree."""
 
-    phase: Phase = Phase.NEW
+    mode: Mode = Mode.NEW
     next_epoch: int = 0
     resume: State | None = None  # A loaded state whose epoch it has not finished or passed.
     loop: Loop | None = None  # Its latest.
-    run: Run | None = None  # While it is reading.
+    run: EpochRun | None = None  # While it is reading.
     has_named: bool = False  # It has called `set_epoch` since its latest loop began.
     end: str = ""  # Why it may read no more.
     origin: int = 0  # The number of the one that it follows. A load or a phase gives it another.
@@ -100,17 +103,17 @@ class SplitStatus:
 
 
 class Lifecycle:
-    """The phases of all splits of a job, and the runs that they read or may yet read.
+    """The modes of all splits of a job, and the runs that they read or may yet read.
 
     `repeatable` says that a second run of an epoch deals the same rows as the first.
     """
 
     def __init__(self, n: int, repeatable: bool, origin: int = 0) -> None:
         self.splits = [SplitStatus(origin=origin) for _ in range(n)]
-        self.runs: list[Run] = []  # Those with members, oldest first.
+        self.runs: list[EpochRun] = []  # Those with members, oldest first.
         self._repeatable = repeatable
         self._ids = itertools.count(1)
-        self._released: list[tuple[Run, int]] = []
+        self._released: list[tuple[EpochRun, int]] = []
         self._begun: set[int] = set()  # Epochs of which some split may have used rows.
         self._looks: dict[int, int] = {}  # For epochs whose run is over: its `only_reader`.
         self._state: State | None = None  # The one that every split must load.
@@ -120,7 +123,7 @@ class Lifecycle:
 
     def claim(
         self, split: int, changes: Changes | None = None, left_at: State | None = None
-    ) -> Run:
+    ) -> EpochRun:
         """Begin the split's next epoch, and give up whatever it was reading or has skipped.
 
         With `left_at`, the split goes on with the epoch that it has left there. Unlike a loaded
@@ -136,8 +139,9 @@ class Lifecycle:
         elif run.changes != changes:
             if run.claims:
                 raise SplitError(
-                    f"split {split} reads epoch {epoch} in another way than its peers; evaluate "
-                    "or predict on every rank alike"
+                    f"split {split} reads epoch {epoch} in another way than its peers: some are "
+                    "training on it, and others evaluating or predicting. Make the same call on "
+                    "every rank"
                 )
             self._drop(run)
             run = None
@@ -236,7 +240,7 @@ class Lifecycle:
 
     # Runs that no event of a split's asks for
 
-    def begin_early(self, epoch: int, changes: Changes, origin: int = 0) -> Run | None:
+    def begin_early(self, epoch: int, changes: Changes, origin: int = 0) -> EpochRun | None:
         """Run `epoch` before any claim, if it has never run and some split may read it."""
         if epoch in self._begun or any((r.epoch, r.origin) == (epoch, origin) for r in self.runs):
             return None
@@ -244,9 +248,9 @@ class Lifecycle:
         wanted = any(status.next_epoch <= epoch for status in open_splits)
         return self._begin(epoch, None, changes, origin) if wanted else None
 
-    def owed(self, split: int) -> list[Run]:
+    def owed(self, split: int) -> list[EpochRun]:
         """The runs that the split is reading or headed for. Others hold its rows just in case."""
-        status, runs = self.splits[split], dict[int, Run]()
+        status, runs = self.splits[split], dict[int, EpochRun]()
         for run in self.runs:
             if split in run.members and split not in run.readers and run.epoch >= status.next_epoch:
                 resumes = status.resume is not None and status.resume.epoch == run.epoch
@@ -266,15 +270,15 @@ class Lifecycle:
 
     def is_current(self, split: int, loop: int) -> bool:
         status = self.splits[split]
-        return status.phase is Phase.READING and status.loop is not None and status.loop.id == loop
+        return status.mode is Mode.READING and status.loop is not None and status.loop.id == loop
 
-    def run_of(self, split: int, loop: int) -> Run:
+    def run_of(self, split: int, loop: int) -> EpochRun:
         status = self.splits[split]
         if not (self.is_current(split, loop) and status.run):
             raise SplitError(status.end or SUPERSEDED)
         return status.run
 
-    def take_released(self) -> list[tuple[Run, int]]:
+    def take_released(self) -> list[tuple[EpochRun, int]]:
         """Each run and split that have parted since the last call."""
         released, self._released = self._released, []
         return released
@@ -283,13 +287,13 @@ class Lifecycle:
 
     def _accept(self, split: int, event: Event) -> SplitStatus:
         status = self.splits[split]
-        if event not in TRANSITIONS[status.phase]:
+        if event not in TRANSITIONS[status.mode]:
             raise SplitError(status.end or SUPERSEDED)
         return status
 
     def _move(self, status: SplitStatus, event: Event) -> None:
-        status.phase = TRANSITIONS[status.phase][event]
-        if status.phase is not Phase.READING:
+        status.mode = TRANSITIONS[status.mode][event]
+        if status.mode is not Mode.READING:
             status.run = None
 
     def _end_loop(self, split: int, event: Event) -> None:
@@ -305,11 +309,11 @@ class Lifecycle:
         status.end = status.end or reason
         self._move(status, event)
 
-    def _drop(self, run: Run) -> None:
+    def _drop(self, run: EpochRun) -> None:
         for member in list(run.members):
             self._release(run, member)
 
-    def _release(self, run: Run, split: int) -> None:
+    def _release(self, run: EpochRun, split: int) -> None:
         if split in run.members:
             run.members.remove(split)
             run.readers.discard(split)
@@ -319,7 +323,7 @@ class Lifecycle:
                 if run.only_reader is not None:
                     self._looks[run.epoch] = run.only_reader
 
-    def _begin(self, epoch: int, resume: State | None, changes: Changes, origin: int) -> Run:
+    def _begin(self, epoch: int, resume: State | None, changes: Changes, origin: int) -> EpochRun:
         # When one split goes back to an epoch, its peers are likely to do the same.
         back = resume is not None or epoch <= max(self._begun, default=-1)
         members = {
@@ -327,10 +331,10 @@ class Lifecycle:
             for split, status in enumerate(self.splits)
             if not status.end and status.origin <= origin and (back or status.next_epoch <= epoch)
         }
-        self.runs.append(run := Run(epoch, resume, members, changes=changes, origin=origin))
+        self.runs.append(run := EpochRun(epoch, resume, members, changes=changes, origin=origin))
         return run
 
-    def _awaiting(self, split: int, epoch: int, resume: State | None) -> Run | None:
+    def _awaiting(self, split: int, epoch: int, resume: State | None) -> EpochRun | None:
         origin = self.splits[split].origin
         for run in self.runs:
             awaited = split in run.members and split not in run.readers
@@ -341,8 +345,9 @@ class Lifecycle:
     def _check_can_begin(self, split: int, epoch: int) -> None:
         if epoch in self._begun and not self._repeatable:
             raise SplitError(
-                f"epoch {epoch} is already released for split {split}, and a second run could "
-                "deal it other rows; name a later epoch on every rank, or pass deterministic=True"
+                f"split {split} cannot read epoch {epoch}: that epoch has already been handed "
+                "out, and reading it again could give other rows. Call set_epoch() with a later "
+                "epoch on every rank, or pass deterministic=True to the split"
             )
 
     def _check_loads(self, split: int) -> None:

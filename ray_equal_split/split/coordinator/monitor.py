@@ -13,7 +13,7 @@ from ... import _ray
 from ..._common import metrics
 from ..messages import REPORT_EVERY_S, Activity, EpochSummary, report_every_s
 from ..progress import Progress, SplitProgress
-from .lifecycle import Lifecycle, Phase, SplitStatus
+from .lifecycle import Lifecycle, Mode, SplitStatus
 
 _MOST_FORWARDED = 32  # Splits at a time. Ray's own metrics take a call for each.
 
@@ -76,11 +76,11 @@ class Monitor:
 
     def _progress_of(self, split: int, status: SplitStatus, backlog: int) -> SplitProgress:
         activity, age = self._latest[split].activity, self._age(split)
-        state, reading = status.phase.value, status.phase is Phase.READING
+        state, reading = status.mode.value, status.mode is Mode.READING
         # A split that waits goes on saying so. One that has fallen silent may have died.
         if reading and activity.waiting and age < 3 * report_every_s(len(self._latest)):
             state = "waiting"
-        if status.loop is None or status.phase is Phase.LOADED:
+        if status.loop is None or status.mode is Mode.LOADED:
             return SplitProgress(split, state, status.next_epoch, 0, 0, 0, age, backlog)
         elapsed_s = activity.elapsed_s + age * reading
         idle_s = activity.idle_s + age

@@ -1,4 +1,4 @@
-"""Notices lost nodes. What Ray rebuilds after one can only be checked in part."""
+"""Warns if a node is lost, since we can check only in part that Ray rebuilds the same rows."""
 
 import asyncio
 import time

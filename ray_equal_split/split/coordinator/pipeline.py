@@ -210,7 +210,11 @@ class ComputedBlocks(StoredBlocks):
                 gc.collect()  # An actor ends with its last handle, and cycles can hold those.
                 calls += self._ended.is_set()
                 if calls > _MOST_CALLS_UNHEEDED:
-                    self._room.say_once("stop", "is cancelled, so its lost blocks stay lost")
+                    self._room.say_once(
+                        "stop",
+                        "is cancelled, because another pipeline needs its resources. If a node "
+                        "is lost now, Ray cannot rebuild the blocks that this one has made",
+                    )
                     return self._stop_execution(force=True)
             looked = time.monotonic()
         while not self._ended.is_set():

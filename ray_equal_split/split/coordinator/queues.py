@@ -15,7 +15,7 @@ from ..budget import MOST_SPANS, Budget
 from ..dealing.dealer import Deal
 from ..dealing.lanes import Lanes
 from ..messages import Span
-from .pieces import pieces_of
+from .cutouts import cutouts_of
 from .spans import DealtBlocks
 
 
@@ -24,7 +24,7 @@ class _Queue:
 
     Attributes:
         cursors: For each split, the number of the first span that it may still need.
-        spans: By number. Each has the pieces of the shards that need it, if it has been cut.
+        spans: By number. Each has the cutouts of the shards that need it, if it has been cut.
     """
 
     def __init__(self, splits: Iterable[int]) -> None:
@@ -34,8 +34,8 @@ class _Queue:
         self.bytes_before = {0: 0}
         self.first = self.end = 0
 
-    def add(self, span: Span, pieces: Mapping[int, Span] | None = None) -> None:
-        self.spans[self.end] = span, pieces or {}
+    def add(self, span: Span, cutouts: Mapping[int, Span] | None = None) -> None:
+        self.spans[self.end] = span, cutouts or {}
         self.bytes_before[self.end + 1] = self.bytes_before[self.end] + span.nbytes
         self.end += 1
 
@@ -172,8 +172,8 @@ class LaneQueues:
         del self._stops[: len(self._stops) - len(self._queue.spans)]
         for span, block in self._blocks.spans(deal):
             span = replace(span, place=self._queued, dealt=self._dealt)
-            pieces = pieces_of(span, block, self._lanes) if self._budget.has_network else None
-            self._queue.add(span, pieces)
+            cutouts = cutouts_of(span, block, self._lanes) if self._budget.has_network else None
+            self._queue.add(span, cutouts)
             self._queued += len(span.rows)
             self._stops.append(self._queued)
 
@@ -196,8 +196,8 @@ class LaneQueues:
             number = self._span_at(row)
             if spans and queue.bytes_before[number] >= reach:
                 break
-            span, pieces = queue.spans[number]
-            span = pieces[shard] if pieces else span
+            span, cutouts = queue.spans[number]
+            span = cutouts[shard] if cutouts else span
             spans.append(span)
             fetched += span.block_bytes
             row = next_row(span.place + len(span.rows))

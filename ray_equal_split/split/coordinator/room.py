@@ -1,9 +1,10 @@
-"""How an idle pipeline makes room for one that cannot start.
+"""Makes an idle pipeline release its resources to one that cannot start.
 
-An idle pipeline keeps its actors, and tasks that wait to pass on their output. On a full cluster
-another pipeline, of any coordinator, could then wait for ever. So one that has waited long calls
-for what it lacks, by changing a key for each resource, and idle pipelines watch the keys of the
-resources that they hold. All of this is advice: a failure here is logged, and ends no epoch.
+An idle pipeline keeps its actors, and its tasks that wait to pass on their output. On a full
+cluster another pipeline could then wait for ever. So a pipeline that has produced nothing for a
+while *calls for room*: for each resource that it lacks, it changes a key in Ray's key-value store.
+Idle pipelines watch the keys of the resources that they hold, and release those. A failure in any
+of this is only logged, and ends no epoch.
 """
 
 import functools
@@ -62,15 +63,16 @@ class Room:
         if lacking and steering.bytes_taken >= self._most_bytes:
             self.say_once(
                 "full",
-                f"makes no more room, since its running tasks have put out {self._most_bytes:,.0f} "
-                "unread bytes; the other pipeline waits until this one is read or closed",
+                "makes no more room for another pipeline, because its running tasks have already "
+                f"produced {self._most_bytes:,.0f} unread bytes. The other pipeline waits until "
+                "this one is read or closed",
             )
         elif lacking:
             self.say_once(
                 "room",
                 f"is idle, and makes room for another that lacks {_listed(lacking)}. Its running "
-                "tasks finish and their output is held. Actors in the way end, and new ones start "
-                "when it is read again",
+                "tasks finish, and their output is kept. Its idle actors are stopped, and new "
+                "ones start when it is read again",
             )
             steering.make_room(lacking, self._most_bytes)
         return bool(lacking)

@@ -35,7 +35,7 @@ class Dealer:
     [range(0, 2), range(2, 4), range(4, 6), range(6, 8)]
 
     `start` is where a resumed epoch goes on; its blocks are added from `first_row` on.
-    `homes` pairs shards with nodes. Blocks are cut until every shard has `opening` rows. An
+    `homes` pairs shards with nodes. Blocks are cut until every shard has `first_batch` rows. An
     interleaved layout comes as `Lanes.merged`.
     """
 
@@ -44,7 +44,7 @@ class Dealer:
         layout: Layout,
         start: Position | None = None,
         homes: Iterable[tuple[int, str]] = (),
-        opening: int = 1,
+        first_batch: int = 1,
         history: History | None = None,
         first_row: int = 0,
     ) -> None:
@@ -62,7 +62,7 @@ class Dealer:
             if layout.epoch_rows is not None:
                 self._most_rows = min(self._most_rows, rest)
 
-        self._opening = ceil_div(opening, layout.multiple_of) * layout.multiple_of
+        self._first_batch = ceil_div(first_batch, layout.multiple_of) * layout.multiple_of
         self.first_level = self.level
         self._frontier = start.frontier  # No row from here on has been dealt.
         self._blocks = 0
@@ -114,7 +114,7 @@ class Dealer:
         level = self._lowest // self.layout.multiple_of * self.layout.multiple_of
         level = level if self.limit is None else min(level, self.limit)
         # A release visits every shard, so it waits until it is worth half an average block each.
-        eager = self.layout.interleave or self.level < self.first_level + self._opening
+        eager = self.layout.interleave or self.level < self.first_level + self._first_batch
         half_a_block = (self.seen - self._first_row) / self._blocks / 2
         if level - self.level < (1 if eager else half_a_block):
             return []
@@ -190,10 +190,10 @@ class Dealer:
 
     def _deal(self, rows: range, node: str | None = None, slack: float = 0) -> None:
         shards, lowest = self.layout.shards, self._lowest
-        if lowest < self._opening:  # Cut the first block, so that all shards start after it.
+        if lowest < self._first_batch:  # Cut the first block, so that all shards start after it.
             while rows:
                 shard = self._lightest()
-                size = max(len(rows) // shards, self._opening - self._loads[shard], 1)
+                size = max(len(rows) // shards, self._first_batch - self._loads[shard], 1)
                 self._assign(shard, rows[:size])
                 rows, shards = rows[size:], max(1, shards - 1)
         else:

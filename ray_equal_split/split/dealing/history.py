@@ -1,8 +1,9 @@
-"""A record of one epoch's dealing, from which the position at any step can be read.
+"""A record of how one epoch was dealt, from which the position after any step can be read.
 
-A block is dealt at the lowest load, which never falls. So once every shard has consumed `k` rows,
-the blocks begun are a prefix of the stream, and each shard has about one of them unfinished. That
-is why a position is small, and why it does not depend on how far the dealer has run ahead.
+Each block goes to the shard with the fewest rows. So once every shard has consumed `k` rows, the
+blocks that have been begun are the first ones of the stream, and each shard has about one of them
+unfinished. That is why a position is small, and why it does not depend on how far the dealer has
+run ahead of the ranks.
 """
 
 from bisect import bisect_left, bisect_right

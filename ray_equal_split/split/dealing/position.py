@@ -1,4 +1,4 @@
-"""A place inside an epoch, in terms of rows of the stream and never of blocks."""
+"""A place inside an epoch. It counts rows, because another cluster may cut other blocks."""
 
 from dataclasses import dataclass
 

@@ -35,7 +35,7 @@ def other_rows(
         f"{_DIFFERS}: its first {state.position.frontier:,} rows have the fingerprint "
         f"{fingerprint}, and the saved fingerprint is {state.fingerprint}."
     )
-    skip = f"Or give up the rest of the epoch: call set_epoch({state.epoch + 1}) after loading"
+    skip = f"Or skip the rest of the epoch: call set_epoch({state.epoch + 1}) after loading"
     if stage and (blocks != state.blocks or not blocks):
         cause = (
             f"The order that Ray's {stage} gives depends on its seed, and on the number of blocks, "
@@ -53,8 +53,8 @@ def other_rows(
         )
     return StateError(
         f"{found} Use the same files, seeds and packing options, and give a chat template that "
-        f"writes the date the saved job's as today=. {skip}. Only if the rows keep "
-        "their order and just their content changes, as with random augmentation, pass "
+        f"writes the date the saved job's date as today=. {skip}. Only if the rows keep their "
+        "order and just their content changes, as with random augmentation, pass "
         "check_stream=False to load_state_dict()"
     )
 
@@ -77,8 +77,8 @@ def other_chunks(seek: Seek, found: list[BegunChunk], advice: str) -> StateError
     if is_counted and then != now:
         number = min(n for n in then | now if then.get(n) != now.get(n))
         cause = (
-            f"chunk {number} has {now.get(number) or 0:,} rows, and had {then.get(number) or 0:,}, "
-            "so each place in it holds other rows"
+            f"chunk {number} has {now.get(number) or 0:,} rows, and had "
+            f"{then.get(number) or 0:,}, so the saved place in it would point at other rows"
         )
     elif seek.summary and not (found and found[0].first_block == seek.summary):
         cause = "the chunk at which it resumes came out with other rows"

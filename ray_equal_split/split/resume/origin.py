@@ -1,7 +1,8 @@
-"""Where a job's epochs start, and how long they are. A loaded state or a phase gives a new origin.
+"""An `Origin` says where a job's epochs start, how long they are, and which settings hold.
 
-Each split follows one origin at a time. Splits that load the same state, or make the same change at
-the same place, get the same object. So they share its work, and none has to wait for another.
+Loading a state or beginning a phase makes a new origin, and each split follows one at a time.
+Splits that load the same state, or make the same change at the same place, get the same object. So
+they share its work, and none has to wait for another.
 """
 
 import asyncio

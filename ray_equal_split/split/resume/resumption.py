@@ -93,7 +93,8 @@ class Replay(Resumption):
     async def changed(self, change: Change, is_past: bool = False) -> Resumption:
         raise StateError(
             "weights and max_length can only change in a Dataset from read_corpus that nothing "
-            "but tokenize and pack follows. On any other, a phase can change global_batch"
+            "but tokenize and pack follows. On any other Dataset, a phase can change only "
+            "global_batch"
         )
 
     async def adopt(

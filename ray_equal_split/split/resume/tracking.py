@@ -1,4 +1,7 @@
-"""What a deterministic epoch keeps of its blocks, so that a state can name its stream."""
+"""Follows an epoch's blocks, so that a state can record which stream it belongs to.
+
+A resume compares that record with its own stream, and refuses one that has other rows.
+"""
 
 import asyncio
 from abc import ABC, abstractmethod

@@ -1,1 +1,1 @@
-"""From text and its scored ranges to token ids and labels."""
+"""From text, and the ranges of it that are in the loss, to token ids and labels."""

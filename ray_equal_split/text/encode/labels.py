@@ -1,4 +1,4 @@
-"""Finds the tokens of each scored range, and gives plain text its start and end tokens."""
+"""Finds the tokens that are in the loss, and adds start and end tokens to plain text."""
 
 from collections.abc import Sequence
 from itertools import accumulate, chain, pairwise

@@ -197,7 +197,7 @@ class Parser:
             sequences, of = [Text("", text)], Beside.DOCUMENT
         else:
             name = row.spelling[kind[0]]
-            raise BadExample(f"column {name!r} is empty, so there is nothing to score")
+            raise BadExample(f"column {name!r} is empty, so there is nothing to train on")
         if len(row.taken) == len(row.given):
             return Example(sequences, [], [], reasoning)
         rest = {name: value for name, value in row.left_over().items() if name not in self._kept}

@@ -1,4 +1,4 @@
-"""A row, a message or a part, read under our names, with a record of what has been taken."""
+"""A row or a message, read under the names that we know. It records which fields have been used."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What an example may leave over, in its columns and in the keys of its messages.
+"""Decides whether a column or key that an example does not use may matter to the model.
 
 A document, a conversation and a pair of conversations are complete. Beside one, a column matters
 only if its name says that the model would miss it. Beside a prompt and its answer, and beside

@@ -1,1 +1,1 @@
-"""From an example to its text, and to the ranges of that text which are scored."""
+"""From an example to its text, and to the ranges of that text which are in the loss."""

@@ -70,7 +70,9 @@ class Renderer:
         scored = [_turn(chat, layout, number) for number in chat.scored]
         scored = scored[-1:] if train_on == "last" else scored
         if not any(start < stop for start, stop in scored):
-            raise BadExample('it has no assistant turn to score; add one, or pass train_on="all"')
+            raise BadExample(
+                'it has no assistant turn to train on; add one, or pass train_on="all"'
+            )
         if isinstance(train_on, Unsaid):
             _check_reasoning(chat, layout)
         whole = Rendered(layout.text, scored, False)
@@ -201,7 +203,7 @@ def _check_reasoning(chat: Chat, layout: ChatText) -> None:
             raise Undecided(
                 f"the chat template leaves out the reasoning of message {number}, since it is not "
                 'the last answer. To learn each answer with its reasoning, pass train_on="each". '
-                'To learn the earlier ones without, pass train_on="assistant"'
+                'To learn the earlier answers without their reasoning, pass train_on="assistant"'
             )
 
 

@@ -1,4 +1,4 @@
-"""Templates disagree on how the same conversation is to be given. These are the ways to try."""
+"""The forms in which a conversation can be given to a chat template, since templates disagree."""
 
 import json
 from collections.abc import Iterator

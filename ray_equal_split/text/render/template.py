@@ -1,4 +1,4 @@
-"""What a chat template does, learned by rendering tiny conversations of markers."""
+"""Finds out what a chat template does, by rendering tiny conversations made of marker strings."""
 
 import datetime
 import functools

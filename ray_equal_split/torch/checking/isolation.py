@@ -44,7 +44,10 @@ def check_apart(run: Runner, collate: Any, in_rows: Any) -> None:
     if isinstance(run.model, torch.nn.DataParallel) and "cu_seq_lens_q" in sample:
         raise NotIsolated(f"{DATA_PARALLEL}, where DistributedDataParallel would not")
     if follows_columns(getattr(run.inner, "config", None)) and POSITION_IDS in sample:
-        raise NotIsolated(f"{run.name} attends by a token's column in its row")
+        raise NotIsolated(
+            f"{run.name} attends by a token's column in its row, and not by its position in its "
+            "sequence"
+        )
 
     def after(other: list[int], own: list[int] = probe) -> torch.Tensor:
         """The probe's output in each of two packs, since one row alone is a special case."""

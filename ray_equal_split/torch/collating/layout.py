@@ -70,8 +70,9 @@ class PackedSequences(NamedTuple):
         jumps = np.flatnonzero(np.diff(given) != 1) + 1
         if not (is_flat and np.isin(jumps, edges).all()):
             raise ValueError(
-                f"the column {POSITION_IDS!r} does not just count each sequence's tokens, but the "
-                "batch's positions do; drop it, or name it in extra_columns to use it as it is"
+                f"the column {POSITION_IDS!r} does not just count each sequence's tokens from 0, "
+                "so it differs from the positions that the collator makes; drop it, or name it "
+                "in extra_columns to use it as it is"
             )
         if len(edges) > len(offsets) and self.shared is not None:
             raise ValueError(

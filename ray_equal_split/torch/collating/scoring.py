@@ -1,4 +1,4 @@
-"""Which tokens of a batch are scored, and with which labels."""
+"""Decides which tokens of a batch are in the loss, or *scored*, and which labels they have."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,9 +31,9 @@ class Streak:
         self.empty = 0 if has_target else self.empty + 1
         if self.empty >= max(_LONGEST_STREAK, self.scored // 2):
             raise ValueError(
-                f"{self.empty} {self.unit} in a row score no token, so the model learns nothing "
-                f"from them; look at {suspects}. A chat template with no generation tags gives a "
-                "mask of zeros, and truncation can cut off every answer"
+                f"{self.empty} {self.unit} in a row have no token in the loss, so the model "
+                f"learns nothing from them; look at {suspects}. A chat template with no "
+                "generation tags gives a mask of zeros, and truncation can cut off every answer"
             )
 
 
@@ -69,8 +69,9 @@ class Scoring:
         shared = sequences.shared
         if shared is not None and (labels[firsts[shared > 0]] != IGNORED).any():
             raise ValueError(
-                "the packs share prefixes that were not to be scored, and this collator scores "
-                f"them; name the mask that pack() went by, one of {LOSS_MASKS}, in mask_column"
+                "the packs share prefixes that a mask kept out of the loss, but this collator "
+                "would put them into the loss. Pass the mask that pack() went by as mask_column. "
+                f"It is one of {LOSS_MASKS}"
             )
         if self.causal:
             labels[firsts] = IGNORED  # Or the sequence before would predict them.
@@ -111,9 +112,9 @@ class Scoring:
                 raise ValueError(_weights_refused(name))
             if not values.all():
                 raise ValueError(
-                    f"the packs have the mask {name!r}. If the tokens that it rules out must not "
-                    f"be scored, pass mask_column={[*self._masks(packs), name]}. If it means "
-                    f"something else, pass mask_column={self._masks(packs)}"
+                    f"the packs have the mask {name!r}. If the tokens that it rules out must stay "
+                    f"out of the loss, pass mask_column={[*self._masks(packs), name]}. If it "
+                    f"means something else, pass mask_column={self._masks(packs)}"
                 )
 
 

@@ -68,8 +68,8 @@ class RowCollator:
             if POSITION_IDS not in batch or (batch[POSITION_IDS] == 0).sum() < sequences:
                 raise ValueError(
                     "the data_collator makes no position_ids for packs that start anew in each "
-                    "sequence, so those would see each other; leave it out, or pass "
-                    "PackedCollator.for_model(model)"
+                    "sequence, so the sequences would see each other; leave out data_collator, "
+                    "or pass PackedCollator.for_model(model)"
                 )
         return batch
 

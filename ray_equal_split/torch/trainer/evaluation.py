@@ -86,7 +86,7 @@ class SplitEvaluation(SplitLoss):
         if (name := f"{metric_key_prefix}_loss") in output.metrics:
             if not weight:
                 raise ValueError(
-                    f"{description.lower()} scored no token; look at the labels and masks"
+                    f"{description.lower()} had no token in the loss; look at the labels and masks"
                 )
             output.metrics[name] = float(loss / weight)
         return output._replace(num_samples=round(float(rows)))

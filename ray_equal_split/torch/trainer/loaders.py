@@ -1,6 +1,6 @@
-"""The trainers' loaders. They leave out the repeats that fill up a split.
+"""The trainers' data loaders. They leave out the padding rows that even out the splits.
 
-A batch of nothing else keeps one row, since every rank must run the model at every step.
+A batch that has only padding rows keeps one, since every rank must run the model at every step.
 """
 
 from collections.abc import Generator, Iterator

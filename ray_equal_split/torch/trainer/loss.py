@@ -1,4 +1,4 @@
-"""Weights each batch's loss in a Trainer, so that accumulation and repeats change no step."""
+"""Weights each batch's loss in a Trainer, so that accumulation and padding rows change no step."""
 
 import copy
 from collections.abc import Iterator, Mapping

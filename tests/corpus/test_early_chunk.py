@@ -7,7 +7,7 @@ import pytest
 import ray
 
 from ray_equal_split import pack, read_corpus, streaming_split
-from ray_equal_split.split.coordinator import opening
+from ray_equal_split.split.coordinator import early_chunk
 from ray_equal_split.train import EqualSplitConfig
 from tests.corpus.files import write_source
 from tests.helpers import CPUS, coordinator_of, eventually, load, record, splits_of
@@ -20,7 +20,7 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    return write_source(tmp_path_factory.mktemp("opening") / "a", 0, 2, 150, 10)
+    return write_source(tmp_path_factory.mktemp("early_chunk") / "a", 0, 2, 150, 10)
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def begin_early(host):
     """Call it to end the endless grace that the tests' coordinators give a job."""
 
     def set_grace(seconds):
-        ray.get(host.__ray_call__.remote(lambda _: setattr(opening, "_GRACE_S", seconds)))
+        ray.get(host.__ray_call__.remote(lambda _: setattr(early_chunk, "_GRACE_S", seconds)))
 
     yield lambda: set_grace(0.01)
     set_grace(3600)
@@ -40,12 +40,12 @@ def look(split, question):
 
 def expected(split):
     ray.get(coordinator_of(split).next_epoch.remote(0))
-    return look(split, lambda own: own._feeders._opening._expected is not None)
+    return look(split, lambda own: own._feeders._early_chunk._expected is not None)
 
 
-def wait_for_opening(split):
+def wait_for_early_chunk(split):
     def is_made(own):
-        begun = own._feeders._opening._begun
+        begun = own._feeders._early_chunk._begun
         return bool(begun) and not own._data.running
 
     eventually(lambda: look(split, is_made))
@@ -93,7 +93,7 @@ def test_only_the_first_chunk_is_made_and_the_epoch_is_the_same(
     whole, before = calls(log) - before, calls(log)
     begin_early()
     splits = splits_of(ds, 2)
-    wait_for_opening(splits[0])
+    wait_for_early_chunk(splits[0])
     early = calls(log) - before
     assert 0 < early < whole / 3 if chunk_bytes == 6000 else early == whole
     assert outcome(splits, warned) == usual
@@ -132,10 +132,10 @@ def test_a_loaded_state_begins_its_own_chunk(source, tmp_path, begin_early):
     needed = calls(log) - before
     begin_early()
     splits = splits_of(ds, 2)
-    wait_for_opening(splits[0])
+    wait_for_early_chunk(splits[0])
     before = calls(log)
     load(splits, states[middle])
-    wait_for_opening(splits[0])
+    wait_for_early_chunk(splits[0])
     assert calls(log) > before
     assert record(splits, 2) == (steps[middle:], states[middle:])
     assert calls(log) - before == needed
@@ -149,7 +149,7 @@ def test_another_epoch_gets_none_of_its_rows(source, begin_early):
     usual = second_epoch(splits_of(packs_of(source), 1))
     begin_early()
     splits = splits_of(packs_of(source), 1)
-    wait_for_opening(splits[0])
+    wait_for_early_chunk(splits[0])
     assert second_epoch(splits) == usual
 
 
@@ -165,7 +165,7 @@ def test_a_chunk_that_failed_early_is_made_again(source, tmp_path, begin_early):
     broken.touch()
     begin_early()
     splits = splits_of(ds, 1)
-    wait_for_opening(splits[0])
+    wait_for_early_chunk(splits[0])
     broken.unlink()
     assert record(splits, 2) == usual
 
@@ -179,10 +179,10 @@ def test_it_waits_for_a_free_cpu_and_ends_with_the_splits(source, begin_early):
         begin_early()
         (split,) = streaming_split(ds, 1)
         time.sleep(0.5)
-        assert look(split, lambda own: own._feeders._opening._begun is None)
+        assert look(split, lambda own: own._feeders._early_chunk._begun is None)
     finally:
         ray.util.remove_placement_group(everything)
-    wait_for_opening(split)
+    wait_for_early_chunk(split)
     split.close()
     eventually(lambda: not expected(split))
 

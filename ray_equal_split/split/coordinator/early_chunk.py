@@ -1,7 +1,8 @@
-"""Makes a corpus's first chunk while the ranks still load their model.
+"""Makes a corpus's first chunk while the ranks are still loading their model.
 
-That chunk is an execution of its own, which ends. One that waited for its readers would go on to
-fill its memory budget, and Ray would keep a share of the cluster's CPUs for it.
+The chunk gets a small execution of its own, which ends when the chunk is made. Starting the whole
+epoch early would not do: it would fill its memory budget while nobody reads, and Ray would keep a
+share of the cluster's CPUs for it.
 """
 
 import asyncio
@@ -19,7 +20,7 @@ from ..resume.state import State
 from ..threads import in_background, in_thread
 from .pipeline import ComputedBlocks, StoredBlocks, blocks_of
 
-_GRACE_S = 0.25  # A job that reads or loads a state at once has no use for an opening.
+_GRACE_S = 0.25  # A job that reads or loads a state at once has no use for an early chunk.
 _LOOK_EVERY_S = 0.25  # For a free CPU.
 
 
@@ -35,7 +36,7 @@ class Start(NamedTuple):
         return self.resumption.dataset(self.state)
 
 
-class Opening:
+class EarlyChunk:
     """Holds at most one chunk: the first of the run that is expected next."""
 
     def __init__(self, data: SplitDataset) -> None:

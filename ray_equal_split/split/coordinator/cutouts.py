@@ -1,4 +1,4 @@
-"""Cuts a block of heavy rows into one piece for each shard, on the node that holds the block.
+"""Cuts a block of heavy rows into a *cutout* for each shard, on the node that holds the block.
 
 Ray moves only whole objects. A block of 128 MB of images holds the rows of many ranks, so without
 this every node would fetch every block to use a small part of it.
@@ -11,15 +11,15 @@ import ray
 
 from ..._ray import Block, order_hash, pick_rows
 from ..dealing.lanes import Lanes
-from ..messages import Piece, Span
+from ..messages import Cutout, Span
 
-# A piece is an object for the coordinator to track, so it has to be worth that. With more shards
-# there are more pieces in each second, and so each must be larger.
+# A cutout is an object for the coordinator to track, so it has to be worth that. With more shards
+# there are more cutouts in each second, and so each must be larger.
 _LEAST_BYTES, _LEAST_BYTES_PER_SHARD = 128 * 2**10, 4 * 2**10
 _MOST_WASTE = 1.25  # What the shards may fetch of an uncut block, over what they use of it.
 
 
-def pieces_of(span: Span, block: Block, lanes: Lanes) -> dict[int, Span]:
+def cutouts_of(span: Span, block: Block, lanes: Lanes) -> dict[int, Span]:
     """For each shard that needs a row of `span`, its own span. Nothing, if cutting does not pay."""
     shards = lanes.layout.shards
     least = max(_LEAST_BYTES, _LEAST_BYTES_PER_SHARD * shards)
@@ -32,17 +32,17 @@ def pieces_of(span: Span, block: Block, lanes: Lanes) -> dict[int, Span]:
         return {}
     task = _cut.options(num_returns=len(readers))
     refs: Any = task.remote(block.ref, replace(span, ref=None), lanes, readers)
-    piece = replace(span, block_bytes=span.nbytes // len(readers), is_piece=True)
+    cutout = replace(span, block_bytes=span.nbytes // len(readers), is_cutout=True)
     refs = refs if len(readers) > 1 else [refs]
-    return {shard: replace(piece, ref=ref) for shard, ref in zip(readers, refs, strict=True)}
+    return {shard: replace(cutout, ref=ref) for shard, ref in zip(readers, refs, strict=True)}
 
 
 @ray.remote(num_cpus=0)
 def _cut(block: Any, span: Span, lanes: Lanes, readers: list[int]) -> Any:
     """Ray runs a task where its largest argument lies. A rebuilt block is refused by the splits."""
     whole, is_intact = (len(block), order_hash(block)), len(block) == span.block_rows
-    pieces = [
-        Piece(pick_rows(block, span.pick(lanes, shard)[0]) if is_intact else None, *whole)
+    cutouts = [
+        Cutout(pick_rows(block, span.pick(lanes, shard)[0]) if is_intact else None, *whole)
         for shard in readers
     ]
-    return pieces if len(pieces) > 1 else pieces[0]
+    return cutouts if len(cutouts) > 1 else cutouts[0]

@@ -1,4 +1,8 @@
-"""The work that `transform`, `tokenize` and `pack` add to a corpus's reading tasks."""
+"""The work that `transform`, `tokenize` and `pack` add to a corpus's reading tasks.
+
+The first two are each a `Stage`, from a table to a table. `pack` is the `Ending`: it comes last,
+and takes the rows in their shuffled order.
+"""
 
 import functools
 import uuid
@@ -19,12 +23,12 @@ def _allows_nothing(name: str, saved: Any) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Stage:
     """Work on a source's rows, from table to table. `make` is called once in each process.
 
-    A step that works `by_row` gives at most one row for each, whatever the others are. What `make`
+    A stage that works `by_row` gives at most one row for each, whatever the others are. What `make`
     returns must then have a method `with_rows`, which also says which rows are left. As the last
-    step it follows the shuffle, so that a chunk's first blocks do not wait for its other rows.
+    stage it follows the shuffle, so that a chunk's first blocks do not wait for its other rows.
     """
 
     name: str
@@ -44,7 +48,7 @@ class Step:
         return hash(self.id)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Step) and (other.id, other.kept) == (self.id, self.kept)
+        return isinstance(other, Stage) and (other.id, other.kept) == (self.id, self.kept)
 
     def __call__(self, table: pa.Table) -> pa.Table:
         result = _made(self)(table)
@@ -60,8 +64,8 @@ class Step:
 
 
 @functools.lru_cache(16)
-def _made(step: Step) -> Any:
-    return step.make(**step.kept)
+def _made(stage: Stage) -> Any:
+    return stage.make(**stage.kept)
 
 
 class Ending(NamedTuple):
