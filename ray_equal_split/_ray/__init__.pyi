@@ -52,6 +52,7 @@ from .store import delete_key as delete_key
 from .store import list_keys as list_keys
 from .store import read_key as read_key
 from .store import write_key as write_key
+from .tasks import cancel_tasks as cancel_tasks
 from .tasks import plain_task_options as plain_task_options
 from .tasks import tag_tasks as tag_tasks
 from .tasks import task_memory as task_memory

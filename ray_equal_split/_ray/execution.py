@@ -1,6 +1,5 @@
 """Runs one epoch of a Dataset inside the coordinator, and pulls its blocks one by one."""
 
-import contextlib
 import threading
 import time
 from collections import deque
@@ -13,6 +12,7 @@ from ray.data import DataContext, DataIterator, Dataset
 from .blocks import Block, blocks_in
 from .fit import advice, internals, newer_attribute, replace_attribute
 from .plans import copy_for_epoch, mark_for_splits
+from .tasks import cancel_tasks
 
 if TYPE_CHECKING:
     from .steering import Steering
@@ -306,20 +306,13 @@ def _kill_when_forced(op: Any) -> None:
 
     def cancel(force: bool) -> None:
         tasks = [task.get_waitable() for task in op.get_active_tasks()]
-        if not (force and tasks):
-            rays_own(force=force)
-            return
         ends = [task.completed() if hasattr(task, "completed") else task for task in tasks]
-        for end in ends:
-            ray.cancel(end)
-        _, running = ray.wait(ends, num_returns=len(ends), timeout=_INTERRUPT_S)
-        # Ray's own method would cancel all of them again. A task that has just ended may still be
-        # on Ray's books, and to cancel it then fails a check in Ray's core, which ends our process.
-        for end in running:
-            with contextlib.suppress(ValueError):  # An actor's task, which ends with its actor.
-                ray.cancel(end, force=True)
+        cancel_tasks(ends)
+        if force and ends:
+            _, running = ray.wait(ends, num_returns=len(ends), timeout=_INTERRUPT_S)
+            cancel_tasks(running, force=True)
 
-    rays_own = replace_attribute(op, "_cancel_active_tasks", cancel)
+    replace_attribute(op, "_cancel_active_tasks", cancel)
 
 
 @advice("naming the stage behind a refused resume")

@@ -1,12 +1,17 @@
-"""What a running task of Ray Data can learn about itself, and which options such a task takes."""
+"""The tasks of Ray Data: their options, what a running one knows of itself, and cancelling."""
 
+import contextlib
 import inspect
+from collections.abc import Sequence
+from concurrent import futures
 from typing import Any
 
+import ray
 from ray.data import Dataset
 
 from .fit import advice, internals
 
+_CANCEL_S = 10
 _USUAL_OPTIONS = {"num_cpus", "num_gpus", "memory", "resources", "runtime_env", "label_selector"}
 
 
@@ -51,6 +56,31 @@ def task_memory() -> dict[str, Any]:
 def task_number() -> int:
     """The running task's place among those of its operator. A task that is run again keeps it."""
     return _running_task().task_idx
+
+
+@internals()
+def cancel_tasks(refs: Sequence[Any], force: bool = False) -> None:
+    """`ray.cancel`, without the race by which that can end this process.
+
+    When a task's reply arrives, Ray's I/O thread first notes that the task no longer runs, and then
+    completes it. If another thread cancels it between the two, a check fails in Ray's core ("Tried
+    to complete task that was not pending"). So we cancel on that same thread, on which Ray also
+    calls back when an object is ready.
+    """
+    done = futures.Future[None]()
+
+    def cancel(_: Any) -> None:
+        try:
+            for ref in refs:
+                with contextlib.suppress(ValueError):  # An actor's task cannot be forced to end.
+                    ray.cancel(ref, force=force)
+        finally:
+            done.set_result(None)
+
+    if refs:
+        ready: Any = ray.put(None)
+        ready._on_completed(cancel)
+        futures.wait([done], timeout=_CANCEL_S)  # That thread is gone if Ray has shut down.
 
 
 def task_option_names() -> list[str]:

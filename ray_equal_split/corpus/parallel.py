@@ -57,8 +57,7 @@ def on_cluster(
     except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError) as error:
         raise ValueError(killed_its_worker(files_of(jobs[len(results)]))) from error
     finally:
-        for ref in refs[len(results) :]:
-            ray.cancel(ref)
+        _ray.cancel_tasks(refs[len(results) :])
     return results
 
 

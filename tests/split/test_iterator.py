@@ -155,3 +155,22 @@ def test_blocks_that_go_while_a_closed_split_fetches_them_are_not_blamed(cluster
     monkeypatch.setattr(link.Link, "fetch", closed_meanwhile)
     with pytest.raises(SplitError, match="split 0 is closed"):
         ids(split)
+
+
+def test_an_error_after_one_batch_is_not_taken_for_peeking(cluster, tmp_path):
+    """The epoch would run again for the peer, and could then fail at another step."""
+
+    def fail_once(batch):
+        if batch["id"][0] and not (tmp_path / "failed").exists():
+            eventually((tmp_path / "read").exists)
+            (tmp_path / "failed").touch()
+            raise ValueError("cursed")
+        return {"id": [0, 1]}
+
+    ds = numbered(2).map_batches(fail_once, batch_size=None)
+    for split in streaming_split(ds, 2):
+        held = iter(split.iter_batches(batch_size=1))
+        next(held)
+        (tmp_path / "read").touch()
+        with pytest.raises(Exception, match="cursed"):
+            next(held)

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -364,3 +365,29 @@ def test_a_pipeline_that_is_done_lets_its_actors_go_although_its_rows_are_unread
     held, first = start(*streaming_split(heavy(4, pool=1), 1))
     eventually(lambda: not live_actors("MapWorker"))
     assert distinct([first, flat(held)]) == 4
+
+
+def test_cancelling_tasks_just_as_they_end_does_not_end_the_process():
+    """With a plain `ray.cancel`, a check in Ray's core fails within a few hundred rounds."""
+
+    @ray.remote
+    def one_block():
+        yield bytes(200_000)
+
+    @ray.remote(num_cpus=0)
+    class Owner:
+        def race(self, rounds):
+            threads, cancel = set(), ray.cancel
+
+            def noting(ref, **how):
+                threads.add(threading.get_native_id())
+                cancel(ref, **how)
+
+            with mock.patch.object(ray, "cancel", noting):
+                for _ in range(rounds):
+                    tasks = [one_block.remote() for _ in range(4)]
+                    ray.wait(tasks[:1])
+                    _ray.cancel_tasks([task.completed() for task in tasks] * 20)
+            return {Path(f"/proc/self/task/{thread}/comm").read_text() for thread in threads}
+
+    assert ray.get(Owner.remote().race.remote(400), timeout=200) == {"worker.io\n"}

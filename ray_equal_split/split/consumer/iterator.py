@@ -227,6 +227,9 @@ class SplitIterator(DataIterator):
         self._reading = reading = LoopReader(self._link, batching, self._usage, plan)
         try:
             yield from reading.deliver(prepare(reading.batches()))
+        except Exception:
+            reading.has_failed = True
+            raise
         finally:
             reading.give_up()
 

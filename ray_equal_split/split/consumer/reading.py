@@ -77,6 +77,8 @@ class LoopReader:
 
     Attributes:
         is_read_ahead: Whether its caller takes each batch a step before it is used.
+        has_failed: Whether an error has ended it. Then it does not count as peeking, because
+            its peers must get that same error.
     """
 
     def __init__(self, link: Link, batching: Batching, usage: Usage, plan: LoopPlan) -> None:
@@ -91,7 +93,7 @@ class LoopReader:
         self._layout = self._loop.lanes.layout if self._loop.lanes else self._options.layout
         self._warnings = list(self._loop.warnings)
         self._rows = self._rows_before = self._items = 0  # The second lacks the latest item.
-        self.is_read_ahead = False
+        self.is_read_ahead = self.has_failed = False
         self._overlap: Overlap | None = None
         self._length: int | None = None  # Known from the last reply on.
         self._waited_s = 0.0
@@ -250,7 +252,7 @@ class LoopReader:
             self.open, self._given_up = False, reason
             if not self._link.forked and self._link.connected:
                 activity = self._activity()._replace(rows=self._used_rows)
-                is_look = self._may_be_look and self._items > 0
+                is_look = self._may_be_look and self._items > 0 and not self.has_failed
                 read_all = self.read_all and not self.is_read_ahead
                 end = LoopEnd(activity, read_all, is_look, self._why_stateless())
                 self._link.tell(Coordinator.leave, self._link.split, self._loop.id, end)

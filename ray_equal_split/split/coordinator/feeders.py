@@ -160,8 +160,8 @@ class Feeders:
             self.follow()
 
     async def _prefetch_after(self, run: EpochRun, first_cut: int) -> None:
-        await asyncio.sleep(_FIRST_REPLIES_S)
         if run in self.by_run and await self.by_run[run].pipeline_has_run():
+            await asyncio.sleep(_FIRST_REPLIES_S)
             self._lifecycle.begin_early(run.epoch + 1, run.changes, run.origin)
             self.follow(first_cut)
 
