@@ -16,7 +16,7 @@ SMOKE := tests/released tests/torch/test_collator.py tests/corpus/test_stage.py 
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-fast test-stress test-jobs test-gpu test-oldest smoke-oldest test-newest \
-	release-test lint docs bench lock
+	release-test lint api docs bench lock
 
 # make demo ARGS="--data my.jsonl"
 demo: .venv/.dev
@@ -68,7 +68,11 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-# Builds the manual into site/. A broken link or docstring fails it.
+# Writes docs/api.md from the docstrings.
+api: .venv/.dev
+	$(BIN)/python -m docs.api_page
+
+# Builds the manual into site/. A broken link fails it.
 docs: .venv/.dev
 	$(BIN)/mkdocs build --strict
 

@@ -1,12 +1,9 @@
-"""Makes links work on the site as they do in a clone, and shows docstring examples as code."""
+"""Adds the README and the examples to the site, and makes links work there as in a clone."""
 
 import re
 from pathlib import Path
 from typing import Any
 
-from markdown import Extension
-from markdown.preprocessors import Preprocessor
-from mkdocs.plugins import event_priority
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parents[1]
@@ -21,18 +18,6 @@ def on_files(files: Any, config: Any) -> None:
 
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
-    return re.sub(r"\]\((\.\./|docs/)", "](", markdown)
-
-
-class Doctests(Extension, Preprocessor):
-    def extendMarkdown(self, md: Any) -> None:
-        md.preprocessors.register(self, "doctests", 100)
-
-    def run(self, lines: list[str]) -> list[str]:
-        fenced = re.sub(r"(?m)^>>> .*(\n.+)*", r"```pycon\n\g<0>\n```", "\n".join(lines))
-        return fenced.split("\n")
-
-
-@event_priority(100)  # Before mkdocstrings copies the list.
-def on_config(config: Any) -> None:
-    config.markdown_extensions.append(Doctests())
+    """On the site, the pages of docs/ lie beside the README and the examples."""
+    above = r"\.\./(?=(\.\./)?(examples/|CHANGELOG|CONTRIBUTING))"
+    return re.sub(rf"\]\((docs/|{above})", "](", markdown)

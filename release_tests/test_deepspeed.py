@@ -20,12 +20,13 @@ PACKAGES = ("deepspeed==0.20.4", "einops==0.8.2", "hjson==3.1.0", "py-cpuinfo==9
 CASES = [(0, 1, False), (1, 2, True), (1, 1, False), (2, 4, False), (2, 1, True), (3, 4, True)]
 CASES += [(3, 1, False)]
 RANK = """
-import sys
+import os, sys, tempfile
 import deepspeed, ray, torch, torch.distributed as dist
 from deepspeed.comm import torch as backend
 from deepspeed.utils import safe_get_full_fp32_param
 from ray_equal_split.torch import PackedCollator, Steps, validation_loss
 from release_tests.test_deepspeed import CASES
+from tests.manual import ROOT, blocks
 from tests.torch.stacks import EPOCHS, RATE, model_of, split_of
 
 address, folder = sys.argv[1:]
@@ -61,6 +62,14 @@ for stage, accumulation, steps_each_batch in CASES:
     whole = map(safe_get_full_fp32_param, model.parameters()) if stage == 3 else model.parameters()
     found.append(torch.cat([weights.detach().flatten() for weights in whole]))
 torch.save(found, f"{folder}/{dist.get_rank()}.pt")
+
+# The manual's loop, with this rank's split in place of Ray Train's.
+guide = blocks(ROOT / "docs/how-to/large-models.md", "python")
+os.chdir(tempfile.mkdtemp(dir=folder))
+exec(guide[0] + next(block for block in guide if "deepspeed" in block))
+ray.train.get_dataset_shard = lambda name: split_of()
+CONFIG = model.config
+assert 0 < with_deepspeed() < 4
 """
 
 

@@ -5,8 +5,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/**/*.md"))]
+GUIDES = sorted(set(ROOT.glob("docs/how-to/*.md")) - {ROOT / "docs/how-to/index.md"})
+# These start a Ray Train job, so each runs as a script of its own.
 SCRIPTS = [ROOT / "README.md", *sorted(ROOT.glob("docs/tutorial-*.md"))]
+SCRIPTS += [page for page in GUIDES if ".fit()" in page.read_text()]
 
 
 def blocks(page, language):

@@ -43,7 +43,7 @@ def read_corpus(
     unit: str = "tokens",
     **task_options: Any,
 ) -> Dataset:
-    """Files as a shuffled, mixed Dataset that is the same on any cluster, and resumes at once.
+    """Read files as a shuffled, mixed Dataset whose order is the same on any cluster.
 
     >>> import pathlib, tempfile
     >>> path = pathlib.Path(tempfile.mkdtemp(), "rows.jsonl")
@@ -57,16 +57,16 @@ def read_corpus(
         weights: Each source's share of the tokens, or `[(from_token, shares), ...]`. Without
             weights an epoch has every row once.
         tokens: The length of an epoch under `weights`. By default, what the sources hold.
-        seed: Of the order, which is new in each epoch.
+        seed: The seed of the shuffle. Each epoch gets another order from it.
         shuffle: If false, each source's rows come in the sorted order of its files.
-        transform: From `pyarrow.Table` to `pyarrow.Table`, or a class of such callables. It gets
+        transform: A function from `pyarrow.Table` to `pyarrow.Table`, or a callable class. It gets
             one source's rows at a time, and must give the same result for the same rows.
         columns: The columns to read. By default, all.
         column: The column of token ids.
         chunk_bytes: About how many decoded bytes one task reads and shuffles together.
         provenance: Add the columns `source`, `source_file` and `source_row`. With `"source"` only
             the first is added, and no file has to be read to number its rows.
-        filesystem: One of Arrow's or fsspec's. By default it follows from each URL.
+        filesystem: A file system of Arrow or fsspec. By default it follows from each URL.
         damaged: A line or row group that cannot be read is an `"error"`, or `"skip"` leaves it
             out with a warning.
         holdout: The share of each source's rows that is kept out of training.

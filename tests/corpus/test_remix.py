@@ -115,7 +115,7 @@ def test_behind_tokenize_no_token_of_a_cut_document_is_lost(cluster, tmp_path, w
         for row, length in zip(pack_["id"], pack_["seq_lengths"], strict=True):
             seen[row] += length
     lengths = {first + n: n % 30 + 1 for first in (0, 1000) for n in range(600) if n % 30}
-    assert seen == lengths and "gives up" not in warned.text
+    assert seen == lengths and "skips" not in warned.text
 
 
 def test_unread_rows_that_a_new_transform_changes_are_given_up_by_count(cluster, sources):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.manual import ROOT
+from docs.api_page import NAMES
 
 PINNED = json.loads(Path(__file__).with_name("names.json").read_text())
 
@@ -45,5 +45,4 @@ def test_a_documented_attribute_still_exists(name):
 
 
 def test_every_name_on_the_api_page_is_pinned():
-    listed = re.findall(r"^::: (.*)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
-    assert set(listed) <= {*PINNED["parameters"], *PINNED["attributes"]}
+    assert set(NAMES) <= {*PINNED["parameters"], *PINNED["attributes"]}
