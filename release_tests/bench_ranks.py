@@ -180,7 +180,8 @@ def fetched_over_used(nodes: list[str], block_rows: int, blocks: int, **options:
         return {"image": np.ones((block_rows, IMAGE_BYTES), np.uint8)}
 
     def stored() -> np.ndarray:
-        places = [next(each for each in ray.nodes() if each["NodeID"] == node) for node in nodes]
+        by_id = {each["NodeID"]: each for each in ray.nodes()}
+        places = [by_id[node] for node in (ray.get_runtime_context().get_node_id(), *nodes)]
         stats = [node_stats(p["NodeManagerAddress"], p["NodeManagerPort"], False) for p in places]
         return np.array([each.store_stats.cumulative_created_bytes for each in stats])
 
@@ -190,15 +191,18 @@ def fetched_over_used(nodes: list[str], block_rows: int, blocks: int, **options:
     before = stored()
     rows = ray.get([each.read.remote(splits[2 * n : 2 * n + 2]) for n, each in enumerate(readers)])
     assert sum(rows) == blocks * block_rows
-    return ((stored() - before) / (np.array(rows) * IMAGE_BYTES)).max()
+    here, *fetched = (stored() - before) / IMAGE_BYTES
+    assert here < 0.1 * sum(rows), "blocks have gone through the coordinator's node"
+    return (np.array(fetched) / rows).max()
 
 
 def heavy_rows() -> Table:
     table = Table("ranks-heavy", ["blocks", "`global_batch`", "fetched over used"], [])
     with no_cloud_probe():
         store = {"object_store_memory": 2**30}
-        cluster = Cluster(True, head_node_args={"num_cpus": 2, "include_dashboard": False, **store})
+        cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False, **store})
         try:
+            cluster.add_node(num_cpus=2, **store)  # It makes the blocks.
             nodes = [cluster.add_node(num_cpus=0, **store).node_id for _ in range(4)]
             with local_ray(cluster.address, log_to_driver=False):
                 for block_rows, blocks, size in ((800, 4, 256), (100, 16, 256), (100, 16, 16)):

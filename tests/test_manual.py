@@ -42,7 +42,7 @@ PRINTS = {
     "ramp-up-the-batch": r"(?s)step 2: 1 batches.*step 3: 4 batches.*step 6: 8 batches",
     "extend-the-context": "step 3: rows of 32, 256 tokens\nstep 4: rows of 128, 256 tokens",
     "change-the-mixture": r"1: {'web': \d+}\n.*code.*\n.*web.*\nstep 4: {'code': \d+}",
-    "loss-by-source": r"step 19, code: loss \d.*\ntokens so far: {'\w+': \d+, '\w+': \d+}",
+    "loss-by-source": r"step 19, web: loss \d.*\ntokens so far: {'\w+': \d+, '\w+': \d+}",
     "loss-spike": r"had the rows \[.*\b300\b.*\nwent on to step \d+",
     "validate": r"step 19: validation loss \d.*\n{'code': \d.*, 'web': \d",
     "tables-and-images": r"step 13: loss 0\.0",

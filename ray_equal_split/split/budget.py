@@ -35,7 +35,8 @@ class Budget:
         share = store_bytes / options.n
         # Interleaved splits go through one stream, and lag is measured in its bytes.
         lag = (options.max_lag_bytes or math.inf) / (options.n if options.interleave else 1)
-        usual = _REPLY_BYTES * ceil_div(options.n, 2048)  # Or thousands of splits ask too often.
+        # They also get larger replies as they grow in number, so their requests do not.
+        usual = _REPLY_BYTES * (ceil_div(options.n, 16) if options.interleave else 1)
         reply = max(1, int(min(usual, share / 32, lag / 4)))
         fetch = store_bytes / nodes / 32
         lead = math.inf if stored else share / 4
