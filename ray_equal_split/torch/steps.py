@@ -192,9 +192,15 @@ class Steps:
         seen_by = sorted(self._seen_by.items(), key=repr)  # As pairs, since a value may be no text.
         return self._reader.state_dict(tokens=self.tokens_seen, by=self._feed.by, tokens_by=seen_by)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from `state`, on any number of ranks. A split's own state counts steps from 0."""
-        saved = self._reader.load_state_dict(state, self._remix)
+    def load_state_dict(self, state: Mapping[str, Any], *, check_stream: bool = True) -> None:
+        """Go on from `state`, on any number of ranks. A split's own state starts at step 0.
+
+        Args:
+            check_stream: If false, accept rows whose content differs from that in the saved job, as
+                after random augmentation. Their order must be the same.
+        """
+        check_stream = true_or_false("check_stream", check_stream)
+        saved = self._reader.load_state_dict(state, self._remix, check_stream)
         self.tokens_seen = saved.get("tokens", 0)
         is_same_column = saved.get("by") == self._feed.by
         self._seen_by = Counter(dict(saved.get("tokens_by", ())) if is_same_column else {})

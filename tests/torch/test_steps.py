@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import threading
 import weakref
 from itertools import islice
@@ -243,3 +244,19 @@ def test_an_older_state_comes_out_of_a_distributed_checkpoint_as_the_changelog_s
     state = torch.load(tmp_path / "old.pt")["data"]
     splits = splits_of(released.dataset(**case["dataset"]), 2, state)
     assert released.two_epochs(splits) == case["digest"]
+
+
+def test_rows_that_are_augmented_at_random_resume_without_the_check():
+    def steps():
+        ds = ray.data.range(12).map(lambda row: row | {"noise": os.urandom(1)[0]})
+        (split,) = streaming_split(ds, 1, global_batch=4)
+        return Steps(split, torch.nn.Identity(), 4, own_loss=True)
+
+    next(first := steps())
+    state = first.state_dict()
+    (checked := steps()).load_state_dict(state)
+    with pytest.raises(SplitError, match="check_stream=False"):
+        next(checked)
+    (resumed := steps()).load_state_dict(state, check_stream=False)
+    found = [(step.number, batch["id"][0]) for step in resumed for batch in step]
+    assert found == [(1, 4), (2, 8)]

@@ -158,10 +158,12 @@ class StepReader(Generic[T]):
         run = self.schedule.saved_at(self.taken) | counts
         return replace(self._split._state(), run=run).to_dict() | {"step": self.taken}
 
-    def load_state_dict(self, state: Mapping[str, Any], remix: bool) -> Mapping[str, Any]:
+    def load_state_dict(
+        self, state: Mapping[str, Any], remix: bool, check_stream: bool = True
+    ) -> Mapping[str, Any]:
         saved, taken = State.from_dict(state), state.get("step", 0)
         schedule = self._plan.resumed(saved.run, taken)
-        self._split._load(replace(saved, run={}), True, remix, follows_phases=True)
+        self._split._load(replace(saved, run={}), check_stream, remix, follows_phases=True)
         self.schedule, self.taken = schedule, taken
         self._loop, self._has_failed = None, False
         return saved.run
