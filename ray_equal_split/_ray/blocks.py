@@ -108,6 +108,8 @@ def to_arrow(block: Any) -> pa.Table:
 
 
 def slice_rows(block: Any, start: int, stop: int) -> Any:
+    if isinstance(block, pa.Table):  # Making Ray's accessor takes longer than the slice itself.
+        return block.slice(start, stop - start)
     return BlockAccessor.for_block(block).slice(start, stop, copy=False)
 
 

@@ -66,9 +66,12 @@ class Lanes:
         size = self.round_rows
         short = dealt - dealt % size  # Where the short round begins, if there is one.
         usual, last = self._needed_rows(shard, size), self._needed_rows(shard, dealt - short)
+        first, final = usual[0], usual[-1]
 
         def next_row(row: int) -> int:
             start = row - row % size
+            if row > start + final and start + size < short:  # The usual case: the next round.
+                return start + size + first
             while start < dealt:
                 own = usual if start < short else last
                 if row <= start + own.start:
@@ -96,7 +99,8 @@ class Lanes:
         self, shard: int, starts: np.ndarray, size: int
     ) -> tuple[np.ndarray, np.ndarray]:
         needed, count = self._needed_rows(shard, size), ceil_div(size, self.layout.shards)
-        offsets = np.minimum(np.arange(count) * needed.step + needed.start, needed[-1])
+        offsets = np.arange(needed.start, needed.start + count * needed.step, needed.step)
+        offsets[-1] = needed[-1]  # If that row is padding, it repeats the one before.
         is_padding = np.zeros((len(starts), count), bool)
         is_padding[:, len(self._real_rows(shard, size)) :] = True
         return (starts[:, None] + offsets).ravel(), is_padding.ravel()
