@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .steering import Steering
 
 _KEPT_STATS = 5000
-_INTERRUPT_S = 1
+_GRACE_S = 1  # A kill costs the worker, and a new one takes seconds to import what it needs.
 _FIRST_LOOKS_S = 0.01
 
 
@@ -298,19 +298,18 @@ def _trim_stats(executor: Any) -> bool:
 
 @advice("killing the tasks of a stopped pipeline")
 def _kill_when_forced(op: Any) -> None:
-    """Make a forced stop interrupt the operator's tasks, and kill those that do not end at once.
+    """Make a forced stop give the operator's tasks a moment to end, and kill those that do not.
 
-    A task can miss an interrupt. A kill costs the worker, and a new one takes seconds to import
-    what the pipeline needs, which would add to the pause at every phase.
+    An interrupt would save the worker, but it is not safe. A task can miss it, and it can arrive
+    while the task holds a lock, on which a later task of that worker then waits for ever.
     """
 
     def cancel(force: bool) -> None:
         tasks = [task.get_waitable() for task in op.get_active_tasks()]
         ends = [task.completed() if hasattr(task, "completed") else task for task in tasks]
-        cancel_tasks(ends)
         if force and ends:
-            _, running = ray.wait(ends, num_returns=len(ends), timeout=_INTERRUPT_S)
-            cancel_tasks(running, force=True)
+            _, ends = ray.wait(ends, num_returns=len(ends), timeout=_GRACE_S)
+        cancel_tasks(ends, force)
 
     replace_attribute(op, "_cancel_active_tasks", cancel)
 

@@ -1,6 +1,5 @@
 """The tasks of Ray Data: their options, what a running one knows of itself, and cancelling."""
 
-import contextlib
 import inspect
 from collections.abc import Sequence
 from concurrent import futures
@@ -72,8 +71,10 @@ def cancel_tasks(refs: Sequence[Any], force: bool = False) -> None:
     def cancel(_: Any) -> None:
         try:
             for ref in refs:
-                with contextlib.suppress(ValueError):  # An actor's task cannot be forced to end.
+                try:
                     ray.cancel(ref, force=force)
+                except ValueError:  # An actor's task cannot be forced, and ends with its actor.
+                    ray.cancel(ref)
         finally:
             done.set_result(None)
 

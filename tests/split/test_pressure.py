@@ -391,3 +391,26 @@ def test_cancelling_tasks_just_as_they_end_does_not_end_the_process():
             return {Path(f"/proc/self/task/{thread}/comm").read_text() for thread in threads}
 
     assert ray.get(Owner.remote().race.remote(400), timeout=200) == {"worker.io\n"}
+
+
+def test_a_stopped_pipeline_interrupts_no_task_whose_worker_lives_on(tmp_path):
+    """An interrupt can leave a lock held, on which a later task of that worker would hang."""
+    pid, interrupted = tmp_path / "pid", tmp_path / "interrupted"
+
+    def slow(batch):
+        if batch["id"][0]:
+            try:
+                pid.write_text(str(psutil.Process().pid))
+                for _ in range(6000):
+                    time.sleep(0.01)
+            except KeyboardInterrupt:
+                interrupted.touch()
+                raise
+        return batch
+
+    (split,) = streaming_split(numbered(2).map_batches(slow, batch_size=None), 1)
+    _held = start(split)
+    worker = int(eventually(lambda: pid.exists() and pid.read_text()))
+    split.close()
+    eventually(lambda: interrupted.exists() or not psutil.pid_exists(worker), seconds=20)
+    assert not interrupted.exists()
