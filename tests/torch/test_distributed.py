@@ -76,8 +76,8 @@ def test_ranks_that_each_make_their_own_splits_are_refused(ranks):
 def test_the_stages_of_a_pipeline_get_the_same_rows_and_share_a_checkpoint(tmp_path):
     first, second, *later = results("pipeline_mesh", tmp_path, ranks=4)
     assert later == [first, second]
-    assert first == {"rows": [[0, 2], [3, 5], [6, 8], [9]], "resumed": [6, 8, 9]}
-    assert second == {"rows": [[1], [4], [7], []], "resumed": [7]}
+    assert first == {"rows": [[0, 1], [3, 4], [6, 7], [9]], "resumed": [6, 7, 9]}
+    assert second == {"rows": [[2], [5], [8], []], "resumed": [8]}
 
 
 def test_the_example_trains():
