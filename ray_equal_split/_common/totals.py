@@ -31,7 +31,6 @@ class TaskTotals(_ray.ExecutionCallback):
     """The stage holds one, for its tasks to `send` to. Each execution gets a copy of its own."""
 
     kind = ""  # Its name in `SplitIterator.progress()`.
-    needs_interleave = False  # Its stage puts rows side by side that are meant for one step.
     is_partial = False  # Its totals lack those of another execution of its epoch, so it is silent.
 
     def __init__(self) -> None:

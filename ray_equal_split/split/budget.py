@@ -35,7 +35,7 @@ class Budget:
         share = store_bytes / options.n
         # Interleaved splits go through one stream, and lag is measured in its bytes.
         lag = (options.max_lag_bytes or math.inf) / (options.n if options.interleave else 1)
-        # They also get larger replies as they grow in number, so their requests do not.
+        # With more interleaved ranks, replies are larger, so the rate of requests stays level.
         usual = _REPLY_BYTES * (ceil_div(options.n, 16) if options.interleave else 1)
         reply = max(1, int(min(usual, share / 32, lag / 4)))
         fetch = store_bytes / nodes / 32

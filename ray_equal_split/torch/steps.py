@@ -223,7 +223,7 @@ def _shares(feed: Feed, tables: Iterator[pa.Table]) -> Iterator[tuple[_Share, in
 
 
 def _share_of(batcher: Batcher, device: torch.device, table: pa.Table) -> _Share:
-    """All calls of torch belong here. In the caller's thread, each would give up the GIL to us."""
+    """Collate and pin here, because each torch call in the training thread releases the GIL."""
     batches = batcher(table)
     if device == CPU:
         return _Share(table, batcher, batches)

@@ -88,7 +88,7 @@ class Link:
         return self.call(method, self.split, *args, **kwargs)
 
     def fetch(self, tickets: list[Any]) -> list[tuple[Any, Span]]:
-        """Each ticket's span, after its block. If that takes long, it redeems the tickets again.
+        """Return (block, span) for each ticket. If that takes long, redeem the tickets again.
 
         If one thread drops a reference just as another receives it, Ray forgets where the object
         is, and `ray.get` waits for ever. Receiving the reference once more mends that.
